@@ -40,3 +40,8 @@ def scaled_mm(
     return torch._scaled_mm(
         a, b, scale_a, scale_b, bias, out_dtype=out_dtype, use_fast_accum=fast_accumulation
     )
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raises RuntimeError at once on a CPU. On a GPU it is a device assertion, with no sync."""
+    torch._assert_async(condition, message)

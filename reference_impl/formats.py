@@ -35,10 +35,21 @@ def divide(numerator: float, denominator: Tensor) -> Tensor:
     return torch.full_like(denominator, numerator) / denominator
 
 
-def to_fp8(values: Tensor, element: ElementFormat) -> Tensor:
+def to_fp8(values: Tensor, element: ElementFormat, *, overwrite: bool = False) -> Tensor:
     """Round to nearest even. Overflow and infinity saturate, and NaN stays NaN."""
     # What torch's own cast does on overflow depends on the format and the release.
-    return values.clamp(-element.max, element.max).to(element.dtype)
+    clamp = values.clamp_ if overwrite else values.clamp
+    return clamp(-element.max, element.max).to(element.dtype)
+
+
+def to_float32(values: Tensor) -> Tensor:
+    """A contiguous float32 copy of any floating-point tensor, which the caller may overwrite."""
+    # torch's CPU casts from FP8 take one element at a time. Those from float16 are vectorised.
+    if values.is_cpu and values.dtype == torch.float8_e5m2:
+        values = values.view(torch.int8).short().bitwise_left_shift_(8).view(torch.float16)
+    elif values.is_cpu and values.dtype == torch.float8_e4m3fn:
+        values = _e4m3_to_float16(values)
+    return values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def to_e2m1(values: Tensor, *, stochastic: bool = False) -> Tensor:
@@ -70,3 +81,12 @@ def from_e8m0(biased: Tensor) -> Tensor:
     subnormal = 1 << (FLOAT32_MANTISSA_BITS - 1)
     powers = torch.where(biased == 0, subnormal, bits).view(torch.float32)
     return torch.where(biased == E8M0_NAN, torch.nan, powers)
+
+
+def _e4m3_to_float16(values: Tensor) -> Tensor:
+    # Line the mantissas up. That leaves a copy of the sign in float16's extra exponent bit.
+    extra_exponent_bit, last_place = 1 << 14, 1 << 7
+    bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~extra_exponent_bit)
+    # Only NaN, which is all ones, carries into that bit, and setting it gives float16's NaN.
+    bits |= (bits + last_place).bitwise_and_(extra_exponent_bit)
+    return bits.view(torch.float16).mul_(2 ** (15 - 7))  # the two exponent biases

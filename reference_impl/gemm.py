@@ -22,7 +22,7 @@ def gemm(
     """[M, K] and [N, K] give [M, N]."""
     scaling = a.quantizer.scaling
     if not hardware.has_native_gemm(a.data.device, scaling, a.data.dtype):
-        product = _emulated(a, b)
+        product = float32_product(a.dequantize(), b.dequantize())
     elif scaling in (Scaling.TENSOR, Scaling.ROW):
         # Not every release writes other dtypes from a row-wise GEMM.
         kernel_dtype = torch.bfloat16 if scaling is Scaling.ROW else out_dtype
@@ -42,7 +42,7 @@ def gemm(
     else:
         product = _microscaled(a, b, out_dtype)
     if bias is not None:
-        product = product.float() + bias
+        product = product.float().add_(bias)
     return product.to(out_dtype)
 
 
@@ -54,12 +54,13 @@ def swizzle(scales: Tensor) -> Tensor:
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(scales.dtype)
 
 
-def _emulated(a: QuantizedMatrix, b: QuantizedMatrix) -> Tensor:
-    device_type = a.data.device.type
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T on float32 matrices, which `torch.autocast` must not narrow."""
+    device_type = a.device.type
     with contextlib.ExitStack() as stack:
         if torch.amp.is_autocast_available(device_type):
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        return a.dequantize() @ b.dequantize().t()
+        return a @ b.t()
 
 
 def _block_128(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype) -> Tensor:

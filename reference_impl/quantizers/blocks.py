@@ -1,7 +1,10 @@
 """Cutting a matrix into the blocks that share a scale."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from reference_impl.formats import FP8_FORMATS, to_float32, to_fp8
 
 Block = tuple[int, int]
 WHOLE = 0  # as a block's extent: the entire axis
@@ -23,14 +26,23 @@ def to_blocks(matrix: Tensor, block: Block) -> Tensor:
 
 def block_amax(matrix: Tensor, block: Block) -> Tensor:
     """The largest magnitude in each block, as float32. NaN propagates."""
-    return to_blocks(matrix.abs(), block).amax(dim=(1, 3)).float()
+    return to_blocks(to_float32(matrix).abs_(), block).amax(dim=(1, 3))
+
+
+def amax_skipping_nan(matrix: Tensor, block: Block) -> Tensor:
+    magnitudes = to_float32(matrix).abs_().nan_to_num_(0.0, torch.inf)
+    return to_blocks(magnitudes, block).amax(dim=(1, 3))
 
 
 def scale_blocks(matrix: Tensor, factors: Tensor, block: Block) -> Tensor:
     """Multiply each block by its factor, in float32."""
-    scaled = to_blocks(matrix.float(), block) * factors[:, None, :, None]
+    scaled = to_blocks(to_float32(matrix), block).mul_(factors[:, None, :, None])
     rows, columns = matrix.shape
     return scaled.flatten(2).flatten(0, 1)[:rows, :columns].contiguous()
+
+
+def scale_to_fp8(matrix: Tensor, encode: Tensor, block: Block, format_name: str) -> Tensor:
+    return to_fp8(scale_blocks(matrix, encode, block), FP8_FORMATS[format_name], overwrite=True)
 
 
 def _count(size: int, extent: int) -> int:

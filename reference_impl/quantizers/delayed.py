@@ -8,7 +8,8 @@ from torch import Tensor
 
 from reference_impl.formats import FLOAT32_MAX, FP8_FORMATS, divide
 from reference_impl.quantizers.base import QuantizedMatrix
-from reference_impl.quantizers.fp8 import Float8Storage, amax_skipping_nan
+from reference_impl.quantizers.blocks import amax_skipping_nan
+from reference_impl.quantizers.fp8 import Float8Storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +22,12 @@ class DelayedQuantizer(Float8Storage):
     amax_compute_algo: Literal["max", "most_recent"] = "max"
 
     def rowwise(self, matrix: Tensor) -> QuantizedMatrix:
-        """Cast with the stored scale, and record this amax for `update`."""
-        self.amax_history[:1].clamp_(min=amax_skipping_nan(matrix, self.block).view(1))
-        return self.cast(matrix, self.scale, self.scale.reciprocal())
+        return self.cast(matrix, *self.factors(amax_skipping_nan(matrix, self.block), matrix.dtype))
+
+    def factors(self, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Record this amax for `update`, and give the stored scale and its reciprocal."""
+        self.amax_history[:1].clamp_(min=amax.view(1))
+        return self.scale, self.scale.reciprocal()
 
     def update(self) -> None:
         """End a step. An amax of zero or infinity keeps the old scale."""

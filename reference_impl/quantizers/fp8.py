@@ -6,15 +6,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from reference_impl.formats import (
-    FLOAT32_MANTISSA_MASK,
-    FLOAT32_MAX,
-    FP8_FORMATS,
-    divide,
-    to_fp8,
-)
+from reference_impl.formats import FLOAT32_MANTISSA_MASK, FLOAT32_MAX, FP8_FORMATS, divide
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, Scaling
-from reference_impl.quantizers.blocks import WHOLE, Block, block_amax, grid_shape, scale_blocks
+from reference_impl.quantizers.blocks import (
+    WHOLE,
+    Block,
+    amax_skipping_nan,
+    grid_shape,
+    scale_blocks,
+    scale_to_fp8,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Float8Storage(Quantizer):
         return Scaling.TENSOR if self.block[0] == WHOLE else Scaling.ROW
 
     def cast(self, matrix: Tensor, encode: Tensor, decode: Tensor) -> QuantizedMatrix:
-        data = to_fp8(scale_blocks(matrix, encode, self.block), FP8_FORMATS[self.format])
+        data = scale_to_fp8(matrix, encode, self.block, self.format)
         return QuantizedMatrix(self, data, decode.contiguous())
 
     def columnwise(self, matrix: Tensor, rowwise: QuantizedMatrix | None = None) -> QuantizedMatrix:
@@ -63,17 +64,21 @@ class Float8Quantizer(Float8Storage):
     power_of_two: Literal["mantissa", "log2"] | None = None
 
     def rowwise(self, matrix: Tensor) -> QuantizedMatrix:
-        amax = amax_skipping_nan(matrix, self.block).clamp(min=self.amax_floor)
+        return self.cast(matrix, *self.factors(amax_skipping_nan(matrix, self.block), matrix.dtype))
+
+    def factors(self, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The encode and decode factors of blocks with these amaxes, in a matrix of `dtype`."""
+        amax = amax.clamp(min=self.amax_floor)
         largest = FLOAT32_MAX
         if self.scaling is Scaling.BLOCK_128:
-            largest = torch.finfo(matrix.dtype).max
+            largest = torch.finfo(dtype).max
         scale = divide(FP8_FORMATS[self.format].max, amax).nan_to_num(posinf=largest)
         scale = torch.where((amax == 0) | amax.isinf(), 1.0, scale)
         if self.power_of_two == "mantissa":
             scale = (scale.view(torch.int32) & ~FLOAT32_MANTISSA_MASK).view(torch.float32)
         elif self.power_of_two == "log2":
             scale = scale.log2().floor().exp2()
-        return self.cast(matrix, scale, scale.reciprocal())
+        return scale, scale.reciprocal()
 
 
 @dataclass(frozen=True)
@@ -83,9 +88,9 @@ class StaticQuantizer(Float8Storage):
     scale: float = 1.0
 
     def rowwise(self, matrix: Tensor) -> QuantizedMatrix:
-        decode = matrix.new_full((1, 1), self.scale, dtype=torch.float32)
-        return self.cast(matrix, decode.reciprocal(), decode)
+        unmeasured = matrix.new_zeros((1, 1), dtype=torch.float32)
+        return self.cast(matrix, *self.factors(unmeasured, matrix.dtype))
 
-
-def amax_skipping_nan(matrix: Tensor, block: Block) -> Tensor:
-    return block_amax(matrix.nan_to_num(0.0, torch.inf, -torch.inf), block)
+    def factors(self, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        decode = torch.full_like(amax, self.scale)
+        return decode.reciprocal(), decode

@@ -13,10 +13,15 @@ from reference_impl.formats import (
     FLOAT32_MANTISSA_MASK,
     FP8_FORMATS,
     from_e8m0,
-    to_fp8,
 )
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, Scaling
-from reference_impl.quantizers.blocks import Block, block_amax, grid_shape, scale_blocks
+from reference_impl.quantizers.blocks import (
+    Block,
+    block_amax,
+    grid_shape,
+    scale_blocks,
+    scale_to_fp8,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class MXQuantizer(Quantizer):
         amax = block_amax(matrix, self.block)
         biased = torch.where(amax.isinf(), 2 * E8M0_BIAS, self._biased_exponent(amax))
         encode = torch.where(amax.isnan(), torch.nan, from_e8m0(2 * E8M0_BIAS - biased))
-        data = to_fp8(scale_blocks(matrix, encode, self.block), FP8_FORMATS[self.format])
+        data = scale_to_fp8(matrix, encode, self.block, self.format)
         scales = torch.where(amax.isnan(), E8M0_NAN, biased).to(torch.uint8).contiguous()
         return QuantizedMatrix(self, data, scales.view(torch.float8_e8m0fnu))
 

@@ -41,20 +41,34 @@ class NVFP4Quantizer(Quantizer):
         return Scaling.NVFP4
 
     def rowwise(self, matrix: Tensor) -> QuantizedMatrix:
-        amax = block_amax(matrix, self.block).repeat_interleave(self.block[0], dim=0)
-        tensor_amax = amax.max()
-        encode = divide(_SCALE_FORMAT.max * E2M1_MAX, tensor_amax).clamp(max=FLOAT32_MAX)
-        encode = torch.where((tensor_amax == 0) | tensor_amax.isinf(), 1.0, encode)
-        decode = encode.reciprocal()
-        scales = to_fp8(amax * (encode * (1 / E2M1_MAX)), _SCALE_FORMAT).contiguous()
-        block_encode = (scales.float() * decode).reciprocal().clamp(max=FLOAT32_MAX)
-        data = to_e2m1(scale_blocks(matrix, block_encode, (1, RUN)), stochastic=self.stochastic)
-        tensor_scale = torch.where(tensor_amax.isinf(), torch.inf, decode)
-        return QuantizedMatrix(self, data, scales, tensor_scale)
+        amax = self.run_amax(matrix)
+        encode, tensor_scale = self.tensor_factors(amax.max())
+        return QuantizedMatrix(self, *self.cast(matrix, amax, encode), tensor_scale)
 
     def columnwise(self, matrix: Tensor, rowwise: QuantizedMatrix | None = None) -> QuantizedMatrix:
+        return self.rowwise(self.transposed(matrix))
+
+    def transposed(self, matrix: Tensor) -> Tensor:
+        """What the column-wise copy holds."""
         transposed = matrix.t().contiguous()
-        return self.rowwise(hadamard_transform(transposed) if self.hadamard else transposed)
+        return hadamard_transform(transposed) if self.hadamard else transposed
+
+    def run_amax(self, matrix: Tensor) -> Tensor:
+        """For each run of 16, the amax of the block that it lies in."""
+        return block_amax(matrix, self.block).repeat_interleave(self.block[0], dim=0)
+
+    def tensor_factors(self, tensor_amax: Tensor) -> tuple[Tensor, Tensor]:
+        """The tensor's encode factor, and the decode factor that is stored."""
+        encode = divide(_SCALE_FORMAT.max * E2M1_MAX, tensor_amax).clamp(max=FLOAT32_MAX)
+        encode = torch.where((tensor_amax == 0) | tensor_amax.isinf(), 1.0, encode)
+        return encode, torch.where(tensor_amax.isinf(), torch.inf, encode.reciprocal())
+
+    def cast(self, matrix: Tensor, amax: Tensor, encode: Tensor) -> tuple[Tensor, Tensor]:
+        """The data and the block scales, from each run's amax and its tensor's encode factor."""
+        scales = to_fp8(amax * (encode * (1 / E2M1_MAX)), _SCALE_FORMAT).contiguous()
+        block_encode = (scales.float() * encode.reciprocal()).reciprocal().clamp(max=FLOAT32_MAX)
+        scaled = scale_blocks(matrix, block_encode, (1, RUN))
+        return to_e2m1(scaled, stochastic=self.stochastic), scales
 
     def dequantize(self, matrix: QuantizedMatrix) -> Tensor:
         assert matrix.tensor_scale is not None

@@ -39,6 +39,22 @@ def test_fp8_saturates_and_keeps_nan(name):
     assert cast[2].isnan()
 
 
+@pytest.mark.parametrize("name", formats.FP8_FORMATS)
+def test_every_fp8_byte_decodes_as_torch_decodes_it(name):
+    codes = torch.arange(256).byte().view(formats.FP8_FORMATS[name].dtype).view(16, 16).t()
+    got, expected = formats.to_float32(codes), codes.float()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.nan_to_num().signbit(), expected.nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("name", NAMED_RECIPES)
+def test_quantising_leaves_a_float32_argument_as_it_was(name):
+    matrix = torch.randn(128, 128)
+    before = matrix.clone()
+    NAMED_RECIPES[name].quantizers(CPU).weight.rowwise(matrix)
+    assert torch.equal(matrix, before)
+
+
 @pytest.mark.parametrize(
     ("amax", "ceil", "floor"),
     [

@@ -1,0 +1,1 @@
+"""`GroupedLinear`: one linear layer for each expert, on consecutive groups of rows."""
