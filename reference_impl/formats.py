@@ -48,7 +48,7 @@ def to_float32(values: Tensor) -> Tensor:
     if values.is_cpu and values.dtype == torch.float8_e5m2:
         values = values.view(torch.int8).short().bitwise_left_shift_(8).view(torch.float16)
     elif values.is_cpu and values.dtype == torch.float8_e4m3fn:
-        values = _e4m3_to_float16(values)
+        return _from_e4m3(values.contiguous())
     return values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -83,10 +83,10 @@ def from_e8m0(biased: Tensor) -> Tensor:
     return torch.where(biased == E8M0_NAN, torch.nan, powers)
 
 
-def _e4m3_to_float16(values: Tensor) -> Tensor:
+def _from_e4m3(values: Tensor) -> Tensor:
     # Line the mantissas up. That leaves a copy of the sign in float16's extra exponent bit.
     extra_exponent_bit, last_place = 1 << 14, 1 << 7
     bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~extra_exponent_bit)
     # Only NaN, which is all ones, carries into that bit, and setting it gives float16's NaN.
     bits |= (bits + last_place).bitwise_and_(extra_exponent_bit)
-    return bits.view(torch.float16).mul_(2 ** (15 - 7))  # the two exponent biases
+    return bits.view(torch.float16).float().mul_(2 ** (15 - 7))  # the two exponent biases

@@ -8,6 +8,7 @@ from reference_impl.formats import FP8_FORMATS, to_float32, to_fp8
 
 Block = tuple[int, int]
 WHOLE = 0  # as a block's extent: the entire axis
+_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def grid_shape(rows: int, columns: int, block: Block) -> tuple[int, int]:
@@ -30,8 +31,9 @@ def block_amax(matrix: Tensor, block: Block) -> Tensor:
 
 
 def amax_skipping_nan(matrix: Tensor, block: Block) -> Tensor:
-    magnitudes = to_float32(matrix).abs_().nan_to_num_(0.0, torch.inf)
-    return to_blocks(magnitudes, block).amax(dim=(1, 3))
+    # Magnitudes are ordered as their bits are, and a CPU compares integers faster than bfloat16.
+    bits = matrix.abs().nan_to_num_(0.0, torch.inf).view(_INTEGER_OF_SIZE[matrix.element_size()])
+    return to_blocks(bits, block).amax(dim=(1, 3)).view(matrix.dtype).float()
 
 
 def scale_blocks(matrix: Tensor, factors: Tensor, block: Block) -> Tensor:
