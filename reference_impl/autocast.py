@@ -1,37 +1,41 @@
-"""The context that turns quantisation on."""
+"""The contexts that turn quantisation on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from reference_impl.compat import eager_only
-from reference_impl.quantizers.base import Quantizer
 from reference_impl.quantizers.delayed import DelayedQuantizer
-from reference_impl.recipes import NAMED_RECIPES, Quantizers, Recipe
+from reference_impl.recipes import NAMED_RECIPES, Recipe
+from reference_impl.settings import Override, settings
 
 
 @dataclass
 class DelayedRegion:
     """The delayed quantisers used inside one outermost `autocast`, which update together."""
 
-    members: list[Quantizers] = field(default_factory=list)
+    forward: dict[int, DelayedQuantizer] = field(default_factory=dict)
+    backward: dict[int, DelayedQuantizer] = field(default_factory=dict)
     has_backward: bool = False
 
-    def join(self, quantizers: Quantizers) -> None:
-        if not any(member is quantizers for member in self.members):
-            self.members.append(quantizers)
+    def join(self, quantizer: DelayedQuantizer, *, backward: bool) -> None:
+        (self.backward if backward else self.forward)[id(quantizer)] = quantizer
 
     def update_forward(self) -> None:
-        _update([q for member in self.members for q in (member.input, member.weight)])
+        for quantizer in self.forward.values():
+            quantizer.update()
 
     def update_backward(self) -> None:
-        _update([member.grad_output for member in self.members])
+        for quantizer in self.backward.values():
+            quantizer.update()
 
 
 class _State:
-    recipe: Recipe | None = None
-    depth: int = 0
-    region: DelayedRegion | None = None
+    def __init__(self) -> None:
+        # On the instance from the start: an attribute that appears later would recompile.
+        self.depth = 0
+        self.region: DelayedRegion | None = None
 
 
 _state = _State()
@@ -52,25 +56,37 @@ class autocast:  # noqa: N801  (upstream's name)
     ) -> None:
         if calibrating or amax_reduction_group is not None:
             raise NotImplementedError("calibrating and amax_reduction_group are not supported")
-        self._recipe = _resolve(recipe) if enabled else None
+        self._recipe = resolve_recipe(recipe) if enabled else None
         self._outer: list[Recipe | None] = []
 
     def __enter__(self) -> None:
-        self._outer.append(_state.recipe)
-        _state.recipe = self._recipe
+        self._outer.append(settings.recipe)
+        settings.recipe = self._recipe
         if self._recipe is not None:
             _state.depth += 1
 
     def __exit__(self, *exception: object) -> None:
-        _state.recipe = self._outer.pop()
+        settings.recipe = self._outer.pop()
         if self._recipe is not None:
             _state.depth -= 1
             if _state.depth == 0 and _state.region is not None:
                 _close_region()
 
 
+def quantized_model_init(
+    enabled: bool = True,
+    recipe: Recipe | str | None = None,
+    preserve_high_precision_init_val: bool = False,
+) -> Override:
+    """Modules built in this context keep only quantised copies of their GEMM weights."""
+    return Override(
+        weight_recipe=resolve_recipe(recipe) if enabled else None,
+        keep_initial_weights=preserve_high_precision_init_val,
+    )
+
+
 def active_recipe() -> Recipe | None:
-    return _state.recipe
+    return settings.recipe
 
 
 def delayed_region() -> DelayedRegion:
@@ -79,7 +95,16 @@ def delayed_region() -> DelayedRegion:
     return _state.region
 
 
-def _resolve(recipe: Recipe | str | None) -> Recipe | None:
+def claim_gradient_update() -> Callable[[], None] | None:
+    """The region's first module is the last in backward, so it updates the gradient scales."""
+    region = _state.region
+    if region is None or region.has_backward or settings.replayed_scales is not None:
+        return None
+    region.has_backward = True
+    return region.update_backward
+
+
+def resolve_recipe(recipe: Recipe | str | None) -> Recipe | None:
     if isinstance(recipe, Recipe):
         return recipe
     if recipe is None:
@@ -97,9 +122,3 @@ def _close_region() -> None:
     region, _state.region = delayed_region(), None
     if torch.is_grad_enabled():
         region.update_forward()
-
-
-def _update(quantizers: list[Quantizer]) -> None:
-    for quantizer in quantizers:
-        assert isinstance(quantizer, DelayedQuantizer)
-        quantizer.update()

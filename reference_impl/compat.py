@@ -1,14 +1,18 @@
 """The private and untyped torch API that the reference uses."""
 
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch.utils import _pytree
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_T = TypeVar("_T", bound=Tensor)
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def eager_only(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -25,6 +29,25 @@ def at_a_fixed_address(tensor: Tensor) -> Tensor:
     """Inductor refuses to capture a graph that writes to any other input."""
     torch._dynamo.mark_static_address(tensor)
     return tensor
+
+
+def wrapper_subclass(
+    cls: type[_T], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _T:
+    """A tensor with no storage of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def map_instances(cls: type[_T], function: Callable[[_T], object], nested: Any) -> Any:
+    return _pytree.tree_map_only(cls, function, nested)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What an ATen operator changes in place, with lists flattened."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    return _pytree.tree_leaves(written)
 
 
 def scaled_mm(

@@ -1,10 +1,9 @@
 """Recipes: which quantiser each GEMM operand gets. Names follow TransformerEngine's."""
 
-import ast
 import dataclasses
-import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
@@ -13,12 +12,13 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 
 from reference_impl.compat import at_a_fixed_address
-from reference_impl.quantizers.base import Quantizer
+from reference_impl.quantizers.base import Quantizer, Scaling
 from reference_impl.quantizers.blocks import WHOLE
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.quantizers.fp8 import Float8Quantizer, StaticQuantizer
 from reference_impl.quantizers.mx import MXQuantizer
 from reference_impl.quantizers.nvfp4 import NVFP4Quantizer
+from reference_impl.values import Value
 
 
 class Format(StrEnum):
@@ -35,20 +35,22 @@ class Quantizers(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(ABC):
+class Recipe(Value, ABC):
     """Build recipes outside compiled code, and pass them in."""
 
     alignment: ClassVar[int] = 16  # of every dimension that a GEMM sums over
     fast_forward_accumulation: ClassVar[bool] = False
     trainable: ClassVar[bool] = True
 
-    # The recipe spelt as a string, which a custom op can take and a compile cache can hash.
-    key: str = dataclasses.field(init=False, repr=False, compare=False)
+    # The quantisers, if all are compile-time values. Otherwise each module keeps its own.
+    constants: Quantizers | None = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
-        plain = {name: str(v) if isinstance(v, Format) else v for name, v in values.items()}
-        object.__setattr__(self, "key", repr((type(self).__name__, plain)))
+        super().__post_init__()
+        object.__setattr__(self, "constants", self._constants())
+
+    def _constants(self) -> Quantizers | None:
+        return self.quantizers(torch.device("cpu"))
 
     @abstractmethod
     def quantizers(self, device: torch.device) -> Quantizers: ...
@@ -96,6 +98,9 @@ class DelayedScaling(_Float8Recipe):
         if self.amax_history_len < 1:
             raise ValueError(f"amax_history_len must be at least 1, not {self.amax_history_len}")
         super().__post_init__()
+
+    def _constants(self) -> None:
+        return None
 
     def quantizers(self, device: torch.device) -> Quantizers:
         """Fresh state on every call: the caller keeps it from step to step."""
@@ -196,6 +201,30 @@ class NVFP4BlockScaling(Recipe):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class CustomRecipe(Recipe):
+    """`qfactory(role)` makes the quantiser for "input", "weight" or "grad_output".
+
+    It is called here, to see what it makes, and again for each GEMM unless that is a constant.
+    """
+
+    fast_forward_accumulation: ClassVar[bool] = True  # only per-tensor and per-row GEMMs have it
+    qfactory: Callable[[str], Quantizer]
+
+    def __post_init__(self) -> None:
+        made = self.quantizers(torch.device("cpu"))
+        object.__setattr__(self, "constants", made if all(q.key for q in made) else None)
+        if any(quantizer.scaling is Scaling.MX for quantizer in made):
+            object.__setattr__(self, "alignment", MXFP8BlockScaling.alignment)
+
+    def quantizers(self, device: torch.device) -> Quantizers:
+        made = Quantizers(*map(self.qfactory, Quantizers._fields))
+        for quantizer in made:
+            if not isinstance(quantizer, Quantizer):
+                raise TypeError(f"qfactory must return a Quantizer, not {type(quantizer).__name__}")
+        return made
+
+
 def _require_one_of(name: str, value: object, *allowed: str) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
@@ -213,12 +242,3 @@ NAMED_RECIPES: MappingProxyType[str, Recipe] = MappingProxyType(
         "nvfp4": NVFP4BlockScaling(),
     }
 )
-
-
-@functools.cache
-def recipe_from_key(key: str) -> Recipe:
-    name, fields = ast.literal_eval(key)
-    for recipe in NAMED_RECIPES.values():
-        if type(recipe).__name__ == name:
-            return type(recipe)(**fields)
-    raise TypeError(f"{name} is not one of the reference's recipes")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from reference_impl.quantizers.blocks import Block
+from reference_impl.values import Value
 
 
 class Scaling(Enum):
@@ -43,7 +44,9 @@ class QuantizedMatrix:
         return [self.data, self.scales, *extra]
 
 
-class Quantizer(ABC):
+class Quantizer(Value, ABC):
+    """One with a `key` is a constant of a compiled graph. Any other runs in eager mode."""
+
     block: Block
 
     @property
@@ -71,3 +74,22 @@ class Quantizer(ABC):
     def assemble(self, tensors: Iterator[Tensor]) -> QuantizedMatrix:
         """The inverse of `QuantizedMatrix.tensors`, taking only what it needs from `tensors`."""
         return QuantizedMatrix(self, next(tensors), next(tensors))
+
+    def copies(self, matrix: Tensor, *, columnwise: bool = True) -> list[QuantizedMatrix]:
+        """The row-wise copy, then the column-wise one if it is wanted."""
+        rows = self.rowwise(matrix)
+        return [rows, self.columnwise(matrix, rows)] if columnwise else [rows]
+
+    def assemble_copies(self, tensors: list[Tensor]) -> list[QuantizedMatrix]:
+        """The inverse of `tensors_of`."""
+        remaining = iter(tensors)
+        rows = self.assemble(remaining)
+        return [rows] if len(rows.tensors()) == len(tensors) else [rows, self.assemble(remaining)]
+
+    def stores_like(self, other: Quantizer) -> bool:
+        """Whether what `other` made can stand in for what this would make."""
+        return self.key == other.key and (self.key is not None or type(self) is type(other))
+
+
+def tensors_of(copies: list[QuantizedMatrix]) -> list[Tensor]:
+    return [tensor for copy in copies for tensor in copy.tensors()]

@@ -8,7 +8,8 @@ from quantcheck import reference
 from quantcheck.reference import Linear, autocast
 from reference_impl import gemm, hardware
 from reference_impl.autocast import active_recipe
-from reference_impl.recipes import NAMED_RECIPES, recipe_from_key
+from reference_impl.recipes import NAMED_RECIPES
+from reference_impl.values import from_key
 from suites.unit.helpers import DEVICE
 
 TRACEABLE = [name for name in NAMED_RECIPES if name not in ("fp8_delayed", "fp8_static")]
@@ -105,8 +106,8 @@ def test_delayed_scales_update_once_for_a_region_and_not_in_evaluation():
     recipe = reference.DelayedScaling(amax_history_len=4)
 
     def recorded_steps():
-        quantizers = [q for layer in (first, second) for q in next(iter(layer._delayed.values()))]
-        return [int(q.amax_history[1:].count_nonzero()) for q in quantizers]
+        histories = [h for layer in (first, second) for h in layer.amax_histories().values()]
+        return [int(history[1:].count_nonzero()) for history in histories]
 
     with torch.inference_mode(), autocast(recipe=recipe):
         second(first(x))
@@ -143,7 +144,7 @@ def test_bad_input_names_the_rule(act, error, words):
 
 @pytest.mark.parametrize("name", NAMED_RECIPES)
 def test_a_recipe_survives_its_key(name):
-    assert recipe_from_key(NAMED_RECIPES[name].key) == NAMED_RECIPES[name]
+    assert from_key(NAMED_RECIPES[name].key) == NAMED_RECIPES[name]
 
 
 def test_swizzle_puts_each_scale_where_blackwell_reads_it():
@@ -170,7 +171,6 @@ def test_each_generations_gemms_obey_cudas_layout_rules_on_meta_tensors(
     architecture, name, monkeypatch
 ):
     from harness.spec.generations import GENERATIONS
-    from reference_impl.linear_ops import _backward, _forward
 
     monkeypatch.setattr(hardware, "architecture", lambda device: architecture)
     recipe, native = NAMED_RECIPES[name], name in GENERATIONS[architecture].recipes
@@ -179,10 +179,8 @@ def test_each_generations_gemms_obey_cudas_layout_rules_on_meta_tensors(
     # torch's meta function refuses a partial 128-block, which its kernel takes.
     tokens = 384 if name == "fp8_block" else 160
     layer, x = layer_and_input(tokens, device="meta")
-    quantizers, needs = recipe.quantizers(x.device), [True] * 3
-    with torch.no_grad(), Gemms() as gemms:
-        y, *saved = _forward(recipe, quantizers, x, layer.weight, layer.bias, needs)
-        grads = _backward(quantizers, y, saved, needs)
+    with Gemms() as gemms:
+        y, *grads = step(under(recipe, layer), layer, x)
     assert [tuple(t.shape) for t in (y, *grads)] == [
         (tokens, 256),
         (tokens, 128),

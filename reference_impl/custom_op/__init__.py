@@ -1,0 +1,1 @@
+"""Turns a forward and a backward function, each over one dataclass, into a differentiable op."""

@@ -1,0 +1,1 @@
+"""The modules, with TransformerEngine's names, and the mechanism that they share."""

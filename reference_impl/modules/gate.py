@@ -1,0 +1,51 @@
+"""The one place that decides whether a call can be part of a compiled graph."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from reference_impl.distributed import DistributedWeight
+from reference_impl.recipes import DelayedScaling, Recipe
+from reference_impl.settings import settings
+from reference_impl.tensor import QuantizedTensor, wants_gradient
+
+if TYPE_CHECKING:
+    from reference_impl.modules.base import BaseModule
+
+
+def compile_unsupported_reason(
+    module: "BaseModule",
+    inp: Tensor,
+    is_first_microbatch: bool | None = None,
+    fp8_output: bool = False,
+    **arguments: Any,
+) -> str | None:
+    """Why `module(inp, ...)` must run eagerly in the present contexts, or None if it compiles."""
+    parameters = module.own_parameters()
+    if settings.operand_hook is not None:
+        return "debug: a Python hook sees each GEMM operand"
+    if any(isinstance(parameter, DistributedWeight) for parameter in parameters):
+        return "distributed_weights: the weight is gathered through a process group"
+    if isinstance(inp, QuantizedTensor):
+        return "quantized_input: the input is a tensor subclass whose gradient is a plain tensor"
+    if module.fsdp_group is not None:
+        return "fsdp_group: saved activations are sharded between forward and backward"
+    if fp8_output and any(wants_gradient(tensor) for tensor in (inp, *parameters)):
+        return "fp8_output: the output is a tensor subclass whose gradient is a plain tensor"
+    if settings.offload:
+        return "cpu_offload: saved activations move to the host between forward and backward"
+    if module.delay_wgrad_compute:
+        return "delayed_wgrad: the weight gradient waits in a queue for backward_dw()"
+    if is_first_microbatch is not None and not module.compiles_weight_caching:
+        return "weight_caching: is_first_microbatch keeps quantised weights on the module"
+    if module.fuse_wgrad_accumulation:
+        return "fuse_wgrad_accumulation: backward writes to weight.main_grad"
+    return module.own_unsupported_reason(**arguments) or recipe_reason(settings.recipe)
+
+
+def recipe_reason(recipe: Recipe | None) -> str | None:
+    if recipe is None or recipe.constants is not None:
+        return None
+    if isinstance(recipe, DelayedScaling):
+        return "non_opaque_quantizer: delayed scaling keeps its amax history outside the graph"
+    return "non_opaque_quantizer: a custom quantiser is not a compile-time value"

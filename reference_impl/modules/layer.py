@@ -1,0 +1,187 @@
+"""One GEMM layer, y = x @ weight.T + bias, and its two gradient GEMMs. Every op is built on it.
+
+GEMM   sums over      first operand            second operand
+fprop  in_features    input, row-wise          weight, row-wise
+dgrad  out_features   grad_output, row-wise    weight, column-wise
+wgrad  tokens         grad_output, column-wise input, column-wise
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reference_impl.custom_op.plan import Activation, Differentiable, EagerOnly, stored_copies
+from reference_impl.custom_op.spec import matrix_spec, spec_like
+from reference_impl.gemm import gemm
+from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
+from reference_impl.recipes import Quantizers
+from reference_impl.settings import OperandHook
+
+# Without a recipe an operand is the tensor itself, and "column-wise" is its transposed view.
+Operand = Tensor | QuantizedMatrix
+# Takes the weight-gradient GEMM, still to be run for some dtype, instead of autograd.
+WgradSink = Callable[[Callable[[torch.dtype], Tensor]], None]
+
+
+@dataclass
+class Layer:
+    weight: Differentiable[Tensor]  # plain, in the activation dtype, or quantised
+    bias: Differentiable[Tensor | None]
+    cached: list[QuantizedMatrix]  # both copies of the weight, or none
+    quantizers: Quantizers | None
+    dtype: torch.dtype
+    fast_accumulation: bool
+    needs_dgrad: bool
+    needs_wgrad: bool
+    needs_bias_grad: bool
+    hook: EagerOnly[OperandHook | None] = None
+    wgrad_sink: EagerOnly[WgradSink | None] = None
+
+
+@dataclass
+class SavedLayer:
+    weight: Operand | None  # for dgrad
+    inp: Activation[Operand | None]  # for wgrad
+    quantizer: Quantizer | None  # of the output's gradient
+    needs_bias_grad: bool
+    hook: EagerOnly[OperandHook | None]
+    wgrad_sink: EagerOnly[WgradSink | None]
+
+
+def forward(
+    layer: Layer, inp: Tensor, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, SavedLayer]:
+    """`inp` is a matrix, or a quantised tensor. The result is rounded once, bias included."""
+    inp_rows, weight_rows, saved = operands(layer, inp)
+    bias = layer.bias
+    if layer.quantizers is not None and bias is not None and bias.dtype == torch.float32:
+        bias = bias.bfloat16()  # as upstream, whose quantised GEMM takes no float32 bias
+    show(layer.hook, {"fprop.input": inp_rows, "fprop.weight": weight_rows})
+    output = multiply(
+        inp_rows, weight_rows, out_dtype or layer.dtype, bias, layer.fast_accumulation
+    )
+    return output, saved
+
+
+def operands(layer: Layer, inp: Tensor) -> tuple[Operand, Operand, SavedLayer]:
+    """The two operands of fprop, and what backward will multiply."""
+    quantizers = _quantizers(layer, inp)
+    inputs: Any
+    weights: Any
+    if quantizers is None:
+        inputs, weights = ([_plain(tensor, layer.dtype)] for tensor in (inp, layer.weight))
+    else:
+        inputs = _copies(quantizers.input, inp, layer.dtype, layer.needs_wgrad)
+        weights = layer.cached or _copies(
+            quantizers.weight, layer.weight, layer.dtype, layer.needs_dgrad
+        )
+    return inputs[0], weights[0], _saved(layer, quantizers, weights[-1], inputs[-1])
+
+
+def fake(layer: Layer, inp: Tensor) -> tuple[Tensor, SavedLayer]:
+    """`forward` on specs. A quantised input falls back to eager mode, so `inp` is plain."""
+    tokens, (out_features, in_features) = inp.shape[0], layer.weight.shape
+    quantizers, held = _quantizers(layer, inp), stored_copies(layer.weight)
+    weight: Operand = spec_like(layer.weight, dtype=layer.dtype) if held else layer.weight
+    columns: Operand = inp
+    if quantizers is not None:
+        new = matrix_spec(quantizers.weight, in_features, out_features, inp)
+        weight = (layer.cached or held or [new])[-1]
+        columns = matrix_spec(quantizers.input, in_features, tokens, inp)
+    output = spec_like(inp, (tokens, out_features), layer.dtype)
+    return output, _saved(layer, quantizers, weight, columns)
+
+
+def backward(
+    saved: SavedLayer, grad_output: Tensor
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of the input, the weight and the bias, each None unless it is needed."""
+    dtype, quantizer = grad_output.dtype, saved.quantizer
+    dgrad = wgrad = bias_grad = rows = None
+    if saved.weight is not None:
+        rows = quantizer.rowwise(grad_output) if quantizer else None
+        first, second = rows or grad_output, _columnwise(saved.weight)
+        show(saved.hook, {"dgrad.grad_output": first, "dgrad.weight": second})
+        dgrad = multiply(first, second, dtype)
+    if saved.inp is not None:
+        columns = quantizer.columnwise(grad_output, rows) if quantizer else grad_output.t()
+        inp = _columnwise(saved.inp)
+
+        def wgrad_gemm(out_dtype: torch.dtype) -> Tensor:
+            show(saved.hook, {"wgrad.grad_output": columns, "wgrad.input": inp})
+            return multiply(columns, inp, out_dtype)
+
+        if saved.wgrad_sink is None:
+            wgrad = wgrad_gemm(dtype)
+        else:
+            saved.wgrad_sink(wgrad_gemm)
+    if saved.needs_bias_grad:
+        bias_grad = grad_output.sum(dim=0, dtype=torch.float32).to(dtype)
+    return dgrad, wgrad, bias_grad
+
+
+def multiply(
+    a: Operand,
+    b: Operand,
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+    fast_accumulation: bool = False,
+) -> Tensor:
+    """a @ b.T + bias, for two quantised operands or two plain ones."""
+    if isinstance(a, QuantizedMatrix):
+        assert isinstance(b, QuantizedMatrix)
+        return gemm(a, b, out_dtype, bias=bias, fast_accumulation=fast_accumulation)
+    assert isinstance(b, Tensor)
+    # Most CPUs have no 16-bit GEMM, and emulate one far more slowly than this.
+    if a.device.type == "cpu" or out_dtype != a.dtype:
+        wide = torch.promote_types(a.dtype, torch.float32)
+        a, b, bias = a.to(wide), b.to(wide), None if bias is None else bias.to(wide)
+    return (a @ b.t() if bias is None else torch.addmm(bias, a, b.t())).to(out_dtype)
+
+
+def show(hook: OperandHook | None, named: dict[str, Operand]) -> None:
+    if hook is not None:
+        for name, operand in named.items():
+            plain = operand if isinstance(operand, Tensor) else operand.dequantize()
+            hook(name, plain.detach().to(torch.float32, copy=True))
+
+
+def _quantizers(layer: Layer, inp: Tensor) -> Quantizers | None:
+    """An input without tokens has no amax, and nothing to quantise."""
+    return layer.quantizers if inp.shape[0] != 0 else None
+
+
+def _saved(
+    layer: Layer, quantizers: Quantizers | None, weight: Operand, inp: Operand
+) -> SavedLayer:
+    return SavedLayer(
+        weight if layer.needs_dgrad else None,
+        inp if layer.needs_wgrad else None,
+        quantizers.grad_output if quantizers else None,
+        layer.needs_bias_grad,
+        layer.hook,
+        layer.wgrad_sink,
+    )
+
+
+def _copies(
+    quantizer: Quantizer, tensor: Tensor, dtype: torch.dtype, columnwise: bool
+) -> list[QuantizedMatrix]:
+    held = stored_copies(tensor)
+    if not held:
+        return quantizer.copies(tensor, columnwise=columnwise)
+    if columnwise and len(held) == 1:  # another module's fp8_output
+        return [*held, quantizer.columnwise(_plain(tensor, dtype), held[0])]
+    return held
+
+
+def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    held = stored_copies(tensor)
+    return held[0].dequantize().to(dtype) if held else tensor
+
+
+def _columnwise(saved: Operand) -> Operand:
+    return saved.t() if isinstance(saved, Tensor) else saved
