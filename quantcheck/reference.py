@@ -4,6 +4,8 @@ from reference_impl.autocast import autocast, quantized_model_init
 from reference_impl.checkpoint import checkpoint
 from reference_impl.distributed import DistributedWeight
 from reference_impl.modules.gate import compile_unsupported_reason
+from reference_impl.modules.layernorm_linear import LayerNormLinear
+from reference_impl.modules.layernorm_mlp import LayerNormMLP
 from reference_impl.modules.linear import Linear
 from reference_impl.quantizers.base import Quantizer
 from reference_impl.recipes import (
@@ -29,6 +31,8 @@ __all__ = [
     "Float8RowwiseScaling",
     "Float8StaticScaling",
     "Format",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",

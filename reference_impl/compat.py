@@ -1,5 +1,6 @@
 """The private and untyped torch API that the reference uses."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -29,6 +30,16 @@ def at_a_fixed_address(tensor: Tensor) -> Tensor:
     """Inductor refuses to capture a graph that writes to any other input."""
     torch._dynamo.mark_static_address(tensor)
     return tensor
+
+
+def without_guards(*sizes: object) -> contextlib.AbstractContextManager[object]:
+    """For a throwaway tensor: allocating one makes the graph depend on which sizes are 1."""
+    for size in sizes:
+        if isinstance(size, torch.SymInt):
+            context: contextlib.AbstractContextManager[object]
+            context = size.node.shape_env.suppress_guards()
+            return context
+    return contextlib.nullcontext()
 
 
 def wrapper_subclass(

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from reference_impl.quantizers.delayed import DelayedQuantizer
+from reference_impl.quantizers.base import Quantizer
 from reference_impl.recipes import Recipe
 
 OperandHook = Callable[[str, Tensor], object]
 # Frozen copies of delayed quantisers, by the `id` of the live ones.
-Scales = dict[int, DelayedQuantizer]
+Scales = dict[int, Quantizer]
 
 
 class _Settings:

@@ -72,7 +72,7 @@ class QuantizedTensor(Tensor):
     def clear_high_precision_init_val(self) -> None:
         self.initial_values = None
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedTensor({tuple(self.shape)}, {self.dtype}, {type(self.quantizer).__name__})"
         )

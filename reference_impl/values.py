@@ -50,7 +50,7 @@ def _is_literal(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: type[Value]) -> Iterator[type[Value]]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)

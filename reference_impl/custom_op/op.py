@@ -40,13 +40,16 @@ class _Gradient:
 
 
 _GRADIENTS = plan_for(list[_Gradient | None])
+# Saved tensors travel flat, beside their shapes. A dimension such as ceil(tokens / 128) would
+# otherwise need one graph for when it is 1 and another for when it is not.
+_SHAPES = plan_for(list[list[int]])
 
 
 class CustomOp(Generic[_Args, _Saved]):
     """Registers `quantcheck::<name>` and `quantcheck::<name>_backward`.
 
     `forward(args)` returns its outputs, which are new contiguous tensors, and backward's dataclass
-    with `grad_outputs` left empty. It may save an input or an output, but not a view of one.
+    with `grad_outputs` left empty. An input or an output that it saves is not stored again.
     `fake` does the same on `TensorSpec`s. `backward(saved)` returns a gradient for each
     `Differentiable` input, which may be None if that input does not require one.
     """
@@ -57,11 +60,12 @@ class CustomOp(Generic[_Args, _Saved]):
         forward: Callable[[_Args], tuple[list[Tensor], _Saved]],
         fake: Callable[[_Args], tuple[list[Tensor], _Saved]],
         backward: Callable[[_Saved], Gradients],
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
         self.forward, self.fake, self.backward = forward, fake, backward
         self.args_plan, self.saved_plan = _plan_of_argument(forward), _plan_of_argument(backward)
         self.forward_op = torch.library.custom_op(
-            f"quantcheck::{name}", self._forward_kernel, mutates_args=(), schema=_SCHEMA
+            f"quantcheck::{name}", self._forward_kernel, mutates_args=(), schema=_SCHEMA, tags=tags
         )
         self.forward_op.register_fake(self._forward_fake)
         self.forward_op.register_autograd(self._differentiate, setup_context=self._setup_context)
@@ -72,7 +76,7 @@ class CustomOp(Generic[_Args, _Saved]):
             self._backward_kernel,
             mutates_args=(),
             schema=_SCHEMA,
-            tags=[torch.Tag.nondeterministic_seeded],
+            tags=[torch.Tag.nondeterministic_seeded, *tags],
         )
         self.backward_op.register_fake(self._backward_fake)
 
@@ -100,30 +104,32 @@ class CustomOp(Generic[_Args, _Saved]):
             with torch.no_grad():
                 return self.forward(args)[0]
 
-    def run_backward(self, saved: _Saved) -> Gradients:
+    def run_backward(self, saved: _Saved, grad_outputs: Sequence[Tensor]) -> Gradients:
         # A sum's order, and so its last bit, would otherwise depend on who made the gradient.
-        saved.grad_outputs = [gradient.contiguous() for gradient in saved.grad_outputs]
+        saved.grad_outputs = [gradient.contiguous() for gradient in grad_outputs]
         with _without_autocast(saved.grad_outputs[0]):
             return self.backward(saved)
 
     def _forward_kernel(self, tensors: list[Tensor], sizes: list[int], layout: str) -> list[Tensor]:
         with _without_autocast(tensors[0]):
-            return self._results(self.forward, tensors, sizes, layout)[0]
+            outputs, new, _ = self._results(self.forward, tensors, sizes, layout)
+        return _unshared([*outputs, *(tensor.contiguous().view(-1) for tensor in new)], tensors)
 
     def _forward_fake(self, tensors: list[Tensor], sizes: list[int], layout: str) -> list[Tensor]:
         specs = [spec_like(tensor) for tensor in tensors]
-        return [spec.allocate() for spec in self._results(self.fake, specs, sizes, layout)[0]]
+        outputs, new, _ = self._results(self.fake, specs, sizes, layout)
+        return [spec.allocate() for spec in outputs] + [spec.allocate(flat=True) for spec in new]
 
     def _results(
         self, function: Callable[[_Args], Any], inputs: list[Any], sizes: list[int], layout: str
-    ) -> tuple[list[Any], int, Packed]:
-        """What the op returns, how many of those are outputs, and all that backward takes."""
+    ) -> tuple[list[Any], list[Any], Packed]:
+        """The outputs, the other tensors that the op must return, and all that backward takes."""
         outputs, saved = function(self.args_plan.unpack(Reader(inputs, sizes, layout)))
         packed = pack(self.saved_plan, saved, opened=True)
         # An op may return neither an input nor one tensor twice.
         known = {id(tensor) for tensor in (*inputs, *outputs)}
         new = {id(tensor): tensor for tensor in packed.tensors if id(tensor) not in known}
-        return [*outputs, *new.values()], len(outputs), packed
+        return outputs, list(new.values()), packed
 
     def _opened(self, tensors: list[Tensor], sizes: list[int], layout: str) -> Packed:
         args = self.args_plan.unpack(Reader(tensors, sizes, layout))
@@ -138,12 +144,12 @@ class CustomOp(Generic[_Args, _Saved]):
         # The fake says where each saved tensor is: among the results, or among the inputs.
         opened = self._opened(*inputs)
         specs = [spec_like(tensor) for tensor in opened.tensors]
-        results, count, saved = self._results(self.fake, specs, opened.sizes, opened.layout())
-        tensor_for = dict(zip([*specs, *results], [*opened.tensors, *output], strict=True))
+        outputs, new, saved = self._results(self.fake, specs, opened.sizes, opened.layout())
+        tensor_for = dict(zip([*specs, *outputs, *new], [*opened.tensors, *output], strict=True))
         ctx.save_for_backward(*(tensor_for[spec] for spec in saved.tensors))
-        ctx.mark_non_differentiable(*output[count:])
+        ctx.mark_non_differentiable(*output[len(outputs) :])
         ctx.set_materialize_grads(False)
-        ctx.sizes, ctx.tokens, ctx.outputs = saved.sizes, saved.tokens, results[:count]
+        ctx.saved, ctx.outputs = saved, outputs
 
         tensors, sizes, _ = inputs
         slots = pack(self.args_plan, self.args_plan.unpack(Reader(*inputs))).differentiable
@@ -153,32 +159,33 @@ class CustomOp(Generic[_Args, _Saved]):
         ctx.tensor_count, ctx.sizes_gradient = len(tensors), None if sizes else []
 
     def _differentiate(self, ctx: Any, grad_results: Gradients) -> tuple[Any, ...]:
-        saved = self.saved_plan.unpack(Reader(ctx.saved_tensors, ctx.sizes, ctx.tokens))
-        saved.grad_outputs = [
+        grad_outputs = [
             spec.allocate().zero_() if gradient is None else gradient
             for spec, gradient in zip(ctx.outputs, grad_results, strict=False)
         ]
-        packed = pack(self.saved_plan, saved, opened=True)
+        packed = Packed()
         _GRADIENTS.pack(ctx.wanted, packed)
-        with torch.no_grad():
-            gradients = self.backward_op(packed.tensors, packed.sizes, packed.layout())
+        _SHAPES.pack([spec.shape for spec in ctx.saved.tensors], packed)
+        packed.sizes += ctx.saved.sizes
+        packed.tokens += ctx.saved.tokens
+        tensors = [*ctx.saved_tensors, *grad_outputs]
+        gradients = self.backward_op(tensors, packed.sizes, packed.layout())
         by_slot = dict(zip(ctx.slots, gradients, strict=True))
         return [by_slot.get(slot) for slot in range(ctx.tensor_count)], ctx.sizes_gradient, None
 
     def _backward_kernel(
         self, tensors: list[Tensor], sizes: list[int], layout: str
     ) -> list[Tensor]:
-        source = Reader(tensors, sizes, layout)
-        gradients = self.run_backward(self.saved_plan.unpack(source))
-        pairs = zip(_GRADIENTS.unpack(source), gradients, strict=True)
-        return _unshared(
-            [wanted.conform(gradient) for wanted, gradient in pairs if wanted], tensors
-        )
+        source = Reader([], sizes, layout)
+        wanted, shapes = _GRADIENTS.unpack(source), _SHAPES.unpack(source)
+        source.tensors = map(Tensor.view, tensors, shapes)
+        gradients = self.run_backward(self.saved_plan.unpack(source), tensors[len(shapes) :])
+        pairs = zip(wanted, gradients, strict=True)
+        return _unshared([form.conform(gradient) for form, gradient in pairs if form], tensors)
 
     def _backward_fake(self, tensors: list[Tensor], sizes: list[int], layout: str) -> list[Tensor]:
-        source = Reader(tensors, sizes, layout)
-        like = self.saved_plan.unpack(source).grad_outputs[0]
-        return [like.new_empty(g.shape, dtype=g.dtype) for g in _GRADIENTS.unpack(source) if g]
+        wanted = _GRADIENTS.unpack(Reader([], sizes, layout))
+        return [tensors[-1].new_empty(form.shape, dtype=form.dtype) for form in wanted if form]
 
 
 class _Eager(torch.autograd.Function):
@@ -210,10 +217,10 @@ class _Eager(torch.autograd.Function):
         for slot, way_back in reversed(ctx.ways_back):
             tensors[slot] = way_back(tensors[slot])
         saved = ctx.op.saved_plan.unpack(Reader(tensors, ctx.sizes, ctx.tokens))
-        saved.grad_outputs = list(grad_outputs)
+        computed = ctx.op.run_backward(saved, grad_outputs)
         gradients = [
             wanted.conform(gradient) if wanted and gradient is not None else None
-            for wanted, gradient in zip(ctx.wanted, ctx.op.run_backward(saved), strict=True)
+            for wanted, gradient in zip(ctx.wanted, computed, strict=True)
         ]
         if ctx.epilogue is not None:
             ctx.epilogue()

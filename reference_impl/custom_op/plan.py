@@ -94,13 +94,12 @@ def plan_for(annotation: Any) -> Plan:
     raise TypeError(f"an op cannot take a field of type {annotation}")
 
 
-def _marked(annotation: Any, mark: str) -> Plan:
-    if mark == "eager_only":
+def _marked(annotation: Any, *marks: str) -> Plan:
+    if "eager_only" in marks:
         return _Optional(_Object())
     if typing.get_origin(annotation) is list:
-        return _List(_marked(typing.get_args(annotation)[0], mark))
-    plan = plan_for(annotation)
-    return _Differentiable(plan) if mark == "differentiable" else _Activation(plan)
+        return _List(_marked(typing.get_args(annotation)[0], *marks))
+    return _Marked(plan_for(annotation), "differentiable" in marks, "activation" in marks)
 
 
 class _Record:
@@ -143,7 +142,7 @@ class _Operand:
             return next(source.tensors)
         if kind == "matrix":
             return _Value().unpack(source).assemble(source.tensors)
-        copies, shape, dtype = (plan.unpack(source) for plan in (_COPIES, _SHAPE, _DTYPE))
+        copies, shape, dtype = _COPIES.unpack(source), _SHAPE.unpack(source), _DTYPE.unpack(source)
         if isinstance(copies[0].data, TensorSpec):
             return TensorSpec(tuple(shape), dtype, copies[0].data.device, copies)
         return QuantizedTensor(tensors_of(copies), copies[0].quantizer, shape, dtype)
@@ -181,25 +180,18 @@ class _Optional:
 
 
 @dataclasses.dataclass
-class _Differentiable:
+class _Marked:
     inner: Plan
-
-    def pack(self, value: Any, into: Packed) -> None:
-        into.differentiable.append(len(into.tensors) if isinstance(value, Tensor) else None)
-        self.inner.pack(value, into)
-
-    def unpack(self, source: Reader) -> Any:
-        return self.inner.unpack(source)
-
-
-@dataclasses.dataclass
-class _Activation:
-    inner: Plan
+    differentiable: bool
+    activation: bool
 
     def pack(self, value: Any, into: Packed) -> None:
         start = len(into.tensors)
         self.inner.pack(value, into)
-        into.activations.extend(range(start, len(into.tensors)))
+        if self.differentiable:
+            into.differentiable.append(start if isinstance(value, Tensor) else None)
+        if self.activation:
+            into.activations.extend(range(start, len(into.tensors)))
 
     def unpack(self, source: Reader) -> Any:
         return self.inner.unpack(source)

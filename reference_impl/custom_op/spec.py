@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reference_impl.compat import without_guards
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 
 
@@ -24,8 +26,9 @@ class TensorSpec:
     device: torch.device
     copies: list[QuantizedMatrix] = field(default_factory=list)
 
-    def allocate(self) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+    def allocate(self, *, flat: bool = False) -> Tensor:
+        shape = [math.prod(self.shape)] if flat else self.shape
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
 def spec_like(
@@ -39,5 +42,6 @@ def spec_like(
 
 def matrix_spec(quantizer: Quantizer, rows: int, columns: int, like: Tensor) -> QuantizedMatrix:
     """The layout of `quantizer.rowwise` on a matrix of this size, on the device of `like`."""
-    layout = quantizer.empty(rows, columns, torch.device("meta")).tensors()
+    with without_guards(rows, columns):
+        layout = quantizer.empty(rows, columns, torch.device("meta")).tensors()
     return quantizer.assemble(iter([spec_like(like, part.shape, part.dtype) for part in layout]))

@@ -143,15 +143,19 @@ class BaseModule(nn.Module):
         tokens: int | None,
         needs_dgrad: bool,
         add_bias: bool,
+        parameters: tuple[Tensor, Tensor] | None = None,
     ) -> Layer:
-        """One GEMM, ready for an op. Pass `tokens=None` if the op pads them itself."""
+        """One GEMM, ready for an op. Pass `tokens=None` if the op pads them itself.
+
+        `parameters` stands in for the weight and the bias that `names` would find.
+        """
         name, recipe = names.format("weight"), call.recipe
-        parameter = getattr(self, name)
+        parameter, bias = parameters or (getattr(self, name), getattr(self, names.format("bias")))
         weight = parameter.gather() if isinstance(parameter, DistributedWeight) else parameter
         arguments.require_shape(name, weight, shape)
         if not isinstance(weight, QuantizedTensor):
             weight = weight.to(call.dtype)
-        bias = getattr(self, names.format("bias")).to(call.dtype) if self.use_bias else None
+        bias = bias.to(call.dtype) if self.use_bias else None
         if bias is not None:
             arguments.require_shape(names.format("bias"), bias, shape[:1])
         needs_wgrad, needs_bias_grad = wants_gradient(parameter), add_bias and wants_gradient(bias)

@@ -7,7 +7,7 @@ wgrad  tokens         grad_output, column-wise input, column-wise
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -56,12 +56,9 @@ def forward(
 ) -> tuple[Tensor, SavedLayer]:
     """`inp` is a matrix, or a quantised tensor. The result is rounded once, bias included."""
     inp_rows, weight_rows, saved = operands(layer, inp)
-    bias = layer.bias
-    if layer.quantizers is not None and bias is not None and bias.dtype == torch.float32:
-        bias = bias.bfloat16()  # as upstream, whose quantised GEMM takes no float32 bias
     show(layer.hook, {"fprop.input": inp_rows, "fprop.weight": weight_rows})
     output = multiply(
-        inp_rows, weight_rows, out_dtype or layer.dtype, bias, layer.fast_accumulation
+        inp_rows, weight_rows, out_dtype or layer.dtype, gemm_bias(layer), layer.fast_accumulation
     )
     return output, saved
 
@@ -70,15 +67,32 @@ def operands(layer: Layer, inp: Tensor) -> tuple[Operand, Operand, SavedLayer]:
     """The two operands of fprop, and what backward will multiply."""
     quantizers = _quantizers(layer, inp)
     inputs: Any
-    weights: Any
     if quantizers is None:
-        inputs, weights = ([_plain(tensor, layer.dtype)] for tensor in (inp, layer.weight))
+        inputs = [_plain(inp, layer.dtype)]
     else:
         inputs = _copies(quantizers.input, inp, layer.dtype, layer.needs_wgrad)
+    weight, saved = weight_operands(replace(layer, quantizers=quantizers))
+    return inputs[0], weight, replace(saved, inp=inputs[-1] if layer.needs_wgrad else None)
+
+
+def weight_operands(layer: Layer) -> tuple[Operand, SavedLayer]:
+    """The weight as fprop takes it, and all that backward needs but the input."""
+    quantizers = layer.quantizers
+    weights: Any
+    if quantizers is None:
+        weights = [_plain(layer.weight, layer.dtype)]
+    else:
         weights = layer.cached or _copies(
             quantizers.weight, layer.weight, layer.dtype, layer.needs_dgrad
         )
-    return inputs[0], weights[0], _saved(layer, quantizers, weights[-1], inputs[-1])
+    return weights[0], _saved(layer, quantizers, weights[-1], None)
+
+
+def gemm_bias(layer: Layer) -> Tensor | None:
+    bias = layer.bias
+    if layer.quantizers is not None and bias is not None and bias.dtype == torch.float32:
+        return bias.bfloat16()  # as upstream, whose quantised GEMM takes no float32 bias
+    return bias
 
 
 def fake(layer: Layer, inp: Tensor) -> tuple[Tensor, SavedLayer]:
@@ -155,7 +169,7 @@ def _quantizers(layer: Layer, inp: Tensor) -> Quantizers | None:
 
 
 def _saved(
-    layer: Layer, quantizers: Quantizers | None, weight: Operand, inp: Operand
+    layer: Layer, quantizers: Quantizers | None, weight: Operand, inp: Operand | None
 ) -> SavedLayer:
     return SavedLayer(
         weight if layer.needs_dgrad else None,

@@ -92,8 +92,10 @@ def for_this_call(quantizer: Quantizer, *, backward: bool) -> Quantizer:
     return quantizer
 
 
-def frozen(quantizer: DelayedQuantizer) -> DelayedQuantizer:
-    """Casts with today's scale for good, and records its amaxes where nobody reads them."""
+def frozen(quantizer: Quantizer) -> Quantizer:
+    """Casts with the present scale for good, and records its amaxes where nobody reads them."""
+    if not isinstance(quantizer, DelayedQuantizer):
+        return quantizer
     scale = quantizer.scale.clone()
     return dataclasses.replace(quantizer, scale=scale, amax_history=scale.new_zeros(1))
 
