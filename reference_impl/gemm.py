@@ -78,6 +78,11 @@ def _microscaled(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype)
     scales = swizzle(a.scales), swizzle(b.scales)
     if a.tensor_scale is None or b.tensor_scale is None:
         return scaled_mm(a.data, b.data.t(), *scales, out_dtype=out_dtype)
-    fp4 = torch.float4_e2m1fn_x2
-    product = scaled_mm(a.data.view(fp4), b.data.view(fp4).t(), *scales, out_dtype=torch.float32)
+    product = scaled_mm(_as_fp4(a.data), _as_fp4(b.data).t(), *scales, out_dtype=torch.float32)
     return product * (a.tensor_scale * b.tensor_scale)
+
+
+def _as_fp4(packed: Tensor) -> Tensor:
+    """Rows must be a multiple of 16 bytes. `swizzle` has padded the scales at least as far."""
+    missing = -packed.shape[1] % 16
+    return (F.pad(packed, (0, missing)) if missing else packed).view(torch.float4_e2m1fn_x2)
