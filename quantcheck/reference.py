@@ -4,6 +4,7 @@ from reference_impl.autocast import autocast, quantized_model_init
 from reference_impl.checkpoint import checkpoint
 from reference_impl.distributed import DistributedWeight
 from reference_impl.modules.gate import compile_unsupported_reason
+from reference_impl.modules.grouped_linear import GroupedLinear
 from reference_impl.modules.layernorm_linear import LayerNormLinear
 from reference_impl.modules.layernorm_mlp import LayerNormMLP
 from reference_impl.modules.linear import Linear
@@ -31,6 +32,7 @@ __all__ = [
     "Float8RowwiseScaling",
     "Float8StaticScaling",
     "Format",
+    "GroupedLinear",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",

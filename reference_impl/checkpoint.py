@@ -40,7 +40,8 @@ def _checkpoint(function: Callable[..., _R], args: tuple[Any, ...], compiling: b
             records.append({})
             # After a graph break in `function`, torch runs all of it where Dynamo cannot see.
             context = Override(
-                recorded_scales=(*settings.recorded_scales, records[0]), left_graph=compiling
+                recorded_scales=(*settings.recorded_scales, records[0]),
+                left_graph=compiling or settings.left_graph,
             )
         with context:
             return function(*args)

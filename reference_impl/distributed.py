@@ -29,8 +29,8 @@ class DistributedWeight(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedWeight":
         return DistributedWeight(copy.deepcopy(self.data, memo), self.group, self.requires_grad)
 
-    def gather(self) -> Tensor:  # type: ignore[override]
-        """The whole weight. Its gradient is summed over the ranks, and each keeps its own rows."""
+    def whole(self) -> Tensor:
+        """All the rows. Their gradient is summed over the ranks, and each keeps its own."""
         whole: Tensor = _Gather.apply(self)
         return whole
 

@@ -95,6 +95,12 @@ class QuantizedTensor(Tensor):
         ordered = [tensors[name] for name in sorted(tensors)]
         return QuantizedTensor(ordered, context[0], shape, context[1])
 
+    def _stable_hash_for_caching(self) -> str:
+        """What AOTAutograd's cache knows this tensor by."""
+        settings = {k: v for k, v in vars(self.quantizer).items() if not isinstance(v, Tensor)}
+        layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in (self, *self.tensors())]
+        return repr((type(self.quantizer), settings, layouts, self.requires_grad))
+
     @classmethod
     def __metadata_guard__(cls, traced: Any, current: Any) -> bool:
         return bool(traced[0].stores_like(current[0]) and traced[1] == current[1])
@@ -105,7 +111,8 @@ class QuantizedTensor(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if func in (aten.detach.default, aten.alias.default):
-            return first._holding(first.tensors())
+            with torch.inference_mode(first.is_inference()):  # a view is of its base's kind
+                return first._holding(first.tensors())
         moves = func is aten.empty_like.default and kwargs.get("device") not in (None, first.device)
         if moves or func in (aten.clone.default, aten._to_copy.default):
             place = {"device": kwargs["device"]} if kwargs.get("device") else {}

@@ -35,6 +35,7 @@ from reference_impl.tensor import (
 InitMethod = Callable[[Tensor], object]
 _Args = TypeVar("_Args")
 _INIT_STD = 0.023
+_ROLES = Quantizers._fields
 _STATE_PREFIX = "scaling_state."
 
 
@@ -109,9 +110,11 @@ class BaseModule(nn.Module):
             arguments.require_features(recipe, shape)
             quantizer = self._quantizer(recipe, names.format("weight"), "weight", values.device)
             weight = quantized_parameter(quantizer, values, settings.keep_initial_weights)
-        bias = nn.Parameter(values.new_zeros(shape[0])) if self.use_bias else values.new_empty(0)
         setattr(self, names.format("weight"), weight)
-        setattr(self, names.format("bias"), bias)
+        if self.use_bias:
+            setattr(self, names.format("bias"), nn.Parameter(values.new_zeros(shape[0])))
+        else:
+            self.register_buffer(names.format("bias"), values.new_empty(0), persistent=False)
 
     @abstractmethod
     def _forward(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -151,7 +154,7 @@ class BaseModule(nn.Module):
         """
         name, recipe = names.format("weight"), call.recipe
         parameter, bias = parameters or (getattr(self, name), getattr(self, names.format("bias")))
-        weight = parameter.gather() if isinstance(parameter, DistributedWeight) else parameter
+        weight = parameter.whole() if isinstance(parameter, DistributedWeight) else parameter
         arguments.require_shape(name, weight, shape)
         if not isinstance(weight, QuantizedTensor):
             weight = weight.to(call.dtype)
@@ -204,11 +207,9 @@ class BaseModule(nn.Module):
             return None
         if recipe.constants is not None:
             return recipe.constants
-        owned = [
-            self._quantizer(recipe, names.format(r), r, call.device) for r in Quantizers._fields
-        ]
+        owned = {r: self._quantizer(recipe, names.format(r), r, call.device) for r in _ROLES}
         self._bind_weight(names.format("weight"))
-        return Quantizers(*(for_this_call(q, backward=q is owned[-1]) for q in owned))
+        return Quantizers(*(for_this_call(owned[r], backward=r == "grad_output") for r in _ROLES))
 
     def _quantizer(self, recipe: Recipe, name: str, role: str, device: torch.device) -> Quantizer:
         if recipe.constants is not None:

@@ -40,7 +40,8 @@ def compile_unsupported_reason(
         return "weight_caching: is_first_microbatch keeps quantised weights on the module"
     if module.fuse_wgrad_accumulation:
         return "fuse_wgrad_accumulation: backward writes to weight.main_grad"
-    return module.own_unsupported_reason(**arguments) or recipe_reason(settings.recipe)
+    reason = module.own_unsupported_reason(**arguments) or recipe_reason(settings.recipe)
+    return reason or _weight_reason(parameters)
 
 
 def recipe_reason(recipe: Recipe | None) -> str | None:
@@ -49,3 +50,9 @@ def recipe_reason(recipe: Recipe | None) -> str | None:
     if isinstance(recipe, DelayedScaling):
         return "non_opaque_quantizer: delayed scaling keeps its amax history outside the graph"
     return "non_opaque_quantizer: a custom quantiser is not a compile-time value"
+
+
+def _weight_reason(parameters: list[Tensor]) -> str | None:
+    if any(isinstance(p, QuantizedTensor) and p.quantizer.key is None for p in parameters):
+        return "non_opaque_quantizer: a quantised weight's quantiser is not a compile-time value"
+    return None

@@ -6,9 +6,8 @@ dgrad  out_features   grad_output, row-wise    weight, column-wise
 wgrad  tokens         grad_output, column-wise input, column-wise
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,19 +65,20 @@ def forward(
 def operands(layer: Layer, inp: Tensor) -> tuple[Operand, Operand, SavedLayer]:
     """The two operands of fprop, and what backward will multiply."""
     quantizers = _quantizers(layer, inp)
-    inputs: Any
+    inputs: Sequence[Operand]
     if quantizers is None:
-        inputs = [_plain(inp, layer.dtype)]
+        inputs, layer = [_plain(inp, layer.dtype)], replace(layer, quantizers=None)
     else:
         inputs = _copies(quantizers.input, inp, layer.dtype, layer.needs_wgrad)
-    weight, saved = weight_operands(replace(layer, quantizers=quantizers))
-    return inputs[0], weight, replace(saved, inp=inputs[-1] if layer.needs_wgrad else None)
+    weight, saved = weight_operands(layer)
+    saved.inp = inputs[-1] if layer.needs_wgrad else None
+    return inputs[0], weight, saved
 
 
 def weight_operands(layer: Layer) -> tuple[Operand, SavedLayer]:
     """The weight as fprop takes it, and all that backward needs but the input."""
     quantizers = layer.quantizers
-    weights: Any
+    weights: Sequence[Operand]
     if quantizers is None:
         weights = [_plain(layer.weight, layer.dtype)]
     else:
