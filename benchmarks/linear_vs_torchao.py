@@ -5,7 +5,9 @@ over the reference's, so above 1 the reference is faster.
 """
 
 import logging
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -115,6 +117,9 @@ def main(size: int, threads: int, recipes: list[str], modes: list[str], cpu_time
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     logging.disable()  # a failed compile logs pages, and has its row in the table
+    # Inductor's cache cannot tell when a custom op has changed, so start with an empty one.
+    cache = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     clock = time.process_time if cpu_time else time.perf_counter
     slowdown = bfloat16_matmul_slowdown(clock)
     print(
