@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils import _python_dispatch, _pytree
 
 Operator = torch._ops.OpOverload
@@ -51,6 +52,10 @@ def reset_compiler() -> None:
 def mark_dynamic(tensor: Tensor) -> None:
     # The lenient form: code that specialises then recompiles, which names the guard.
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def dynamic_ints(numbers: Sequence[int]) -> list[int]:
+    return [DynamicInt(number) for number in numbers]
 
 
 def failed_guards() -> list[str]:

@@ -12,7 +12,7 @@ from types import MappingProxyType, ModuleType
 
 from harness.errors import UsageError, describe, unknown
 from harness.ops import OPS
-from harness.spec.axes import FALLBACKS
+from harness.spec.axes import NO_FALLBACK
 from harness.spec.recipes import RECIPES
 from harness.subject import Subject, implementations
 
@@ -21,10 +21,10 @@ BUILT_IN = MappingProxyType(
         "reference": "suites.subjects.reference",
         "torchao": "suites.subjects.torchao",
         "torch": "suites.subjects.pytorch",
+        "transformer_engine": "suites.subjects.transformer_engine",
     }
 )
 DEFAULT_SUBJECTS = ("reference", "torchao", "torch")
-_WITHOUT_ADAPTER = ("transformer_engine",)
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,6 @@ def _import_file(path: Path) -> ModuleType:
 
 def _import_module(source: str) -> ModuleType:
     name = BUILT_IN.get(source, source)
-    if source in _WITHOUT_ADAPTER:
-        raise UsageError("quantcheck has no adapter for it yet: give a subject file of your own")
     if source not in BUILT_IN:
         _prefer(Path.cwd())
     try:
@@ -125,7 +123,7 @@ def _validate(subject: Subject) -> None:
         for kind, names, legal in (
             ("recipe", found.recipes, list(RECIPES)),
             ("variant", found.variants, list(OPS[found.op].variants)),
-            ("fallback", found.fallbacks, list(FALLBACKS)),
+            ("fallback", found.fallbacks, [NO_FALLBACK, *OPS[found.op].fallbacks]),
         ):
             for name in names:
                 if name not in legal:

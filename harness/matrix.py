@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 from harness.ops import OPS, VARIANTS
-from harness.ops.base import Op, Variant
-from harness.spec.axes import BASE, EAGER, FALLBACKS, MODES, NO_FALLBACK, SHAPES, STATIC, Cell
-from harness.spec.recipes import RECIPES, Gemm
+from harness.ops.base import Op
+from harness.ops.variants import Variant
+from harness.spec.axes import AOT_EAGER, BASE, EAGER, MODES, NO_FALLBACK, SHAPES, STATIC, Cell
+from harness.spec.fallbacks import FALLBACKS
+from harness.spec.recipes import RECIPES
 from harness.subject import Subject, find_implementation
 
 Named = Mapping[str, Sequence[str]]
@@ -18,7 +20,7 @@ AXIS_VALUES: Named = MappingProxyType(
         "recipe": tuple(RECIPES),
         "mode": tuple(MODES),
         "shapes": tuple(SHAPES),
-        "fallback": FALLBACKS,
+        "fallback": tuple(FALLBACKS),
         "variant": VARIANTS,
     }
 )
@@ -29,24 +31,19 @@ _QUICK_COMPILES = (
     ("aot_eager", "auto"),
     ("max-autotune", "static"),
 )
+_PLAIN = NO_FALLBACK, BASE
 
 
 def full_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
     """A named axis takes exactly its values, whether or not the tier would pair them."""
     cells = []
     for op in (OPS[name] for name in named.get("op", OPS)):
-        for variant in named.get("variant", op.variants):
-            if variant == BASE:
+        for change in _changes(op, named):
+            if change == _PLAIN:
                 triples = _base(subject, op, named, on_gpu=on_gpu)
-            elif variant in op.variants or "op" in named:
-                triples = _varied(subject, op, op.variants.get(variant, Variant(variant)), named)
             else:
-                continue
-            cells += [
-                Cell(subject.name, op.name, recipe, mode, shapes, fallback, variant)
-                for recipe, mode, shapes in triples
-                for fallback in named.get("fallback", FALLBACKS)
-            ]
+                triples = _changed(subject, op, change, named)
+            cells += [Cell(subject.name, op.name, *triple, *change) for triple in triples]
     return cells
 
 
@@ -55,7 +52,8 @@ def quick_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
         return tuple(getattr(cell, axis) for axis in named)
 
     wanted = set(itertools.product(*named.values()))
-    cells = [cell for op in OPS.values() for cell in _quick(subject, op) if key(cell) in wanted]
+    sample = [cell for op in OPS.values() for cell in _quick_base(subject, op)]
+    cells = [cell for cell in (*sample, *_quick_changes(subject)) if key(cell) in wanted]
     covered = set(map(key, cells))
     # What is named always runs, in a recipe that the subject has where there is a choice.
     for cell in sorted(
@@ -68,7 +66,21 @@ def quick_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
     return cells
 
 
-def _base(subject: Subject, op: Op, named: Named, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
+def _changes(op: Op, named: Named) -> Iterator[tuple[str, str]]:
+    """Pairs of a fallback and a variant. Each comes alone, unless both are named."""
+    fallbacks = (NO_FALLBACK, *op.fallbacks)
+    for fallback, variant in itertools.product(
+        named.get("fallback", fallbacks), named.get("variant", op.variants)
+    ):
+        alone = fallback == NO_FALLBACK or variant == BASE
+        exists = fallback in fallbacks and variant in op.variants
+        if (alone or {"fallback", "variant"} <= named.keys()) and (exists or "op" in named):
+            yield fallback, variant
+
+
+def _base(
+    subject: Subject, op: Op, named: Named, *, on_gpu: bool
+) -> Iterator[tuple[str, str, str]]:
     recipes, shapes = named.get("recipe", tuple(RECIPES)), named.get("shapes", tuple(SHAPES))
     tuned = next((r for r in _implemented(subject, op) if r in recipes), recipes[0]), shapes[0]
     for recipe, mode, shape in itertools.product(recipes, named.get("mode", MODES), shapes):
@@ -77,22 +89,28 @@ def _base(subject: Subject, op: Op, named: Named, *, on_gpu: bool) -> Iterator[t
             yield recipe, mode, shape
 
 
-def _varied(subject: Subject, op: Op, variant: Variant, named: Named) -> Iterator[tuple[str, ...]]:
-    usual = {
-        "recipe": _variant_recipes(subject, op, variant),
-        "mode": [name for name, mode in MODES.items() if mode.thorough],
-        "shapes": [variant.shapes],
-    }
-    if "variant" in named:
-        return itertools.product(*(named.get(axis, values) for axis, values in usual.items()))
+def _changed(
+    subject: Subject, op: Op, change: tuple[str, str], named: Named
+) -> Iterator[tuple[str, str, str]]:
+    fallback, variant = change[0], op.variants.get(change[1], Variant(change[1]))
+    asked_for = ("variant" in named and variant.name != BASE) or (
+        "fallback" in named and fallback != NO_FALLBACK
+    )
+
+    def values(axis: str, usual: Sequence[str]) -> Sequence[str]:
+        given = named.get(axis, usual)
+        return given if asked_for else [value for value in usual if value in given]
+
     return itertools.product(
-        *([v for v in values if v in named.get(axis, values)] for axis, values in usual.items())
+        values("recipe", _usual_recipes(subject, op, fallback, variant)),
+        values("mode", [name for name, mode in MODES.items() if mode.thorough]),
+        values("shapes", [variant.shapes]),
     )
 
 
-def _quick(subject: Subject, op: Op) -> Iterator[Cell]:
-    def cell(recipe: str, mode: str, shapes: str, variant: str = BASE) -> Cell:
-        return Cell(subject.name, op.name, recipe, mode, shapes, NO_FALLBACK, variant)
+def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
+    def cell(recipe: str, mode: str, shapes: str) -> Cell:
+        return Cell(subject.name, op.name, recipe, mode, shapes, *_PLAIN)
 
     yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in RECIPES)
     recipes = _implemented(subject, op)
@@ -102,31 +120,56 @@ def _quick(subject: Subject, op: Op) -> Iterator[Cell]:
     compiles = itertools.chain(_QUICK_COMPILES, itertools.cycle(repeated))
     for index in range(max(len(recipes), len(_QUICK_COMPILES))):
         yield cell(recipes[index % len(recipes)], *next(compiles))
-    for variant in op.variants.values():
-        declared = _declaring(subject, op, variant, _variant_recipes(subject, op, variant))
-        if variant.name != BASE and declared:
-            yield cell(declared[-1], EAGER.name, variant.shapes, variant.name)
+
+
+def _quick_changes(subject: Subject) -> Iterator[Cell]:
+    """Each variant and fallback once, dealt out to the ops in which the subject has it."""
+    candidates: dict[tuple[str, str], list[Cell]] = {}
+    for op in OPS.values():
+        for fallback, name in _changes(op, {}):
+            variant = op.variants[name]
+            usual = _usual_recipes(subject, op, fallback, variant)
+            recipes = _declaring(subject, op, fallback, variant, usual)
+            if recipes and variant.quick and (fallback, name) != _PLAIN:
+                mode = EAGER if fallback == NO_FALLBACK else AOT_EAGER
+                candidates.setdefault((fallback, name), []).append(
+                    Cell(
+                        subject.name,
+                        op.name,
+                        recipes[-1],
+                        mode.name,
+                        variant.shapes,
+                        fallback,
+                        name,
+                    )
+                )
+    return (cells[turn % len(cells)] for turn, cells in enumerate(candidates.values()))
 
 
 def _implemented(subject: Subject, op: Op) -> list[str]:
     """Those that say most about a compiled mode come first."""
     recipes = [r for r in RECIPES.values() if find_implementation(subject, op.name, r.name)]
-    recipes.sort(key=lambda recipe: recipe.gemm is Gemm.BF16 or recipe.eager_reason is not None)
+    recipes.sort(key=lambda recipe: not recipe.quantizes or recipe.eager_reason is not None)
     return [recipe.name for recipe in recipes]
 
 
-def _variant_recipes(subject: Subject, op: Op, variant: Variant) -> list[str]:
-    """Its usual recipes and, if the subject has it in none of them, one in which it does."""
-    if _declaring(subject, op, variant, variant.recipes):
+def _usual_recipes(subject: Subject, op: Op, fallback: str, variant: Variant) -> list[str]:
+    """The variant's and, if the subject has the cell in none of them, one in which it does."""
+    if _declaring(subject, op, fallback, variant, variant.recipes):
         return list(variant.recipes)
-    return [*variant.recipes, *_declaring(subject, op, variant, _implemented(subject, op))[:1]]
+    others = _declaring(subject, op, fallback, variant, _implemented(subject, op))
+    return [*variant.recipes, *others[:1]]
 
 
-def _declaring(subject: Subject, op: Op, variant: Variant, recipes: Sequence[str]) -> list[str]:
+def _declaring(
+    subject: Subject, op: Op, fallback: str, variant: Variant, recipes: Sequence[str]
+) -> list[str]:
     return [
         recipe
         for recipe in recipes
         if (found := find_implementation(subject, op.name, recipe))
         and variant.name in found.variants
+        and fallback in found.fallbacks
         and variant.applies_to(RECIPES[recipe])
+        and FALLBACKS[fallback].applies_to(RECIPES[recipe], variant.name)
     ]

@@ -13,7 +13,8 @@ from harness.loading import BUILT_IN, DEFAULT_SUBJECTS, LoadedSubject, load_subj
 from harness.matrix import AXIS_VALUES, full_tier, quick_tier
 from harness.ops import OPS
 from harness.results.records import Request
-from harness.spec.axes import TIERS, Cell
+from harness.spec.axes import NO_FALLBACK, TIERS, Cell
+from harness.spec.fallbacks import FALLBACKS
 from harness.spec.generations import Generation
 from harness.spec.recipes import RECIPES
 from harness.subject import Implementation, find_implementation
@@ -140,6 +141,13 @@ def _unsupported(cell: Cell, loaded: LoadedSubject, found: Implementation | None
         return f"{cell.subject} does not implement {cell.op} in this recipe"
     if variant is None or not variant.applies_to(RECIPES[cell.recipe]):
         return f"{cell.op} in {cell.recipe} has no variant {cell.variant}"
+    if cell.fallback != NO_FALLBACK and not (
+        OPS[cell.op].has_fallback(cell.fallback, variant)
+        and FALLBACKS[cell.fallback].applies_to(RECIPES[cell.recipe], cell.variant)
+    ):
+        return (
+            f"{cell.op} in {cell.recipe}, variant {cell.variant}, has no fallback {cell.fallback}"
+        )
     if cell.variant not in found.variants:
         return f"{cell.subject} does not declare this variant"
     if cell.fallback not in found.fallbacks:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -44,7 +44,24 @@ class Case:
     native: bool  # whether the device has a GEMM for this recipe
 
 
-Builder = Callable[[Case], Callable[..., Any]]
+@dataclass(frozen=True)
+class Hooked:
+    """What a builder returns where some of its work must stay outside the compiled call.
+
+    Only `call` is compiled. `around(call, *args, **kwargs)` runs in its place and calls it, and
+    `after_backward` runs before the harness reads the gradients. The other two report on the
+    subject: delayed scaling's raw histories by operand, and what its debug hooks saw in this step.
+    """
+
+    call: Callable[..., Any]
+    _: KW_ONLY
+    around: Callable[..., Any] | None = None
+    after_backward: Callable[[], object] | None = None
+    amax_histories: Callable[[], Mapping[str, torch.Tensor]] | None = None
+    operands_seen: Callable[[], Sequence[torch.Tensor]] | None = None
+
+
+Builder = Callable[[Case], Callable[..., Any] | Hooked]
 _B = TypeVar("_B", bound=Builder)
 
 

@@ -10,7 +10,7 @@ CHECKS = (
         lambda trial: trial.mode.compiled,
         when_skipped=lambda trial: trial.compile_with(fullgraph=False),
     ),
-    Check("fallback", fallback.run, lambda trial: trial.refusal is not None),
+    Check("fallback", fallback.run, fallback.applies),
     Check(
         "capture",
         capture.run,

@@ -23,13 +23,13 @@ from harness.ops.families import STEPS
 from harness.ops.inputs import Inputs
 from harness.results.records import Evidence
 
-_CALLS_UNTIL_REPLAY = 3  # warm up, record, replay
+_CALLS_UNTIL_REPLAY = 4  # make a weight cache, warm up, record, replay
 
 
 def run(trial: Trial) -> list[Finding]:
     on_gpu = trial.device.type == "cuda"
     evidence = Evidence.GPU if on_gpu else Evidence.OFFLINE
-    if trial.refusal:
+    if trial.refusal is not None:
         reason = skipped("it falls back to eager, so there is no graph to capture")
         return [replace(reason[0], evidence=evidence)]
 
@@ -75,7 +75,7 @@ def _judge_replays(trial: Trial, replay: Callable[[Inputs], Observation]) -> lis
 def _on_gpu(trial: Trial) -> list[str]:
     trial.compile_with(cuda_graphs=True)
     instance = trial.main
-    phases = ["forward", "backward"] if trial.inputs.sample.grad_output is not None else ["forward"]
+    phases = ["forward", "backward"] if trial.inputs.sample.grads else ["forward"]
     found: list[str] = []
     with _counting_graphs() as events:
 
@@ -113,9 +113,9 @@ def _call_counting(
 ) -> tuple[Observation, dict[str, Counter[str]]]:
     staged = instance.stage(inputs)
     start = events.copy()
-    output = instance.forward(staged)
+    outputs = instance.forward(staged)
     middle = events.copy()
-    results = instance.backward(staged, output)
+    results = instance.backward(staged, outputs)
     seen = {"forward": middle - start, "backward": events - middle}
     return instance.observe(inputs, results), seen
 

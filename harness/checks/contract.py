@@ -17,6 +17,7 @@ from harness.execution.trial import Trial
 from harness.execution.watching import Watcher
 from harness.ops.base import OUTPUT, Sample
 from harness.ops.families import STEPS
+from harness.ops.inputs import Inputs
 from harness.ops.layouts import TRANSPOSED
 from harness.subject import Quantized
 
@@ -30,8 +31,9 @@ def run(trial: Trial) -> list[Finding]:
         *_boundary(trial),
         *_writes_on_unusual_inputs(trial),
         *audit.problems,
-        *_uninitialised_memory(trial),
     ]
+    for family in (trial.inputs.family, *trial.op.leaves_unwritten):
+        found += _uninitialised_memory(trial, replace(trial.inputs, family=family))
     audited = f"; audited {', '.join(sorted(audit.audited))}" if audit.audited else ""
     return counted(found, f"inputs, aliasing, metadata and fresh memory are in order{audited}")
 
@@ -40,12 +42,12 @@ def _given(instance: Instance, staged: Staged, sample: Sample) -> dict[str, tupl
     """Each tensor that a call is given, and its original on the CPU."""
     given = {
         f"argument {index}" if index else "the input": pair
-        for index, pair in enumerate(zip(staged.args, sample.args, strict=True))
+        for index, pair in enumerate(zip(staged.tensors, sample.args, strict=True))
     }
     given |= {name: (instance.case.params[name], value) for name, value in sample.params.items()}
-    if staged.grad_output is not None and sample.grad_output is not None:
-        given["the output gradient"] = staged.grad_output, sample.grad_output
-    return given
+    return given | {
+        f"the {name} gradient": (staged.grads[name], g) for name, g in sample.grads.items()
+    }
 
 
 def _written(given: dict[str, tuple[Tensor, Tensor]]) -> Iterator[str]:
@@ -57,7 +59,9 @@ def _written(given: dict[str, tuple[Tensor, Tensor]]) -> Iterator[str]:
 def _writes_on_unusual_inputs(trial: Trial) -> Iterator[str]:
     """Code may tidy a NaN or a view in place, and leave ordinary inputs alone."""
     instance = trial.eager()
-    unusual = [replace(trial.inputs, family=family) for family in trial.op.families]
+    unusual = [
+        replace(trial.inputs, family=family) for family in trial.op.families_in(trial.setting)
+    ]
     for inputs in (*unusual, replace(trial.inputs, layout=TRANSPOSED)):
         staged = instance.stage(inputs)
         with contextlib.suppress(Exception):  # an error is for `numerics` to judge
@@ -73,6 +77,9 @@ def _boundary(trial: Trial) -> Iterator[str]:
     given = _given(instance, staged, trial.inputs.sample)
     yield from _written(given)
 
+    # A returned bias may be the parameter itself, and its gradient the one that was passed in.
+    if trial.op.options(trial.setting).get("return_bias"):
+        results = {name: result for name, result in results.items() if "bias" not in name}
     returned = [(name, t) for name, result in results.items() for t in compat.tensors_in(result)]
     for (name, tensor), (other, (held, _)) in itertools.product(returned, given.items()):
         if shares_memory(tensor, held):
@@ -116,13 +123,13 @@ def _audit_custom_ops(trial: Trial) -> CustomOpAudit:
     return audit
 
 
-def _uninitialised_memory(trial: Trial) -> Iterator[str]:
+def _uninitialised_memory(trial: Trial, inputs: Inputs) -> Iterator[str]:
     def run_with(byte: int) -> Observation:
         torch.manual_seed(0)
         with _FilledAllocations(trial.device, byte):
             instance = trial.eager()
-            results = instance.step(instance.stage(trial.inputs))
-        return instance.observe(trial.inputs, results)
+            results = instance.step(instance.stage(inputs))
+        return instance.observe(inputs, results)
 
     clean, again = run_with(0).results, run_with(0).results
     for byte in _POISONS:

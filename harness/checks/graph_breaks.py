@@ -2,9 +2,11 @@
 
 from harness import compat
 from harness.checks.base import Finding, skipped
+from harness.checks.fallback import names_its_reason
 from harness.errors import describe
 from harness.execution.compiled import Compiled
 from harness.execution.trial import Trial
+from harness.spec.axes import NO_FALLBACK
 
 
 def run(trial: Trial) -> list[Finding]:
@@ -24,11 +26,9 @@ def run(trial: Trial) -> list[Finding]:
 def broke(trial: Trial, error: Exception) -> list[Finding]:
     """Also for a break that only a later check's inputs reach."""
     trial.compile_with(fullgraph=False)
-    words = trial.setting.recipe.eager_reason
-    # Dynamo goes on to quote source lines, in which the words could stand by chance.
-    if words and words in str(error).partition("from user code:")[0].lower():
-        trial.refusal = describe(error)
-        return skipped("falls back to eager, as this recipe may: see the fallback check")
+    if trial.cell.fallback != NO_FALLBACK or names_its_reason(trial, str(error)):
+        trial.refusal = error
+        return skipped("falls back to eager, as this cell may: see the fallback check")
     before = compat.graph_break_count()
     try:
         trial.main.run(trial.inputs)

@@ -1,19 +1,19 @@
 """`numerics`: the output and every gradient, on every family of inputs, against the oracle."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from harness import compat
 from harness.checks.base import Finding
 from harness.errors import Unsupported, describe
-from harness.execution.judging import Verdicts, judge_calls
+from harness.execution.judging import Draws, Verdicts, call_repeatedly, confirmed, judge_steps
 from harness.execution.trial import Trial
 from harness.ops.base import OUTPUT
 from harness.ops.inputs import Inputs
 from harness.ops.layouts import LAYOUTS, PLAIN
 from harness.oracle.verdict import Verdict
-from harness.spec.axes import BASE
+from harness.spec.axes import BASE, NO_FALLBACK
 
 _REFUSALS = (AssertionError, RuntimeError, ValueError)
 
@@ -21,23 +21,26 @@ _REFUSALS = (AssertionError, RuntimeError, ValueError)
 def run(trial: Trial) -> list[Finding]:
     judged: dict[str, list[tuple[str, Verdict]]] = defaultdict(list)
     refused = []
+    always_wrong: set[str] = set()
     for inputs in _all_inputs(trial):
         if refusal := _refusal(trial, inputs):
             refused.append(f"; refuses {inputs.label} inputs ({refusal})")
             continue
-        for verdicts in _judge(trial, inputs):
+        for verdicts in _judge(trial, inputs, always_wrong):
+            if inputs == trial.inputs:
+                always_wrong |= confirmed(verdicts)
             for name, verdict in verdicts.items():
                 judged[name].append((inputs.label, verdict))
     return [_summarise(name, verdicts, "".join(refused)) for name, verdicts in judged.items()]
 
 
 def _all_inputs(trial: Trial) -> Iterator[Inputs]:
-    for family in trial.op.families:
+    for family in trial.op.families_in(trial.setting):
         yield replace(trial.inputs, family=family)
     if trial.shapes.varies:
         for tokens in trial.setting.token_counts[1:]:
             yield replace(trial.inputs, tokens=tokens)
-    elif trial.mode.thorough and trial.cell.variant == BASE:
+    elif trial.mode.thorough and (trial.cell.variant, trial.cell.fallback) == (BASE, NO_FALLBACK):
         for layout in LAYOUTS:
             if trial.op.takes_batches or not layout.batched:
                 yield replace(trial.inputs, layout=layout)
@@ -57,12 +60,16 @@ def _refusal(trial: Trial, inputs: Inputs) -> str | None:
     return None
 
 
-def _judge(trial: Trial, inputs: Inputs) -> list[Verdicts]:
+def _judge(trial: Trial, inputs: Inputs, leave_out: Collection[str]) -> list[Verdicts]:
     stateful = trial.setting.recipe.stateful
-    try:
+
+    def record(seeded: Inputs) -> list[Draws]:
         # With a history, one family's amax would leave the next only zeros or clipped values.
-        instance = trial.build(inputs) if stateful or inputs.layout is not PLAIN else trial.main
-        return [judge_calls(instance.run, inputs) for _ in range(2 if stateful else 1)]
+        instance = trial.build(seeded) if stateful or seeded.layout is not PLAIN else trial.main
+        return [call_repeatedly(instance.run, seeded) for _ in range(2 if stateful else 1)]
+
+    try:
+        return list(judge_steps(record, inputs, leave_out))
     except Exception as error:
         if trial.fullgraph and compat.is_graph_break(error):
             raise
@@ -77,6 +84,6 @@ def _summarise(tensor: str, verdicts: list[tuple[str, Verdict]], note: str) -> F
         return Finding(tensor=tensor, problems=problems, value=shown.value, limit=shown.limit)
     # The figure is for the usual inputs, so that it can be compared between cells and runs.
     usual = verdicts[0][1]
-    share, label = max(((v.value or 0) / (v.limit or 1), label) for label, v in verdicts)
+    share, label = max((verdict.share, label) for label, verdict in verdicts)
     note = f"{len(verdicts)} sets of inputs, at most {share:.0%} of their limit ({label}){note}"
     return Finding(tensor=tensor, value=usual.value, limit=usual.limit, note=note)

@@ -17,14 +17,20 @@ def run(trial: Trial) -> list[Finding]:
     instance = trial.main
     assert isinstance(instance.call, Compiled)
     counts = trial.setting.token_counts if trial.shapes.varies else trial.setting.token_counts[:1]
+    caches = trial.op.options(trial.setting).get("weight_caching")
     for index, family in enumerate(STEPS):
-        instance.run(replace(trial.inputs, family=family, tokens=counts[index % len(counts)]))
+        inputs = replace(trial.inputs, family=family, tokens=counts[index % len(counts)])
+        instance.run(inputs)
+        if caches:
+            instance.run(replace(inputs, cached=True))
 
     # Earlier checks called this instance too, and their values count as well.
     calls = instance.call.calls
     built = sum(call.graphs_built for call in calls)
     # A dimension of one block has size 1, on which Dynamo always specialises.
     budget = trial.shapes.graph_budget + (trial.setting.variant.one_block and trial.shapes.marked)
+    if caches:  # one for each value of the flag, and one for the call that makes the cache
+        budget = 2 * budget + 1
     sequence = f"{len(calls)} calls with {', '.join(map(str, counts))} tokens"
     problems = []
     if built > budget:

@@ -20,7 +20,6 @@ from harness.execution.trial import Trial
 from harness.execution.watching import GemmWatcher
 from harness.expectations import Entry
 from harness.results.records import Outcome, Row
-from harness.spec.recipes import Gemm
 
 
 def run_cell(trial: Trial, entries: Sequence[Entry] = (), *, bench: bool = False) -> Row:
@@ -84,7 +83,7 @@ def _run_check(
 
 def _path(trial: Trial) -> str | None:
     recipe = trial.setting.recipe
-    if not trial.op.has_gemm or recipe.gemm is Gemm.BF16:
+    if not trial.op.has_gemm or not recipe.quantizes:
         return None
     watcher = GemmWatcher(trial.device)
     try:

@@ -42,17 +42,19 @@ class Compiled:
             dynamic=None if shapes.varies else False,
         )
 
-    def __call__(self, *args: torch.Tensor) -> Any:
+    def __call__(self, *given: Any, **kwargs: Any) -> Any:
+        # Sizes that are passed as numbers change as freely as a tensor's values do.
+        args = [compat.dynamic_ints(arg) if isinstance(arg, list) else arg for arg in given]
         if self._shapes.marked:
-            compat.mark_dynamic(args[0])
+            compat.mark_dynamic(given[0])
         built, run, guards = self._built, self._run, set(compat.failed_guards())
         torch.compiler.cudagraph_mark_step_begin()
         try:
-            output = self._compiled(*args)
+            output = self._compiled(*args, **kwargs)
         except Exception as error:
             if not compat.is_recompile_limit(error):
                 raise
-            output = self._function(*args)  # the log shows it, and `recompiles` reports it
+            output = self._function(*given, **kwargs)  # `recompiles` reports it from the log
         failed = []
         if self._built > built:
             failed = [guard for guard in compat.failed_guards() if guard not in guards]
@@ -74,8 +76,8 @@ class Compiled:
 def _in_a_frame_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and what it learnt about shapes, by code object and its name."""
 
-    def call(*args: torch.Tensor) -> Any:
-        return function(*args)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
     code = call.__code__.replace(co_name=f"call_subject_{next(_serial)}")
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)

@@ -1,60 +1,63 @@
 """One built subject, and the calls made to it."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from harness import compat
-from harness.ops.base import OUTPUT, Sample
+from harness.ops.base import Sample
 from harness.ops.inputs import Inputs
-from harness.subject import Case
+from harness.subject import Case, Hooked
 
-# The output and each gradient by name. A subject may return anything, or leave a gradient unset.
+# Each output and gradient by name. A subject may return anything, or leave a gradient unset.
 Results = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Observation:
-    """One call's results, on the CPU, and the scaling history that was in force."""
+    """One call's results, on the CPU."""
 
     inputs: Inputs
-    history: tuple[tuple[str, float], ...]
     results: Mapping[str, Any]
+    previous: "Observation | None" = None  # the last step that delayed scaling has recorded
 
 
 @dataclass(frozen=True)
 class Staged:
-    """A sample's arguments and output gradient, on the device."""
+    """A sample on the device, and the call's arguments that are made from it."""
 
-    args: tuple[Tensor, ...]
-    grad_output: Tensor | None
-    training: bool
+    inputs: Inputs
+    tensors: tuple[Tensor, ...]
+    grads: Mapping[str, Tensor]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
 
 
 class Instance:
-    def __init__(self, case: Case, built: Callable[..., Any], call: Callable[..., Any]) -> None:
-        self.case, self.call = case, call
-        self._built = built
-        self._history: dict[str, float] = {}
+    def __init__(self, case: Case, hooks: Hooked, call: Callable[..., Any]) -> None:
+        self.case, self.hooks, self.call = case, hooks, call
+        self._last_step: Observation | None = None
 
     def run(self, inputs: Inputs) -> Observation:
         """Update the parameters in place, then run forward and backward."""
         return self.observe(inputs, self.step(self.stage(inputs)))
 
     def stage(self, inputs: Inputs) -> Staged:
-        sample = inputs.sample
+        sample, device = inputs.sample, self.case.device
         self.load_params(sample)
-        training = inputs.setting.recipe.trainable and not inputs.evaluate
-        if isinstance(self._built, torch.nn.Module):
-            self._built.train(training)
-        args = tuple(place(arg, self.case.device) for arg in sample.args)
-        if sample.grad_output is None:
-            return Staged(args, None, training)
-        args[0].requires_grad_()
-        return Staged(args, place(sample.grad_output, self.case.device), training)
+        if isinstance(self.hooks.call, torch.nn.Module):
+            self.hooks.call.train(inputs.trains)
+        tensors = tuple(place(arg, device) for arg in sample.args)
+        grads = {name: place(grad, device) for name, grad in sample.grads.items()}
+        args, kwargs = inputs.op.arguments(inputs.setting, tensors, cached=inputs.cached)
+        tensors[0].requires_grad_(bool(grads) and inputs.setting.variant.input_grad)
+        return Staged(inputs, tensors, grads, args, kwargs)
 
     @torch.no_grad()
     def load_params(self, sample: Sample) -> None:
@@ -66,34 +69,63 @@ class Instance:
     def step(self, staged: Staged) -> Results:
         return self.backward(staged, self.forward(staged))
 
-    def forward(self, staged: Staged) -> Any:
+    def forward(self, staged: Staged, *, checkpointed: bool = False) -> Results:
         for tensor in self._differentiable(staged).values():
             tensor.grad = None
-        with torch.set_grad_enabled(staged.training):
-            return self.call(*staged.args)
+        call, setting = self.call, staged.inputs.setting
+        if checkpointed:
+            call = functools.partial(checkpoint, call, use_reentrant=False)
+        if self.hooks.around:
+            call = functools.partial(self.hooks.around, call)
+        with torch.set_grad_enabled(staged.inputs.trains), contextlib.ExitStack() as stack:
+            if setting.variant.autocast:
+                stack.enter_context(torch.autocast(self.case.device.type, setting.dtype))
+            returned = call(*staged.args, **staged.kwargs)
+        names = staged.inputs.op.outputs(setting)
+        outputs = compat.leaves(returned) if len(names) > 1 else [returned]
+        if len(outputs) != len(names):
+            raise TypeError(f"the call must return {', '.join(names)}, not {len(outputs)} values")
+        return dict(zip(names, outputs, strict=True))
 
-    def backward(self, staged: Staged, output: Any) -> Results:
-        results: Results = {OUTPUT: output}
-        gradient = staged.grad_output
-        if gradient is None:
-            return results
-        if isinstance(output, Tensor) and output.requires_grad and output.shape == gradient.shape:
-            torch.autograd.backward(output, gradient.to(output.dtype))
+    def backward(self, staged: Staged, outputs: Results) -> Results:
+        self.differentiate(staged, outputs)
+        return outputs | self.gradients(staged)
+
+    def differentiate(self, staged: Staged, outputs: Results) -> None:
+        pairs = [
+            (output, grad.to(output.dtype))
+            for name, grad in staged.grads.items()
+            if isinstance(output := outputs[name], Tensor)
+            and output.requires_grad
+            and output.shape == grad.shape
+        ]
+        if pairs:
+            torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+
+    def gradients(self, staged: Staged) -> Results:
+        """Take them from where the subject left them, so that the next step starts from none."""
+        if not staged.grads:
+            return {}
+        if self.hooks.after_backward:
+            self.hooks.after_backward()
+        results: Results = {}
         for name, tensor in self._differentiable(staged).items():
             results[f"grad_{name}"], tensor.grad = tensor.grad, None
+            if (main_grad := getattr(tensor, "main_grad", None)) is not None:
+                results[f"grad_{name}"] = main_grad.clone()
+                main_grad.zero_()
         return results
 
     def observe(self, inputs: Inputs, results: Results) -> Observation:
         """Copy a call's results before a graph replay overwrites them, and count it as a step."""
-        history = tuple(sorted(self._history.items()))
-        if inputs.setting.recipe.stateful and not inputs.evaluate:
-            for role, matrix in inputs.op.operands(inputs.setting, inputs.sample).items():
-                amax = float(matrix.abs().nan_to_num(0.0, 0.0).max())
-                self._history[role] = max(self._history.get(role, 0.0), amax)
-        return Observation(inputs, history, copy_to_cpu(results))
+        observation = Observation(inputs, copy_to_cpu(results), self._last_step)
+        if inputs.setting.recipe.stateful and inputs.trains:
+            self._last_step = observation
+        return observation
 
     def _differentiable(self, staged: Staged) -> dict[str, Tensor]:
-        return {"input": staged.args[0], **self.case.params}
+        tensors = {"input": staged.tensors[0], **self.case.params}
+        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
 
 
 def place(tensor: Tensor, device: torch.device) -> Tensor:

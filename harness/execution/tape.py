@@ -106,8 +106,8 @@ class Replay:
     def run(self, inputs: Inputs) -> Observation:
         sample = inputs.sample
         self._instance.load_params(sample)
-        buffers = compat.tensors_in((self._staged.args, self._staged.grad_output))
-        values = compat.tensors_in((sample.args, sample.grad_output))
+        buffers = compat.tensors_in((self._staged.tensors, dict(self._staged.grads)))
+        values = compat.tensors_in((sample.args, dict(sample.grads)))
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
         self.tape.replay()

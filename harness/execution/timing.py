@@ -41,7 +41,7 @@ def measure(trial: Trial) -> Timing | None:
     call = instance.call
     if isinstance(call, Compiled) and any(log.graphs_built for log in call.calls[-len(forward) :]):
         return None
-    trained = staged.grad_output is not None
+    trained = bool(staged.grads)
     work = trial.op.work(trial.setting, trial.inputs.sizes)
     return Timing(
         forward_us=round(statistics.median(forward) * 1e6, 1),

@@ -14,9 +14,10 @@ from harness.ops.base import Op, Setting
 from harness.ops.inputs import Inputs
 from harness.results.records import Evidence
 from harness.spec.axes import AOT_EAGER, EAGER, MODES, SHAPES, STATIC, Cell, Mode, Shapes
+from harness.spec.fallbacks import FALLBACKS, Fallback
 from harness.spec.generations import Generation
 from harness.spec.recipes import RECIPES
-from harness.subject import Builder, Case
+from harness.subject import Builder, Case, Hooked
 
 
 @dataclass
@@ -29,8 +30,8 @@ class Trial:
     fullgraph: bool = field(default=True, init=False)
     compiles: bool = field(default=True, init=False)
     cuda_graphs: bool = field(default=True, init=False)
-    # The error with which the subject declined to compile, where its recipe allows that.
-    refusal: str | None = field(default=None, init=False)
+    # The error with which the subject declined to compile, where the cell allows that.
+    refusal: Exception | None = field(default=None, init=False)
 
     @property
     def op(self) -> Op:
@@ -45,18 +46,27 @@ class Trial:
         return SHAPES[self.cell.shapes]
 
     @property
+    def fallback(self) -> Fallback:
+        return FALLBACKS[self.cell.fallback]
+
+    @property
+    def eager_reasons(self) -> str:
+        """A pattern for the reasons with which the subject may decline to compile, if any."""
+        return "|".join(filter(None, (self.fallback.reason, self.setting.recipe.eager_reason)))
+
+    @property
     def evidence(self) -> Evidence:
         return Evidence.GPU if self.device.type == "cuda" else Evidence.CPU
 
     @functools.cached_property
     def setting(self) -> Setting:
         variant = self.op.variants[self.cell.variant]
-        return Setting.on(self.generation, RECIPES[self.cell.recipe], variant)
+        return Setting.on(self.generation, RECIPES[self.cell.recipe], variant, self.fallback)
 
     @functools.cached_property
     def inputs(self) -> Inputs:
         """The usual ones. Checks derive others with `dataclasses.replace`."""
-        return Inputs(self.op, self.setting)
+        return Inputs(self.op, self.setting, evaluate=self.setting.variant.inference)
 
     @functools.cached_property
     def main(self) -> Instance:
@@ -93,37 +103,43 @@ class Trial:
         """A fresh instance, with parameters shaped for `inputs`."""
         case, mode = self._case(inputs or self.inputs), mode or self.mode
         built = self.builder(case)
-        if not callable(built):
-            raise TypeError(f"the builder must return a callable, not {type(built).__name__}")
-        call: Callable[..., Any] = built
+        hooks = built if isinstance(built, Hooked) else Hooked(built)
+        if not callable(hooks.call):
+            raise TypeError(f"the builder must return a callable, not {type(hooks.call).__name__}")
+        call: Callable[..., Any] = hooks.call
         if mode.compiled:
             call = Compiled(
-                built,
+                call,
                 mode,
                 shapes or self.shapes,
                 fullgraph=self.fullgraph,
                 cuda_graphs=self.cuda_graphs,
             )
-        return Instance(case, built, call)
+        return Instance(case, hooks, call)
 
     def _case(self, inputs: Inputs) -> Case:
-        recipe = self.setting.recipe
+        recipe, options = self.setting.recipe, self.op.options(self.setting)
+        params = {
+            name: torch.nn.Parameter(value.to(self.device, copy=True))
+            for name, value in inputs.sample.params.items()
+        }
+        for weight in map(params.__getitem__, self.op.weights(params)):
+            weight.requires_grad_(not self.setting.variant.frozen_weight)
+            if options.get("fuse_wgrad_accumulation"):
+                vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
         return Case(
             op=self.cell.op,
             recipe=recipe,
             variant=self.cell.variant,
             fallback=self.cell.fallback,
-            options=self.op.options(self.setting),
-            params={
-                name: torch.nn.Parameter(value.to(self.device, copy=True))
-                for name, value in inputs.sample.params.items()
-            },
+            options=options,
+            params=params,
             scales={
                 role: torch.tensor(cast.static_scale, dtype=torch.float32, device=self.device)
                 for role, cast in recipe.casts.items()
                 if cast.static_scale is not None
             },
             device=self.device,
-            dtype=self.setting.dtype,
+            dtype=self.setting.stored_dtype,
             native=self.device.type == "cuda" and self.generation.has_gemm(recipe),
         )

@@ -3,8 +3,11 @@
 from types import MappingProxyType
 
 from harness.ops.base import Op
+from harness.ops.grouped import GroupedLinear
 from harness.ops.linear import Linear
+from harness.ops.normed import LayerNormLinear, LayerNormMLP
 from harness.ops.quantize import Quantize
 
-OPS: MappingProxyType[str, Op] = MappingProxyType({op.name: op for op in (Quantize(), Linear())})
+_DECLARED = (Quantize(), Linear(), LayerNormLinear(), LayerNormMLP(), GroupedLinear())
+OPS: MappingProxyType[str, Op] = MappingProxyType({op.name: op for op in _DECLARED})
 VARIANTS = tuple(dict.fromkeys(name for op in OPS.values() for name in op.variants))

@@ -1,55 +1,25 @@
 """What an op declares: parameters, inputs, variants, oracle and work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.ops import variants
 from harness.ops.families import Family
+from harness.ops.variants import Variant
 from harness.oracle.verdict import Expectation
-from harness.spec.axes import BASE
-from harness.spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from harness.spec.fallbacks import Fallback
 from harness.spec.generations import Accumulator, Generation
 from harness.spec.recipes import Recipe
 
 OUTPUT = "output"
 
-# The largest amax that each role has had in earlier steps: delayed scaling's state.
-History = Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    options: tuple[tuple[str, object], ...] = ()
-    dtype: Format = BFLOAT16
-    # Where the tiers run it: one per-tensor and one block recipe, unless others say more.
-    recipes: tuple[str, ...] = ("fp8_current", "mxfp8")
-    shapes: str = "static"
-    needs_backward: bool = False
-    nearest_rounding: bool = False
-    ragged: bool = False
-    one_block: bool = False
-
-    def applies_to(self, recipe: Recipe) -> bool:
-        return (
-            (recipe.trainable or not self.needs_backward)
-            and (recipe.stochastic or not self.nearest_rounding)
-            and (self.dtype is BFLOAT16 or recipe.input.format is not BFLOAT16)
-            and (self.dtype is BFLOAT16 or not recipe.input.hadamard)
-        )
-
-
-COMMON_VARIANTS = (
-    Variant(BASE),
-    Variant("float16", dtype=FLOAT16, recipes=("fp8_current", "fp8_rowwise", "fp8_block")),
-    Variant("float32", dtype=FLOAT32, recipes=("fp8_current", "fp8_rowwise", "mxfp8")),
-    Variant("ragged", ragged=True, recipes=("fp8_current", "fp8_block", "mxfp8")),
-    Variant("one_block", one_block=True, shapes="dynamic"),
-)
+# Amaxes by operand, for delayed scaling. A computed operand has one for each of its legal forms.
+History = Mapping[str, tuple[float, ...]]
 
 
 class Sizes(NamedTuple):
@@ -67,7 +37,11 @@ class Setting:
     accumulator: Accumulator
 
     @classmethod
-    def on(cls, generation: Generation, recipe: Recipe, variant: Variant) -> "Setting":
+    def on(
+        cls, generation: Generation, recipe: Recipe, variant: Variant, fallback: Fallback
+    ) -> "Setting":
+        if fallback.is_option:
+            variant = replace(variant, options=(*variant.options, (fallback.name, True)))
         recipe = generation.localise(recipe)
         if variant.nearest_rounding:
             recipe = recipe.with_casts(lambda cast: replace(cast, stochastic=False))
@@ -77,6 +51,11 @@ class Setting:
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.variant.dtype.torch_name)
         return dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Of the input and the parameters."""
+        return torch.float32 if self.variant.autocast else self.dtype
 
     @property
     def sizes(self) -> Sizes:
@@ -100,7 +79,13 @@ class Sample:
 
     args: tuple[Tensor, ...]
     params: Mapping[str, Tensor]
-    grad_output: Tensor | None = None
+    grads: Mapping[str, Tensor] = field(default_factory=dict)  # of the outputs, by name
+
+
+@dataclass(frozen=True)
+class Expected:
+    tensors: Mapping[str, Expectation]  # for each output, and each `grad_<name>`
+    amaxes: Callable[[], History]  # of this call's operands. Ask after judging the tensors
 
 
 class Work(NamedTuple):
@@ -112,35 +97,58 @@ class Work(NamedTuple):
 class Op(ABC):
     name: str
     families: tuple[Family, ...]
+    # Those on which a kernel may skip part of a result, and leave there what memory held.
+    leaves_unwritten: tuple[Family, ...] = ()
     has_gemm: bool = True
     takes_batches: bool = True
     own_variants: tuple[Variant, ...] = ()
+    fallbacks: tuple[str, ...] = ()
     default_options: tuple[tuple[str, object], ...] = ()
 
     @property
     def variants(self) -> dict[str, Variant]:
-        return {variant.name: variant for variant in (*COMMON_VARIANTS, *self.own_variants)}
+        return {variant.name: variant for variant in (*variants.COMMON, *self.own_variants)}
 
-    def options(self, setting: Setting) -> dict[str, object]:
+    def has_fallback(self, name: str, variant: Variant) -> bool:
+        return name in self.fallbacks
+
+    def options(self, setting: Setting) -> dict[str, Any]:
         return dict((*self.default_options, *setting.variant.options))
+
+    def families_in(self, setting: Setting) -> tuple[Family, ...]:
+        return self.families
 
     @abstractmethod
     def draw(self, setting: Setting, family: Family, sizes: Sizes, rng: torch.Generator) -> Sample:
         """Inputs from `family`."""
 
     @abstractmethod
-    def expect(self, setting: Setting, sample: Sample, history: History) -> dict[str, Expectation]:
-        """For `output` and, where the sample has an output gradient, for each `grad_<name>`."""
-
-    @abstractmethod
-    def operands(self, setting: Setting, sample: Sample) -> dict[str, Tensor]:
-        """The tensors that a call quantises, by role."""
+    def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
+        """`history` has the largest amaxes of earlier steps."""
 
     @abstractmethod
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]: ...
 
     @abstractmethod
     def work(self, setting: Setting, sizes: Sizes) -> Work: ...
+
+    def outputs(self, setting: Setting) -> tuple[str, ...]:
+        """The names of the tensors that a call returns, in order."""
+        return (OUTPUT,)
+
+    def arguments(
+        self, setting: Setting, args: tuple[Tensor, ...], *, cached: bool
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call's positional and keyword arguments, from a sample's on the device."""
+        return args, {}
+
+    def weights(self, names: Iterable[str]) -> list[str]:
+        """The parameters that are GEMM operands."""
+        return [name for name in names if "weight" in name and "norm" not in name]
+
+    def layers(self, sample: Sample) -> int:
+        """How many linear layers get rows."""
+        return len(self.weights(sample.params))
 
     def is_stochastic(self, setting: Setting) -> bool:
         return setting.recipe.stochastic

@@ -1,7 +1,7 @@
 """The families of inputs. They are new values for a graph that is already compiled, so cheap."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -32,6 +32,10 @@ class Family:
     weight: Fill = Fill(patterns.gaussian, _WEIGHT)
     grad_output: Fill = Fill(patterns.gaussian, _GRADIENT)
     bias: bool = True  # off where it would drown the small values that the family is about
+    norm_weight: Fill = Fill(patterns.around_one, _INPUT)
+    experts: tuple[int | None, ...] = (None,)  # those that get rows, as the arguments of a slice
+    # A chain's oracle does not follow NaN, nor a library's floor on amax.
+    suits_chains: bool = True
 
 
 def _all(name: str, pattern: Pattern) -> Family:
@@ -40,7 +44,12 @@ def _all(name: str, pattern: Pattern) -> Family:
 
 def _gains(name: str, *exponents: float) -> Family:
     x, weight, grad_output = (Fill(patterns.gaussian, 2.0**exponent) for exponent in exponents)
-    return Family(name, x, weight, grad_output)
+    return Family(name, x, weight, grad_output, norm_weight=Fill(patterns.around_one, x.gain))
+
+
+def _poisoned(name: str, role: str, value: float, position: int) -> Family:
+    fill = Fill(patterns.peak(value, position), getattr(GAUSSIAN, role).gain)
+    return replace(GAUSSIAN, name=name, suits_chains=False, **{role: fill})  # type: ignore[arg-type]
 
 
 def _revealing(name: str, pattern: Pattern, through: str = "weight") -> Family:
@@ -55,6 +64,16 @@ def _revealing(name: str, pattern: Pattern, through: str = "weight") -> Family:
 GAUSSIAN = Family("gaussian")
 UNLIKE_BLOCKS = _all("unlike_blocks", patterns.unlike_blocks)
 _ZEROS = Fill(patterns.zeros, 1.0)
+_PEAKS = (
+    _all("negative_peak_first", patterns.peak(-23.0, 0)),
+    _all("positive_peak_first", patterns.peak(29.0, 0)),
+    _all("negative_peak_last", patterns.peak(-37.0, -1)),
+    _all("positive_peak_last", patterns.peak(41.0, -1)),
+)
+_HOLES = _all("holes", patterns.holes)
+_ZERO_INPUT = Family("zero_input", input=_ZEROS)
+_ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
+_SAME_SIGN = _all("same_sign", patterns.positive)
 
 COMMON = (
     GAUSSIAN,
@@ -62,26 +81,55 @@ COMMON = (
     _revealing("far_apart_blocks", patterns.far_apart_blocks),
     _revealing("ties", patterns.ties),
     _revealing("subnormals", patterns.subnormals),
-    _all("negative_peak_first", patterns.peak(-23.0, 0)),
-    _all("positive_peak_first", patterns.peak(29.0, 0)),
-    _all("negative_peak_last", patterns.peak(-37.0, -1)),
-    _all("positive_peak_last", patterns.peak(41.0, -1)),
-    _all("holes", patterns.holes),
-    Family("zero_input", input=_ZEROS),
+    *_PEAKS,
+    _HOLES,
+    _ZERO_INPUT,
     _gains("tiny", -30.3, -8.6, -28.1),
     _gains("huge", 40.3, 12.6, 30.1),
-    _gains("vanishing", -44.4, 3.3, -6.2),  # below torchao's floor on amax
-    Family("nan", input=Fill(patterns.peak(math.nan, 37), _INPUT)),
+    replace(_gains("vanishing", -44.4, 3.3, -6.2), suits_chains=False),  # below torchao's floor
+    _poisoned("nan", "input", math.nan, 37),
 )
 FOR_GEMMS = (
-    Family("nan_weight", weight=Fill(patterns.peak(math.nan, 1005), _WEIGHT)),
-    Family("nan_gradient", grad_output=Fill(patterns.peak(math.nan, -701), _GRADIENT)),
-    Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS),
-    _all("same_sign", patterns.positive),
+    _poisoned("nan_weight", "weight", math.nan, 1005),
+    _poisoned("nan_gradient", "grad_output", math.nan, -701),
+    _ZERO_WEIGHT,
+    _SAME_SIGN,
     _revealing("identity_input", patterns.far_apart_blocks, through="input"),
     _revealing("identity_gradient", patterns.far_apart_blocks, through="grad_output"),
 )
-FOR_QUANTISERS = (Family("infinity", input=Fill(patterns.peak(-math.inf, 37), _INPUT)),)
+FOR_QUANTISERS = (_poisoned("infinity", "input", -math.inf, 37),)
+FOR_EXPERTS = (
+    Family("even_experts_empty", experts=(1, None, 2)),
+    Family("odd_experts_empty", experts=(0, None, 2)),
+    Family("first_expert_takes_all", experts=(1,)),
+    Family("last_expert_takes_all", experts=(-1, None)),
+)
+
+# The faint rows and columns are the same on every seed, so that a fault in them is confirmed.
+_FAINT = Family(
+    "faint_blocks",
+    input=Fill(patterns.faint_rows, 2.0),
+    weight=Fill(patterns.wrapped_identity, 2.0**-2),
+    grad_output=Fill(patterns.faint_blocks, 2.0**-4),
+    bias=False,
+    norm_weight=Fill(patterns.faint_blocks, 2.0),
+)
+FOR_CHAINS = (
+    GAUSSIAN,
+    UNLIKE_BLOCKS,
+    _FAINT,
+    replace(_FAINT, name="identity_gradient", grad_output=Fill(patterns.identity, 2.0**-4)),
+    _PEAKS[0],
+    _PEAKS[-1],
+    _HOLES,
+    _ZERO_INPUT,
+    _ZERO_WEIGHT,
+    _SAME_SIGN,
+    Family("variance_near_eps", input=Fill(patterns.gaussian, 2.0**-8.4)),
+    replace(_gains("tiny", -9.3, -8.6, -18.1), input=GAUSSIAN.input),
+    _gains("huge", 3.3, -1.6, 30.1),
+)
+FOR_ACTIVATIONS = (Family("saturating", weight=Fill(patterns.gaussian, 0.25)),)
 
 # Training steps whose magnitudes rise and then fall, so that no stale weight or scale can pass.
 STEPS = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from harness.ops.base import Op, Sample, Setting, Sizes
+from harness.ops.base import OUTPUT, Op, Sample, Setting, Sizes
 from harness.ops.families import GAUSSIAN, Family
 from harness.ops.layouts import PLAIN, Layout
 
@@ -21,6 +21,7 @@ class Inputs:
     seed: int = 0
     microbatch: int = 0  # others have other activations for the same parameters
     evaluate: bool = False  # forward only, without gradients
+    cached: bool = False  # not a step's first microbatch, so cached weights are used
 
     @property
     def label(self) -> str:
@@ -29,14 +30,18 @@ class Inputs:
         return ", ".join([*parts, "eval"] if self.evaluate else parts)
 
     @property
+    def trains(self) -> bool:
+        return self.setting.recipe.trainable and not self.evaluate
+
+    @property
     def sizes(self) -> Sizes:
         sizes = self.layout.resize(self.setting.sizes)
         return sizes._replace(tokens=self.tokens or sizes.tokens)
 
     @property
     def sample(self) -> Sample:
-        sample = _draw(replace(self, evaluate=False))
-        return replace(sample, grad_output=None) if self.evaluate else sample
+        sample = _draw(replace(self, evaluate=False, cached=False))
+        return replace(sample, grads={}) if self.evaluate else sample
 
 
 @functools.lru_cache(maxsize=128)
@@ -51,5 +56,5 @@ def _draw(inputs: Inputs) -> Sample:
     return Sample(
         (view(sample.args[0]), *sample.args[1:]),
         sample.params,
-        None if sample.grad_output is None else view(sample.grad_output),
+        {name: view(grad) if name == OUTPUT else grad for name, grad in sample.grads.items()},
     )

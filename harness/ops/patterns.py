@@ -55,6 +55,29 @@ def identity(canvas: Canvas) -> Tensor:
     return torch.eye(canvas.rows, canvas.columns, dtype=torch.float64)
 
 
+def wrapped_identity(canvas: Canvas) -> Tensor:
+    """The identity, repeated until it has reached every row and every column."""
+    offset = torch.arange(canvas.rows)[:, None] - torch.arange(canvas.columns)
+    return (offset % min(canvas.rows, canvas.columns) == 0).double()
+
+
+def around_one(canvas: Canvas) -> Tensor:
+    return canvas.uniform() + 0.5
+
+
+def faint_blocks(canvas: Canvas) -> Tensor:
+    """Runs of rows and of columns that underflow if they share a scale with the others."""
+    faint = _faint(canvas.rows)[:, None] | _faint(canvas.columns)
+    return gaussian(canvas) * 2.0 ** (faint * (-20 if canvas.wide_range else -3))
+
+
+def faint_rows(canvas: Canvas) -> Tensor:
+    """So far below a norm's eps that it leaves them faint."""
+    return gaussian(canvas) * 2.0 ** (
+        _faint(canvas.rows)[:, None] * (-28 if canvas.wide_range else -3)
+    )
+
+
 def unlike_blocks(canvas: Canvas) -> Tensor:
     return _patchwork(canvas, octaves=3 if canvas.wide_range else 1.5)
 
@@ -100,6 +123,12 @@ def subnormals(canvas: Canvas) -> Tensor:
         return gaussian(canvas)
     octaves = canvas.uniform() * (fmt.mantissa_bits + 3)
     return _anchored(canvas, 2.0 ** (fmt.min_exponent + 1 - octaves))
+
+
+def _faint(length: int) -> Tensor:
+    """A whole block of 16, one of 32 and one of 128."""
+    position = torch.arange(length)
+    return ((position >= 16) & (position < 64)) | (position // 128 == 1)
 
 
 def _anchored(canvas: Canvas, magnitudes: Tensor) -> Tensor:

@@ -1,15 +1,14 @@
 """`quantize`: f(x[R, C]) gives the dequantised values in float32, or `Quantized` bytes."""
 
 import torch
-from torch import Tensor
 
 from harness.ops import families
-from harness.ops.base import OUTPUT, History, Op, Sample, Setting, Sizes, Variant, Work
+from harness.ops.base import OUTPUT, Expected, History, Op, Sample, Setting, Sizes, Work
 from harness.ops.families import Family
 from harness.ops.patterns import Canvas
+from harness.ops.variants import Variant
 from harness.oracle.cast import CastExpectation
-from harness.oracle.operand import Operand
-from harness.oracle.verdict import Expectation
+from harness.oracle.operand import Operand, finite_amax
 from harness.spec.recipes import Cast
 
 _GRADIENT = (("role", "grad_output"),)
@@ -36,18 +35,13 @@ class Quantize(Op):
         canvas = Canvas(sizes.tokens, sizes.inner, self._cast(setting), setting.variant.dtype, rng)
         return Sample((family.input(canvas).to(setting.dtype),), {})
 
-    def expect(self, setting: Setting, sample: Sample, history: History) -> dict[str, Expectation]:
-        columnwise = bool(self.options(setting)["columnwise"])
-        operand = Operand(
-            sample.args[0],
-            self._cast(setting),
-            columnwise=columnwise,
-            earlier_amax=history.get(self._role(setting), 0.0),
-        )
-        return {OUTPUT: CastExpectation(operand, columnwise)}
-
-    def operands(self, setting: Setting, sample: Sample) -> dict[str, Tensor]:
-        return {self._role(setting): sample.args[0]}
+    def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
+        x, role = sample.args[0], self._role(setting)
+        columnwise = self.options(setting)["columnwise"]
+        (earlier,) = history.get(role, (0.0,))
+        operand = Operand(x, self._cast(setting), columnwise=columnwise, earlier_amax=earlier)
+        tensors = {OUTPUT: CastExpectation(operand, columnwise)}
+        return Expected(tensors, lambda: {role: (finite_amax(x),)})
 
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]:
         return sample.args[0].shape, torch.float32

@@ -57,6 +57,7 @@ class CastExpectation:
             return self._compare_bytes(draw, written)
         if problem := shape_problem(draw, self._orient(written.values).shape):
             raise _MalformedError(problem)
+        assert draw is not None
         got = self._orient(draw.double())
         nearest, wrong = self._nearest(got, _legal_values, _DECODING_ERROR)
         return got, nearest, self._mismatch(wrong, got, nearest, "values")

@@ -50,18 +50,34 @@ class Quantization:
         variance = (above - self.scaled) * (self.scaled - below) * self.decode**2
         return variance, (above - below) * self.decode
 
+    def drawn(self, rng: torch.Generator) -> "Quantization":
+        """One outcome of stochastic rounding."""
+        below, above = self.neighbours()
+        chance = torch.rand(below.shape, generator=rng, dtype=torch.float64)
+        codes = torch.where(chance * (above - below) < self.scaled - below, above, below)
+        return replace(self, scaled=codes)
+
 
 class Operand:
-    """A float64 matrix to be quantised, with the summed dimension last."""
+    """A float64 matrix to be quantised, with the summed dimension last.
+
+    `measured` gives the blocks' amaxes and the tensor's, where they come from other values.
+    """
 
     def __init__(
-        self, matrix: Tensor, cast: Cast, *, columnwise: bool = False, earlier_amax: float = 0.0
+        self,
+        matrix: Tensor,
+        cast: Cast,
+        *,
+        columnwise: bool = False,
+        earlier_amax: float = 0.0,
+        measured: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        self.cast = cast
+        self.cast, self._measured = cast, measured
         self.rotated = columnwise and cast.hadamard
         self.earlier_amax = earlier_amax
         matrix = (matrix.t() if columnwise else matrix).double().contiguous()
-        self.unquantised = _rotate(matrix) if self.rotated else matrix
+        self.unquantised = rotate(matrix) if self.rotated else matrix
         self._distinct: list[Quantization] = []
         self._rule = RULES[cast.rule]
         arithmetic = [Freedoms()] if self._rule.two_level else self._rule.arithmetic()
@@ -117,7 +133,7 @@ class Operand:
         return holding.any().expand_as(holding) if self._rule.two_level else holding
 
     def _blocks_holding_nonfinite(self) -> Tensor:
-        return self._block_max((~self.unquantised.isfinite()).double()) > 0
+        return block_max((~self.unquantised.isfinite()).double(), self.cast) > 0
 
     def _freedoms(self, arithmetic: list[Freedoms]) -> Iterator[Freedoms]:
         """Only those that can matter for this matrix."""
@@ -129,7 +145,7 @@ class Operand:
             (on_tensor if self._rule.two_level else on_block).append("unit_scale")
             on_tensor += ["poisons"] if self._rule.two_level else []
             on_block += ["flushes"] if self.unquantised.isinf().any() else []
-        amax = self._block_max(torch.where(finite, self.unquantised.abs(), 0.0))
+        amax = block_max(torch.where(finite, self.unquantised.abs(), 0.0), self.cast)
         floors = (0.0, AMAX_FLOOR) if amax.min() < AMAX_FLOOR else (0.0,)
         rotations = (True, False) if self.rotated else (True,)
         for rounding, floor, rotation, block, tensor in itertools.product(
@@ -141,8 +157,13 @@ class Operand:
             yield _combined(rounding, choices)
 
     def _scales(self, matrix: Tensor, freedoms: Freedoms) -> Scales:
-        amax = self._block_max(matrix.abs().nan_to_num(0.0, 0.0)).clamp(min=freedoms.amax_floor)
-        tensor_amax = amax.max() * (torch.nan if freedoms.tensor_nonfinite == "poisons" else 1)
+        if self._measured is None:
+            amax = block_max(matrix.abs().nan_to_num(0.0, 0.0), self.cast)
+            amax = amax.clamp(min=freedoms.amax_floor)
+            tensor_amax = amax.max()
+        else:
+            amax, tensor_amax = self._measured
+        tensor_amax = tensor_amax * (torch.nan if freedoms.tensor_nonfinite == "poisons" else 1)
         context = Context(self.cast, freedoms, tensor_amax, self.earlier_amax)
         if freedoms.nonfinite == "ignored":
             return self._rule.scales(amax, context)
@@ -163,9 +184,6 @@ class Operand:
         rows, columns = self.unquantised.shape
         return self.cast.block[0] or rows, self.cast.block[1] or columns
 
-    def _block_max(self, magnitudes: Tensor) -> Tensor:
-        return F.max_pool2d(magnitudes[None], self.block, ceil_mode=True)[0]
-
     def spread(self, per_block: Tensor) -> Tensor:
         rows, columns = self.unquantised.shape
         if per_block.shape[1] > 1:
@@ -173,6 +191,18 @@ class Operand:
         if per_block.shape[0] > 1:
             per_block = per_block.repeat_interleave(self.block[0], dim=0)[:rows]
         return per_block.expand(rows, columns)
+
+
+def finite_amax(matrix: Tensor) -> float:
+    return float(matrix.abs().nan_to_num(0.0, 0.0).max())
+
+
+def block_max(magnitudes: Tensor, cast: Cast) -> Tensor:
+    rows, columns = magnitudes.shape
+    height, width = cast.block[0] or rows, cast.block[1] or columns
+    if rows % height or columns % width:
+        magnitudes = F.pad(magnitudes, (0, -columns % width, 0, -rows % height))
+    return magnitudes.reshape(-1, height, magnitudes.shape[1] // width, width).amax(dim=(1, 3))
 
 
 def _combined(arithmetic: Freedoms, choices: Freedoms) -> Freedoms:
@@ -184,7 +214,7 @@ def _combined(arithmetic: Freedoms, choices: Freedoms) -> Freedoms:
     )
 
 
-def _rotate(matrix: Tensor) -> Tensor:
+def rotate(matrix: Tensor) -> Tensor:
     size = len(_HADAMARD_SIGNS)
     rotation = [
         [(-1) ** ((i & j).bit_count() + (sign == "-")) / 4 for j in range(size)]

@@ -52,11 +52,43 @@ def judge_draws(
             2 * math.sqrt(largest_overlap) / freedom + largest_jump / count
         )
 
-    average = draws.mean(dim=0)
+    bias_limit = math.sqrt((total + margins(1)[1]) / count) + offset
+    return _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
+
+
+def compare_draws(draws: Tensor, legal: Tensor, *, slack: float, unit: float) -> Verdict:
+    """The same, against the oracle's own draws, for a chain: its moments have no closed form."""
+    count, ours = len(draws), len(legal)
+    mean = legal.mean(dim=0)
+    centred = (legal - mean).flatten(1).nan_to_num(0.0, 0.0, 0.0)
+    gram = centred @ centred.t()
+    total = float(gram.trace()) / (ours - 1)
+    # The product of two independent draws has the variance that the tail bounds ask for.
+    products = (gram + total / ours)[~torch.eye(ours, dtype=torch.bool)]
+    deviation = math.sqrt(max(float((products**2).mean()), float(gram.diagonal().var()) / 2))
+
+    def margin(share: float) -> float:
+        return deviation * (2 * math.sqrt(_TAIL * share) + 2 * _TAIL * share)
+
+    bias_limit = math.sqrt((total + margin(1)) * (1 / count + 1 / ours))
+    spread = margin(1 / (count - 1) + 1 / (ours - 1))
+    unit = math.hypot(unit, math.sqrt(total))
+    return _judge_moments(draws, mean, bias_limit, total, (spread, spread), slack, unit)
+
+
+def _judge_moments(
+    draws: Tensor,
+    mean: Tensor,
+    bias_limit: float,
+    variance: float,
+    margins: tuple[float, float],
+    slack: float,
+    unit: float,
+) -> Verdict:
+    count, average = len(draws), draws.mean(dim=0)
     bias = norm(average - mean)
-    bias_limit = math.sqrt((total + margins(1)[1]) / count) + slack + offset
-    value, limit = ratio(bias, unit), ratio(bias_limit, unit)
-    if bias > bias_limit:
+    value, limit = ratio(bias, unit), ratio(bias_limit + slack, unit)
+    if bias > bias_limit + slack:
         problem = (
             f"the mean of {count} calls is {value:.3g} from the expectation of stochastic "
             f"rounding; the limit is {limit:.3g}"
@@ -64,9 +96,9 @@ def judge_draws(
         return Verdict(value, limit, problem)
 
     scatter = norm(draws - average) / math.sqrt(count - 1)
-    below, above = margins(count - 1)
     noise = slack * math.sqrt(count / (count - 1))
-    lowest, highest = math.sqrt(max(total - below, 0.0)) - noise, math.sqrt(total + above) + noise
+    lowest = math.sqrt(max(variance - margins[0], 0.0)) - noise
+    highest = math.sqrt(variance + margins[1]) + noise
     if not lowest <= scatter <= highest:
         problem = (
             f"{count} calls scatter by {ratio(scatter, unit):.3g}, where fresh stochastic rounding "

@@ -1,7 +1,7 @@
 """What the oracle expects of one tensor, and its verdict on what it was given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from harness.subject import Quantized
 
-Result = Tensor | Quantized
+Result = Tensor | Quantized | None
 _LARGEST_REPORTED = 1e30
+_SUSPECTS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,33 @@ class Verdict:
     value: float | None
     limit: float | None
     problem: str | None = None
+    # In a chain, one code that flips by chance moves a whole row, and one amax moves them all.
+    # So such a problem stands only if it comes back on fresh inputs.
+    tentative: bool = False
+    suspects: frozenset[str] = frozenset()  # the rows and columns, where the rest is right
+
+    @property
+    def share(self) -> float:
+        """How much of its limit it uses."""
+        return (self.value or 0.0) / (self.limit or 1.0)
+
+    def with_suspects(self, lines: frozenset[str]) -> "Verdict":
+        if not lines:
+            return Verdict(self.value, self.limit)
+        shown = sorted(lines, key=lambda line: (len(line), line))[:_SUSPECTS_SHOWN]
+        problem = (
+            f"{len(lines)} rows or columns are too far from the nearest legal result on every "
+            f"seed, such as {', '.join(shown)}"
+        )
+        return replace(self, problem=problem, tentative=True, suspects=lines)
+
+    def retried(self, fresh: "Verdict") -> "Verdict":
+        """What is left of a tentative problem, given the verdict on fresh inputs."""
+        if not fresh.tentative or (fresh.suspects and not self.suspects):
+            return fresh
+        if self.suspects and fresh.suspects:
+            return self.with_suspects(self.suspects & fresh.suspects)
+        return self
 
 
 class Expectation(Protocol):
@@ -42,7 +70,7 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
 
 def shape_problem(got: Result, shape: torch.Size) -> str | None:
     if not isinstance(got, Tensor):
-        return f"expected a tensor, saw {type(got).__name__}"
+        return f"expected a tensor, saw {'None' if got is None else type(got).__name__}"
     if got.shape != shape:
         return f"expected shape {tuple(shape)}, saw {tuple(got.shape)}"
     return None

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.results.records import Request
-from harness.spec.axes import AXES, FALLBACKS, MODES, SHAPES
+from harness.spec.axes import AXES, MODES, SHAPES
+from harness.spec.fallbacks import FALLBACKS
 from harness.spec.recipes import RECIPES
 
 
@@ -27,8 +28,11 @@ def _axis(name: str, values: str) -> Flag:
 
 
 SELECTION = (
-    _axis("subject", "reference, torchao, torch (the default three), a .py file or a module"),
-    _axis("op", "Such as quantize or linear"),
+    _axis(
+        "subject",
+        "reference, torchao, torch (the default three), transformer_engine, a .py file or a module",
+    ),
+    _axis("op", "Such as quantize, linear or layernorm_mlp"),
     _axis("recipe", ", ".join(RECIPES)),
     _axis("mode", ", ".join(MODES)),
     _axis("shapes", ", ".join(SHAPES)),

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 BASE = "base"
 NO_FALLBACK = "none"
-FALLBACKS = (NO_FALLBACK,)
 TIERS = ("quick", "full")
 
 

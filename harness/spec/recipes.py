@@ -64,6 +64,10 @@ class Recipe:
         return {role: cast for role, cast in roles.items() if cast is not None}
 
     @property
+    def quantizes(self) -> bool:
+        return self.gemm is not Gemm.BF16
+
+    @property
     def trainable(self) -> bool:
         return self.grad_output is not None
 

@@ -1,9 +1,12 @@
 """The reference implementation as a subject."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 import quantcheck
@@ -12,6 +15,7 @@ from reference_impl.quantize_op import quantize_op
 from reference_impl.quantizers.base import QuantizedMatrix
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import NAMED_RECIPES, Recipe
+from suites.subjects.te_modules import Adapter, one_process_group
 
 subject = quantcheck.Subject("reference", expectations=Path(__file__).with_suffix(".toml"))
 
@@ -43,19 +47,64 @@ def quantize(case: quantcheck.Case) -> Callable[[Tensor], object]:
     return call
 
 
-@subject.implements("linear", recipes=_RECIPES, variants=(*_VARIANTS, "no_bias"), emulates=True)
-def linear(case: quantcheck.Case) -> Callable[[Tensor], object]:
-    out_features, in_features = case.params["weight"].shape
-    layer = reference.Linear(in_features, out_features, bias=case.options["bias"], device="meta")
-    for name, parameter in case.params.items():
-        setattr(layer, name, parameter)
-    recipe = _recipe(case)
+class _Reference(Adapter):
+    def __init__(self, case: quantcheck.Case) -> None:
+        recipe = _recipe(case)
+        if recipe is not None and case.fallback == "non_opaque_quantizer":
+            recipe = _with_custom_quantizers(recipe, case.device)
+        self._operands: list[Tensor] = []
+        super().__init__(case, reference, recipe)
 
-    def call(x: Tensor) -> object:
-        with reference.autocast(enabled=recipe is not None, recipe=recipe):
-            return layer(x)
+    def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
+        return reference.checkpoint(function, *args)
 
-    return call
+    def amax_histories(self) -> Mapping[str, Tensor]:
+        histories: Mapping[str, Tensor] = self.module.amax_histories()
+        return histories
+
+    def own_parameter(self, given: torch.nn.Parameter) -> Tensor:
+        if self.case.fallback == "distributed_weights" and given.dim() == 2:
+            return reference.DistributedWeight(given.clone(), one_process_group())
+        return given
+
+    def hooked(self) -> quantcheck.Hooked:
+        return replace(super().hooked(), operands_seen=lambda: self._operands)
+
+    def around(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self.case.fallback == "debug":
+                seen = self._operands = []
+                stack.enter_context(reference.inspect_operands(lambda _, x: seen.append(x)))
+            elif self.case.fallback == "cpu_offload":
+                stack.enter_context(reference.cpu_offload())
+            elif self.case.fallback == "quantized_input":
+                assert isinstance(self.recipe, Recipe)
+                args = reference.quantize(args[0], self.recipe), *args[1:]
+            return super().around(call, *args, **kwargs)
+
+
+def module(case: quantcheck.Case) -> quantcheck.Hooked:
+    return _Reference(case).hooked()
+
+
+Adapter.register(subject, module, recipes=_RECIPES, emulates=True)
+
+
+def _with_custom_quantizers(recipe: Recipe, device: torch.device) -> Recipe:
+    """The same recipe, in classes that the compiler does not know as values."""
+    if recipe.constants is None:
+        return recipe  # delayed scaling's are such classes
+    built_in = recipe.quantizers(device)._asdict()
+
+    def subclassed(role: str) -> reference.Quantizer:
+        model = built_in[role]
+        kind = type(f"Custom{type(model).__name__}", (type(model),), {})
+        custom: reference.Quantizer = kind(
+            **{field.name: getattr(model, field.name) for field in fields(model) if field.init}
+        )
+        return custom
+
+    return reference.CustomRecipe(qfactory=subclassed)
 
 
 def _recipe(case: quantcheck.Case) -> Recipe | None:

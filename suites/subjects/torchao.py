@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import quantcheck
@@ -19,26 +20,76 @@ _MX = {"mxfp8": "RCEIL", "mxfp8_floor": "FLOOR"}
 _SHAPES = ("float32", "ragged", "one_block")
 _ROLES = ("weight", "grad_output", "columnwise")
 
+Builder = Callable[[quantcheck.Case], Callable[..., Any]]
+
+
+def _implements(op: str, *variants: str) -> Callable[[Builder], Builder]:
+    """In all four training recipes. torchao's MX code takes no float16."""
+    usual = (*_SHAPES, "no_bias", "frozen_weight", "no_input_grad", "inference", *variants)
+
+    def register(build: Builder) -> Builder:
+        float8 = (*usual, "float16", "autocast")
+        subject.implements(op, recipes=_FLOAT8, variants=float8, emulates=True)(build)
+        return subject.implements(op, recipes=_MX, variants=usual, emulates=True)(build)
+
+    return register
+
+
+@_implements("linear")
+def linear(case: quantcheck.Case) -> torch.nn.Module:
+    return _linear(case, "{}")
+
+
+@_implements("layernorm_linear", "rmsnorm")
+def layernorm_linear(case: quantcheck.Case) -> torch.nn.Module:
+    return torch.nn.Sequential(_norm(case), _linear(case, "{}"))
+
+
+@_implements("layernorm_mlp", "rmsnorm", "swiglu")
+def layernorm_mlp(case: quantcheck.Case) -> Callable[[Tensor], Tensor]:
+    norm, fc1, fc2 = _norm(case), _linear(case, "fc1_{}"), _linear(case, "fc2_{}")
+
+    def call(x: Tensor) -> Any:
+        hidden = fc1(norm(x))
+        if case.options["activation"] == "gelu":
+            return fc2(F.gelu(hidden, approximate="tanh"))
+        u, v = hidden.chunk(2, dim=-1)
+        return fc2(F.silu(u) * v)
+
+    return call
+
 
 @subject.implements(
-    "linear", recipes=_FLOAT8, variants=(*_SHAPES, "float16", "no_bias"), emulates=True
+    "grouped_linear",
+    recipes=_MX,
+    variants=(
+        "no_bias",
+        "frozen_weight",
+        "no_input_grad",
+        "inference",
+        "one_expert",
+        "many_experts",
+    ),
+    emulates=True,
 )
-def float8_linear(case: quantcheck.Case) -> torch.nn.Module:
-    from torchao.float8.float8_linear import Float8Linear
+def grouped_linear(case: quantcheck.Case) -> Callable[[Tensor, Tensor], Tensor]:
+    from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
 
-    config = replace(_float8_config(case), emulate=not case.native)
-    return _adopt(Float8Linear, case, config=config)
+    experts = range(case.options["num_gemms"])
+    weights: list[Tensor] = [case.params[f"weight{index}"] for index in experts]
+    biases: list[Tensor] = [case.params[f"bias{i}"] for i in experts if case.options["bias"]]
+    settings = _mx_settings(case)
 
+    def call(x: Tensor, m_splits: Tensor) -> Any:
+        ends = m_splits.cumsum(0, dtype=torch.int32)
+        y = _to_mxfp8_then_scaled_grouped_mm(x, torch.stack(weights).mT, ends, **settings)
+        if not biases:
+            return y
+        rows = torch.arange(len(x), device=x.device, dtype=torch.int32)
+        # In float32, since the gradient of a gather is summed in its own dtype.
+        return y + torch.stack(biases).float()[torch.bucketize(rows, ends, right=True)].to(y.dtype)
 
-@subject.implements("linear", recipes=_MX, variants=(*_SHAPES, "no_bias"), emulates=True)
-def mxfp8_linear(case: quantcheck.Case) -> torch.nn.Module:
-    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
-    from torchao.quantization.quantize_.common import KernelPreference
-
-    kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
-    return _adopt(
-        MXFP8Linear, case, kernel_preference=kernels, scale_calculation_mode=_mx_mode(case)
-    )
+    return call
 
 
 @subject.implements("quantize", recipes=_FLOAT8, variants=(*_SHAPES, "float16", *_ROLES))
@@ -115,9 +166,35 @@ def _mx_mode(case: quantcheck.Case) -> Any:
     return ScaleCalculationMode[_MX[case.recipe.name]]
 
 
-def _adopt(kind: type[torch.nn.Module], case: quantcheck.Case, **settings: Any) -> torch.nn.Module:
-    out_features, in_features = case.params["weight"].shape
-    layer = kind(in_features, out_features, bias=case.options["bias"], device="meta", **settings)
-    for name, parameter in case.params.items():
-        setattr(layer, name, parameter)
+def _mx_settings(case: quantcheck.Case) -> dict[str, Any]:
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
+    return {"kernel_preference": kernels, "scale_calculation_mode": _mx_mode(case)}
+
+
+def _linear(case: quantcheck.Case, names: str) -> torch.nn.Module:
+    """`names` gives its parameters' names in the case, with a place for "weight" or "bias"."""
+    from torchao.float8.float8_linear import Float8Linear
+    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+
+    if case.recipe.name in _MX:
+        kind, settings = MXFP8Linear, _mx_settings(case)
+    else:
+        config = replace(_float8_config(case), emulate=not case.native)
+        kind, settings = Float8Linear, {"config": config}
+    weight, bias = case.params[names.format("weight")], case.params.get(names.format("bias"))
+    out_features, in_features = weight.shape
+    layer: torch.nn.Module = kind(in_features, out_features, device="meta", **settings)
+    layer.register_parameter("weight", weight)
+    layer.register_parameter("bias", bias)
     return layer
+
+
+def _norm(case: quantcheck.Case) -> torch.nn.Module:
+    weight = case.params["layer_norm_weight"]
+    kind = getattr(torch.nn, case.options["normalization"])
+    norm: torch.nn.Module = kind(len(weight), eps=case.options["eps"], device="meta")
+    norm.register_parameter("weight", weight)
+    norm.register_parameter("bias", case.params.get("layer_norm_bias"))
+    return norm

@@ -1,5 +1,6 @@
 """Running one cell in this process, or the command line in another, on a GPU if there is one."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ import torch
 
 from harness.environment import detect
 from harness.execution.cell import run_cell
+from harness.execution.judging import judge_calls
 from harness.execution.trial import Trial
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
@@ -30,14 +32,27 @@ def judge(
     shapes="auto",
     variant="base",
     *,
+    fallback="none",
     generation=None,
     device=DEVICE,
     entries=(),
     bench=False,
 ):
-    cell = Cell("test", op, recipe, mode, shapes, "none", variant)
+    cell = Cell("test", op, recipe, mode, shapes, fallback, variant)
     trial = Trial(cell, builder, device, GENERATIONS[generation or detect().generation])
     return run_cell(trial, entries, bench=bench)
+
+
+def wrong_tensors(builder, op, recipe="fp8_current", variant="base", **options):
+    """One set of inputs before the oracle, which is much quicker than a whole cell."""
+    cell = Cell("test", op, recipe, "eager", "static", "none", variant)
+    generation = GENERATIONS[options.get("generation") or detect().generation]
+    trial = Trial(cell, builder, options.get("device", DEVICE), generation)
+    family = next(f for f in trial.op.families if f.name == options.get("family", "gaussian"))
+    inputs = dataclasses.replace(trial.inputs, family=family)
+    names = trial.main.run(inputs).results.keys()
+    verdicts = judge_calls(trial.main.run, inputs, names - set(options.get("only", names)))
+    return {name: verdict for name, verdict in verdicts.items() if verdict.problem}
 
 
 def failures(row):

@@ -124,6 +124,7 @@ def after(change, builder=None):
 
     def build(case):
         layer = (builder or fused())(case)
+        layer = getattr(layer, "call", layer)
         return lambda x: change(layer(x), x, case)
 
     return build

@@ -39,7 +39,6 @@ FILES = {
         ("--subject variant.py", "unknown variant 'x'"),
         ("--subject twice.py", "linear in bf16 twice"),
         ("--subject torchoa", "Did you mean 'torchao'?"),
-        ("--subject transformer_engine", "no adapter for it yet"),
         ("--subject no.such.module", "unknown module 'no.such.module'"),
         ("--recipe mxpf8", "Did you mean 'mxfp8'?"),
         ("--mode reduce_overhead", "Did you mean 'reduce-overhead'?"),

@@ -153,7 +153,7 @@ def test_a_python_counter_recompiles_and_names_the_guard():
 
 
 def test_delayed_scaling_falls_back_with_its_reason():
-    row = judge(reference.linear, recipe="fp8_delayed", mode="aot_eager")
+    row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager")
     assert_passes(row)
     assert check(row, "fallback").outcome == "passed"
     assert check(row, "graph_breaks").outcome == "skipped"
@@ -162,14 +162,16 @@ def test_delayed_scaling_falls_back_with_its_reason():
 def test_a_fallback_may_be_silent_like_upstreams_but_not_repeat_itself(monkeypatch):
     warn = fallback._warn
     monkeypatch.setattr(fallback, "_warn", lambda message: None)
-    assert_passes(judge(reference.linear, recipe="fp8_delayed", mode="aot_eager", shapes="static"))
+    assert_passes(judge(reference.module, recipe="fp8_delayed", mode="aot_eager", shapes="static"))
     monkeypatch.setattr(fallback, "_warn", lambda message: (warn(message), warn(message)))
-    row = judge(reference.linear, recipe="fp8_delayed", mode="aot_eager", shapes="static")
-    assert failures(row) == {"fallback": "expected at most one warning about 'delayed', saw 2"}
+    row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager", shapes="static")
+    assert failures(row) == {
+        "fallback": "expected at most one warning that matches /delayed/, saw 2"
+    }
 
 
 def test_a_fallback_that_differs_from_eager():
-    builder = after(lambda y, x, case: y * (1 + torch.compiler.is_compiling()), reference.linear)
+    builder = after(lambda y, x, case: y * (1 + torch.compiler.is_compiling()), reference.module)
     row = judge(builder, recipe="fp8_delayed", mode="aot_eager", shapes="static")
     assert "output: expected the bits of eager mode" in failures(row)["fallback"]
 
@@ -177,12 +179,12 @@ def test_a_fallback_that_differs_from_eager():
 def test_a_fallback_without_a_reason_is_a_graph_break(monkeypatch):
     monkeypatch.setattr(fallback, "graph_break", lambda message: torch._dynamo.graph_break())
     with warnings.catch_warnings(action="ignore"):
-        row = judge(reference.linear, recipe="fp8_delayed", mode="aot_eager")
+        row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager")
     assert failed_checks(row) == {"graph_breaks"}
 
 
 def test_capture_passes_and_says_what_kind_of_evidence_it_has():
-    row = judge(reference.linear, recipe="nvfp4", mode="reduce-overhead", shapes="static")
+    row = judge(reference.module, recipe="nvfp4", mode="reduce-overhead", shapes="static")
     assert_passes(row)
     assert check(row, "capture").evidence == ("gpu" if ON_GPU else "offline")
     assert row.evidence == ("gpu" if ON_GPU else "cpu")

@@ -203,7 +203,7 @@ def test_a_weight_cached_in_evaluation_and_kept_for_the_next():
 def test_a_history_that_keeps_only_the_last_amax(monkeypatch):
     forgetful = DelayedScaling(amax_compute_algo="most_recent")
     monkeypatch.setattr(reference, "_recipe", lambda case: forgetful)
-    row = judge(reference.linear, recipe="fp8_delayed")
+    row = judge(reference.module, recipe="fp8_delayed")
     assert failed_checks(row) == {"state"}
     assert failures(row)["state"].startswith("[step_4] output")
 
@@ -256,13 +256,13 @@ def test_a_passing_cell_is_timed_and_records_its_path():
 
 
 def test_a_scaled_gemm_is_native_only_on_a_gpu():
-    assert judge(reference.linear).path == ("native" if ON_GPU else "emulated")
+    assert judge(reference.module).path == ("native" if ON_GPU else "emulated")
 
 
 @pytest.mark.parametrize("op", ["quantize", "linear"])
 def test_the_fnuz_formats_of_gfx942(op):
     cpu = {"generation": "gfx942", "device": torch.device("cpu")}
-    assert_passes(judge(getattr(reference, op), op, **cpu))
+    assert_passes(judge(reference.module if op == "linear" else reference.quantize, op, **cpu))
     ocp = (
         fused()
         if op == "linear"

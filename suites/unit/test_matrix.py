@@ -1,6 +1,7 @@
 """Tiers, named axes, and what is planned for each generation."""
 
 import itertools
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from harness.plan import Planner
 from harness.report.listing import listing
 from harness.results.records import Request
 from harness.spec.axes import MODES, SHAPES, Cell
+from harness.spec.fallbacks import FALLBACKS
 from harness.spec.generations import GENERATIONS, find_generation
 from harness.spec.recipes import RECIPES
 from suites.unit.helpers import ROOT, write
@@ -50,7 +52,7 @@ def test_no_cell_is_planned_twice_and_none_is_dropped(tier):
 
 
 def test_the_full_tier_is_a_product_for_base_but_autotunes_once_on_a_cpu():
-    axes = {"subject": ["reference"], "op": ["linear"], "variant": ["base"]}
+    axes = {"subject": ["reference"], "op": ["linear"], "variant": ["base"], "fallback": ["none"]}
     on_gpu = {entry.cell[2:5] for entry in planned("sm90", **axes)}
     assert on_gpu == set(itertools.product(RECIPES, MODES, SHAPES))
     assert [c.recipe for c in running(**axes) if c.mode == "max-autotune"] == ["fp8_current"]
@@ -60,6 +62,37 @@ def test_a_variant_runs_alone_in_two_modes():
     cells = running(subject=["reference"], variant=["no_bias"])
     expected = itertools.product(["fp8_current", "mxfp8"], ["eager", "default"], ["static"])
     assert {cell[2:5] for cell in cells} == set(expected)
+
+
+def test_a_fallback_runs_alone_in_the_ops_that_have_it():
+    cells = running(subject=["reference"], fallback=["fp8_output"])
+    ops, recipes = ["linear", "layernorm_linear"], ["fp8_current", "mxfp8"]
+    expected = itertools.product(ops, recipes, ["eager", "default"], ["base"])
+    assert {(c.op, c.recipe, c.mode, c.variant) for c in cells} == set(expected)
+    full = running(tier="full", subject=["reference"])
+    assert not [cell for cell in full if cell.fallback != "none" and cell.variant != "base"]
+
+
+def test_the_reference_has_every_variant_and_fallback_and_the_quick_tier_every_fallback():
+    full = planned(tier="full", subject=["reference"])
+    assert {e.cell.recipe for e in full if e.skip} == {"nvfp4_torchao"}
+    assert {cell.fallback for cell in running(subject=["reference"])} == set(FALLBACKS)
+
+
+def test_a_named_fallback_that_cannot_hold_is_skipped_with_the_reason():
+    axes = {"subject": ["reference"], "op": ["linear"], "mode": ["eager"], "recipe": ["bf16"]}
+    entries = planned(fallback=["fp8_output", "checkpoint", "debug"], variant=["no_bias"], **axes)
+    assert [entry.skip for entry in entries] == [
+        "linear in bf16, variant no_bias, has no fallback fp8_output",
+        "linear in bf16, variant no_bias, has no fallback checkpoint",
+        None,
+    ]
+
+
+def test_transformer_engine_is_skipped_where_it_is_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformer_engine", None)
+    skips = {entry.skip for entry in planned(subject=["transformer_engine"])}
+    assert skips == {"transformer_engine is not installed"}
 
 
 @pytest.mark.parametrize("tier", [None, "quick", "full"])
@@ -88,7 +121,7 @@ def test_a_generation_without_the_gemm_skips_unless_the_subject_emulates(
 ):
     source = write(tmp_path / "mine.py", NEEDS_HARDWARE.format(requires=[]))
     axes = {"op": ["linear"], "recipe": ["fp8_rowwise", "mxfp8"], "mode": ["eager"]}
-    axes |= {"shapes": ["static"], "variant": ["base"]}
+    axes |= {"shapes": ["static"], "variant": ["base"], "fallback": ["none"]}
     assert [e.skip for e in planned(generation, subject=[str(source)], **axes)] == skips
     assert [e.skip for e in planned(generation, subject=["reference"], **axes)] == [None, None]
 

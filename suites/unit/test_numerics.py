@@ -293,7 +293,7 @@ def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch)
     monkeypatch.setattr(linear_ops, "gemm", averaged)
     assert (
         "24 calls scatter by 0,"
-        in failures(judge(reference.linear, recipe="nvfp4"))["numerics (grad_input)"]
+        in failures(judge(reference.module, recipe="nvfp4"))["numerics (grad_input)"]
     )
 
 
@@ -308,7 +308,7 @@ def test_nvfp4_in_another_order_of_operations_breaks_ties_block_by_block(monkeyp
 
     monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", rowwise)
     for variant in ("base", "nearest_rounding"):
-        assert_passes(judge(reference.linear, recipe="nvfp4", variant=variant))
+        assert_passes(judge(reference.module, recipe="nvfp4", variant=variant))
 
 
 @pytest.mark.parametrize("tensor_amax", ["finite", "infinite"])
@@ -338,7 +338,7 @@ def test_an_accident_on_a_view_is_no_refusal():
 
 def test_a_missing_hadamard_transform(monkeypatch):
     monkeypatch.setattr(nvfp4, "hadamard_transform", lambda matrix: matrix)
-    row = judge(reference.linear, recipe="nvfp4", variant="nearest_rounding")
+    row = judge(reference.module, recipe="nvfp4", variant="nearest_rounding")
     assert wrong_tensors(row) == {"grad_weight"}
 
 

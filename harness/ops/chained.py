@@ -1,0 +1,72 @@
+"""The oracle for linear layers whose inputs or output gradients are themselves computed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.ops.base import History, Setting
+from harness.oracle.chain.graph import Constant, Node, Use
+from harness.oracle.chain.search import Chain
+from harness.oracle.chain.stages import Arithmetic
+from harness.oracle.scales import RULES
+from harness.oracle.verdict import Expectation
+
+
+class ChainBuilder:
+    def __init__(self, op: str, setting: Setting, history: History) -> None:
+        recipe, dtype = setting.recipe, setting.variant.dtype
+        self.arithmetic = Arithmetic(dtype, setting.accumulator, recipe.bfloat16_products)
+        self._casts, self._history = recipe.casts, history
+        self._chain = Chain((op, recipe.name), dtype, two_level=RULES[recipe.input.rule].two_level)
+        self._operands: dict[str, Node] = {}
+
+    def linear(self, prefix: str, x: Node, weight: Tensor, bias: Tensor | None) -> "ChainedLinear":
+        return ChainedLinear(self, prefix, x, Constant(weight), bias)
+
+    def copy(self, name: str, role: str, source: Node, *, columnwise: bool = False) -> Node:
+        """`name` is the operand's in delayed scaling's history."""
+        self._operands[name] = source
+        earlier = self._history.get(name, (0.0,))
+        label = f"{name} by columns" if columnwise else name
+        return self.arithmetic.copy(
+            label, source, self._casts[role], earlier, columnwise=columnwise
+        )
+
+    def round_trip(self, name: str, source: Node) -> Node:
+        """Quantised as an input is, and dequantised again."""
+        return Use(f"{name} held", self.arithmetic.dequantised(self.copy(name, "input", source)))
+
+    def expect(self, nodes: Mapping[str, tuple[Node, torch.Size]]) -> dict[str, Expectation]:
+        return {name: self._chain.expect(name, *node) for name, node in nodes.items()}
+
+    def amaxes(self) -> History:
+        return {name: self._chain.amaxes(node) for name, node in self._operands.items()}
+
+
+@dataclass(frozen=True)
+class ChainedLinear:
+    builder: ChainBuilder
+    prefix: str
+    x: Node
+    weight: Node
+    bias: Tensor | None
+
+    def output(self) -> Node:
+        a, b = self._copy("input", self.x), self._copy("weight", self.weight)
+        bias = None if self.bias is None else Constant(self.bias)
+        return self.builder.arithmetic.gemm(f"{self.prefix}fprop", a, b, bias)
+
+    def grad_input(self, grad_output: Node) -> Node:
+        a = self._copy("grad_output", grad_output)
+        b = self._copy("weight", self.weight, columnwise=True)
+        return self.builder.arithmetic.gemm(f"{self.prefix}dgrad", a, b)
+
+    def grad_weight(self, grad_output: Node) -> Node:
+        a = self._copy("grad_output", grad_output, columnwise=True)
+        b = self._copy("input", self.x, columnwise=True)
+        return self.builder.arithmetic.gemm(f"{self.prefix}wgrad", a, b)
+
+    def _copy(self, role: str, source: Node, *, columnwise: bool = False) -> Node:
+        return self.builder.copy(self.prefix + role, role, source, columnwise=columnwise)

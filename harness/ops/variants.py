@@ -1,0 +1,69 @@
+"""Variants: the changes to an op's base case, each judged alone."""
+
+from dataclasses import dataclass
+
+from harness.spec.axes import BASE
+from harness.spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from harness.spec.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    options: tuple[tuple[str, object], ...] = ()
+    dtype: Format = BFLOAT16  # of the activations
+    # Where the tiers run it: one per-tensor and one block recipe, unless others say more.
+    recipes: tuple[str, ...] = ("fp8_current", "mxfp8")
+    shapes: str = "static"
+    quick: bool = True  # whether it is in the quick tier's sample
+    needs_backward: bool = False
+    needs_quantization: bool = False
+    nearest_rounding: bool = False
+    ragged: bool = False
+    one_block: bool = False
+    autocast: bool = False  # the input and the parameters are float32
+    inference: bool = False
+    frozen_weight: bool = False
+    input_grad: bool = True
+
+    def applies_to(self, recipe: Recipe) -> bool:
+        return (
+            (recipe.trainable or not self.needs_backward)
+            and (recipe.quantizes or not self.needs_quantization)
+            and (recipe.stochastic or not self.nearest_rounding)
+            and (self.dtype is BFLOAT16 or recipe.input.format is not BFLOAT16)
+            and (self.dtype is BFLOAT16 or not recipe.input.hadamard)
+        )
+
+
+def switch(option: str) -> Variant:
+    """The variant that turns on the option of its name."""
+    return Variant(option, ((option, True),))
+
+
+COMMON = (
+    Variant(BASE),
+    Variant("float16", dtype=FLOAT16, recipes=("fp8_current", "fp8_rowwise", "fp8_block")),
+    Variant("float32", dtype=FLOAT32, recipes=("fp8_current", "fp8_rowwise", "mxfp8")),
+    Variant("ragged", ragged=True, recipes=("fp8_current", "fp8_block", "mxfp8")),
+    Variant("one_block", one_block=True, shapes="dynamic"),
+)
+FOR_MODULES = (
+    Variant("no_bias", (("bias", False),)),
+    Variant("nearest_rounding", recipes=("nvfp4",), nearest_rounding=True),
+    switch("return_bias"),
+    Variant("frozen_weight", frozen_weight=True, needs_backward=True),
+    Variant("no_input_grad", input_grad=False, needs_backward=True),
+    Variant("fp8_weights", (("fp8_weights", True),), needs_quantization=True),
+    Variant("inference", inference=True),
+    Variant("autocast", autocast=True),
+    Variant(
+        "activation_checkpoint",
+        (("activation_checkpoint", True),),
+        recipes=("fp8_current", "mxfp8", "fp8_delayed"),
+        needs_backward=True,
+    ),
+)
+WEIGHT_CACHING = Variant(
+    "weight_caching", (("weight_caching", True),), recipes=("fp8_current", "mxfp8", "fp8_delayed")
+)

@@ -1,0 +1,1 @@
+"""The oracle for a module in which one quantised stage feeds the next."""

@@ -1,0 +1,143 @@
+"""A chain's dataflow, with every rounding that an implementation may or may not do.
+
+A node has one or more *forms*, such as rounded and not, and a step has a form for each
+combination of its inputs' forms. A `Use` settles on one. So each use of an intermediate may see
+its own form, as it does when a compiler recomputes a value in one kernel and loads it in another.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+SIGNS = (0, -1, 1)
+
+
+class Choice(NamedTuple):
+    """One freedom. Option 0 is what an eager library with fused kernels does."""
+
+    name: str
+    options: int
+
+
+Picks = Mapping[Choice, int]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to evaluate a chain."""
+
+    picks: Picks = field(default_factory=dict)
+    sign: int = 0  # every inexact step errs by its bound: 1 away from zero, -1 toward it
+    loose_ties: bool = False  # two-level scales then break their ties by `sign` too
+    draw: int | None = None  # of stochastic rounding. None gives its expectation
+    unquantised: bool = False  # and unrounded
+    evaluated: dict[tuple["Node", int], Any] = field(default_factory=dict, init=False)
+
+
+class Node(ABC):
+    forms: int
+    choices: tuple[Choice, ...]  # all that it depends on, upstream first
+    random: bool
+
+    @abstractmethod
+    def at(self, reading: Reading, form: int = 0) -> Any: ...
+
+
+class Constant(Node):
+    forms, choices, random = 1, (), False
+
+    def __init__(self, value: Tensor) -> None:
+        self._value = value.double()
+
+    def at(self, reading: Reading, form: int = 0) -> Tensor:
+        return self._value
+
+
+class Step(Node):
+    """`function(*inputs)` in float64, or `function(option, *inputs)` where it has options.
+
+    `error(result, *inputs)` bounds what float32 arithmetic or the accumulator adds to that.
+    """
+
+    _SPARE = 4  # results kept beside one for each form
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *inputs: Node,
+        options: Sequence[Hashable] = (),
+        error: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self._function, self._inputs, self._error = function, inputs, error
+        own: list[tuple[Hashable, ...]] = [(option,) for option in options] or [()]
+        theirs = itertools.product(*(range(node.forms) for node in inputs))
+        self._forms = list(itertools.product(own, theirs))
+        self._known: OrderedDict[Hashable, tuple[Any, list[Any]]] = OrderedDict()
+        self.forms = len(self._forms)
+        self.choices = tuple(dict.fromkeys(c for node in inputs for c in node.choices))
+        self.random = any(node.random for node in inputs)
+
+    def at(self, reading: Reading, form: int = 0) -> Any:
+        if (self, form) not in reading.evaluated:
+            reading.evaluated[self, form] = self._look_up(reading, form)
+        return reading.evaluated[self, form]
+
+    def _look_up(self, reading: Reading, form: int) -> Any:
+        option, forms = self._forms[form]
+        values = [node.at(reading, f) for node, f in zip(self._inputs, forms, strict=True)]
+        key = option, self._affected_by(reading), *map(id, values)
+        if key not in self._known:
+            # Most choices change nothing. Returning the earlier object spares all that follows.
+            result = self._compute(reading, option, values)
+            result = next((r for r, _ in self._known.values() if self._equal(r, result)), result)
+            self._known[key] = result, values  # which keeps their ids in use
+            if len(self._known) > self.forms + self._SPARE:
+                self._known.popitem(last=False)
+        self._known.move_to_end(key)
+        return self._known[key][0]
+
+    def _affected_by(self, reading: Reading) -> Hashable:
+        return self._error and reading.sign
+
+    def _compute(self, reading: Reading, option: tuple[Any, ...], values: list[Any]) -> Any:
+        result = self._function(*option, *values)
+        if self._error is None or not reading.sign:
+            return result
+        return result + reading.sign * self._error(result, *values).copysign(result)
+
+    def _equal(self, first: Any, second: Any) -> bool:
+        return torch.equal(first, second)
+
+
+class _Chosen(Node):
+    def __init__(self, node: Node, choice: Choice) -> None:
+        self._node, self._choice = node, choice
+        self.forms, self.random = 1, node.random
+        self.choices = (*node.choices, choice) if choice.options > 1 else node.choices
+
+
+class Use(_Chosen):
+    """The one form that this use of `node` sees."""
+
+    def __init__(self, name: str, node: Node) -> None:
+        super().__init__(node, Choice(name, node.forms))
+
+    def at(self, reading: Reading, form: int = 0) -> Any:
+        return self._node.at(reading, reading.picks.get(self._choice, 0))
+
+
+class Pinned(_Chosen):
+    """A value whose error is searched for and not bounded, since it would move every code."""
+
+    def __init__(self, name: str, node: Node) -> None:
+        super().__init__(node, Choice(name, len(SIGNS)))
+
+    def at(self, reading: Reading, form: int = 0) -> Any:
+        sign = SIGNS[reading.picks.get(self._choice, 0)]
+        return self._node.at(reading if sign == reading.sign else replace(reading, sign=sign))

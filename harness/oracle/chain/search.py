@@ -1,0 +1,160 @@
+"""The verdict on a chain's results: the search for the nearest legal one, and its limits."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from harness.oracle.chain.graph import SIGNS, Choice, Node, Picks, Reading, Use
+from harness.oracle.rounding import single, spacing
+from harness.oracle.stochastic import compare_draws
+from harness.oracle.verdict import Result, Verdict, mismatch, norm, ratio, shape_problem
+from harness.spec.formats import Format
+
+# Two quantisations with independent errors lie √2 units apart, so no freedom explains more.
+_BEYOND_ANY_FREEDOM = 2.0
+_FEWEST_DRAWS = 8
+
+# Where the last search of each kind ended. A subject rounds the same way on most inputs.
+_last_match: dict[Hashable, Picks] = {}
+
+
+class Chain:
+    """One call's search. Each result is a stage of it, which starts where the last one ended."""
+
+    def __init__(self, kind: Hashable, dtype: Format, *, two_level: bool) -> None:
+        self.dtype, self.two_level = dtype, two_level
+        self.picks: Picks = _last_match.get(kind, {})
+        self.searched: set[Choice] = set()
+        self._kind = kind
+
+    def expect(self, name: str, node: Node, shape: torch.Size) -> "ChainExpectation":
+        return ChainExpectation(self, Use(name, node), shape)
+
+    def settle(self, picks: Picks, *, passed: bool) -> None:
+        self.picks = picks
+        if passed:
+            _last_match[self._kind] = picks
+
+    def amaxes(self, node: Node) -> tuple[float, ...]:
+        """Each that the call may have recorded for an operand, once its results are judged."""
+        return tuple(
+            float(single(node.at(Reading(self.picks, sign), form).abs().max()))
+            for sign in SIGNS
+            for form in range(node.forms)
+        )
+
+
+@dataclass(frozen=True)
+class ChainExpectation:
+    chain: Chain
+    node: Node
+    shape: torch.Size
+
+    def judge(self, draws: Sequence[Result]) -> Verdict:
+        legal = self.node.at(Reading(self.chain.picks))
+        results = []
+        for draw in draws:
+            if problem := shape_problem(draw, self.shape):
+                return Verdict(None, None, problem)
+            assert isinstance(draw, Tensor)
+            results.append(draw.double().reshape(legal.shape))
+            if (wrong := results[-1].isfinite() != legal.isfinite()).any():
+                return Verdict(None, None, mismatch(wrong, results[-1], legal))
+        if self.node.random:
+            return self._judge_nearest(torch.stack(results))
+        verdict = self._judge_nearest(results[0][None])
+        for other in results[1:]:
+            if not verdict.problem and not torch.equal(other, results[0]):
+                verdict = self._judge_nearest(other[None])
+        return verdict
+
+    def _judge_nearest(self, draws: Tensor) -> Verdict:
+        start = self.chain.picks
+        picks, verdict = start, self._verdict(draws, Reading(start))
+        value, limit = verdict.value or 0.0, verdict.limit or 0.0
+        # A wrong guess at the last rounding alone uses more than half of the limit.
+        settled = not verdict.problem and (self.node.random or value <= limit / 2)
+        if not settled and (not verdict.problem or value < _BEYOND_ANY_FREEDOM):
+            for found in self._nearer(draws.mean(dim=0), start):
+                if found != picks:
+                    nearer = self._verdict(draws, Reading(found))
+                    if verdict.problem or not nearer.problem:
+                        picks, verdict = found, nearer
+                if not verdict.problem:
+                    break
+            if verdict.problem and self.chain.two_level:
+                verdict = self._verdict(draws, Reading(picks, loose_ties=True))
+        self.chain.searched.update(self.node.choices)
+        self.chain.settle(picks, passed=not verdict.problem)
+        return replace(verdict, tentative=bool(verdict.problem))
+
+    def _nearer(self, got: Tensor, start: Picks) -> Iterator[Picks]:
+        """The best so far, after each wider search: this stage, afresh, then the stages before."""
+        own = [choice for choice in self.node.choices if choice not in self.chain.searched]
+        best = self._descend(got, start, own)
+        yield best[1]
+        afresh = {choice: option for choice, option in start.items() if choice not in own}
+        if any(start.get(choice) for choice in own):
+            best = min(best, self._descend(got, afresh, own), key=lambda found: found[0])
+            yield best[1]
+        if len(own) < len(self.node.choices):
+            yield self._descend(got, best[1], self.node.choices)[1]
+
+    def _descend(self, got: Tensor, picks: Picks, choices: Sequence[Choice]) -> tuple[float, Picks]:
+        """Try every form of each use in turn, until none of them brings the result nearer.
+
+        One rounding at a time would stick: a use's roundings only show when all are right.
+        """
+        legal = self.node.at(Reading(picks))
+        best, untried = norm(got - legal), len(choices)
+        exact_enough = norm(spacing(legal, self.chain.dtype)) / 16
+        turn = 0
+        while untried and best > exact_enough:
+            choice, before = choices[turn % len(choices)], best
+            for option in range(choice.options):
+                trial = {**picks, choice: option}
+                if (distance := norm(got - self.node.at(Reading(trial)))) < best:
+                    best, picks = distance, trial
+            # A gain below one percent is chance, and no reason for another round.
+            untried = len(choices) - 1 if best < 0.99 * before else untried - 1
+            turn += 1
+        return best, picks
+
+    def _verdict(self, draws: Tensor, reading: Reading) -> Verdict:
+        legal = self.node.at(reading)
+        unquantised = self.node.at(Reading(unquantised=True))
+        # Each step's error bound is pushed through the same oracle, once in each direction. That
+        # flips every code which an error within the bound could flip.
+        moved = [self.node.at(replace(reading, sign=sign)) - legal for sign in (-1, 1)]
+        reach = torch.maximum(moved[0].abs(), moved[1].abs()).nan_to_num(0.0, 0.0)
+        step = spacing(legal, self.chain.dtype).nan_to_num(0.0, 0.0)
+        whole = math.hypot(norm(reach), norm(step) / 2)
+        unit = max(norm(legal - unquantised), norm(step) / math.sqrt(12))
+        if self.node.random:
+            count = max(len(draws), _FEWEST_DRAWS)
+            ours = torch.stack([self.node.at(replace(reading, draw=i)) for i in range(count)])
+            return compare_draws(draws, ours, slack=whole, unit=unit)
+
+        difference = (draws[0] - legal).nan_to_num(0.0, 0.0, 0.0)
+        value, limit = ratio(norm(difference), unit), ratio(whole, unit)
+        if norm(difference) > whole:
+            problem = (
+                f"expected at most {limit:.3g} of the recipe's noise from the nearest legal "
+                f"result, saw {value:.3g}"
+            )
+            if norm(draws[0] - unquantised) < norm(difference) / 2:
+                problem += " (it is closer to the unquantised result)"
+            return Verdict(value, limit, problem)
+        if legal.dim() < 2:
+            return Verdict(value, limit)
+        # A line may also use the whole tensor's share of its own noise.
+        allowed = (reach + step).hypot(limit * (legal - unquantised).nan_to_num(0.0, 0.0, 0.0))
+        lines = frozenset(
+            f"{name} {index}"
+            for name, dim in (("row", 1), ("column", 0))
+            for index in (difference.norm(dim=dim) > allowed.norm(dim=dim)).nonzero()[:, 0].tolist()
+        )
+        return Verdict(value, limit).with_suspects(lines)

@@ -1,0 +1,167 @@
+"""Roundings, quantised copies, GEMMs and sums, as nodes of a chain."""
+
+import math
+import zlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.oracle.accumulation import SCALING_ERROR, accumulation_error
+from harness.oracle.chain.graph import Node, Pinned, Reading, Step, Use
+from harness.oracle.operand import Operand, Quantization, block_max, rotate
+from harness.oracle.rounding import round_nearest, single
+from harness.oracle.scales import RULES, Freedoms
+from harness.spec.formats import BFLOAT16, FLOAT32, Format
+from harness.spec.generations import Accumulator
+from harness.spec.recipes import WHOLE, Cast, ScaleRule
+
+_UNMEASURED = (ScaleRule.NONE, ScaleRule.DELAYED, ScaleRule.STATIC)
+
+
+class Rounded(Step):
+    """Has a form for each format. None leaves the value as float32 arithmetic does."""
+
+    def __init__(self, node: Node, *formats: Format | None) -> None:
+        distinct = dict.fromkeys(None if fmt is FLOAT32 else fmt for fmt in formats)
+        super().__init__(maybe_round, node, options=list(distinct))
+
+    def _affected_by(self, reading: Reading) -> Hashable:
+        return reading.unquantised
+
+    def _compute(self, reading: Reading, option: tuple[Any, ...], values: list[Any]) -> Any:
+        return values[0] if reading.unquantised else super()._compute(reading, option, values)
+
+
+def maybe_round(fmt: Format | None, values: Tensor) -> Tensor:
+    return values if fmt is None else round_nearest(values, fmt)
+
+
+class _Quantised(Step):
+    """Its inputs are the matrix, then an earlier amax or the blocks' and the tensor's."""
+
+    def __init__(self, name: str, cast: Cast, *inputs: Node) -> None:
+        self._cast, self._rule = cast, RULES[cast.rule]
+        self._seed = zlib.crc32(name.encode())
+        super().__init__(self._quantize, *inputs, options=self._rule.arithmetic())
+        self.random |= cast.stochastic
+
+    def _affected_by(self, reading: Reading) -> Hashable:
+        return reading.unquantised, self._nudge(reading), self._cast.stochastic and (reading.draw,)
+
+    def _compute(self, reading: Reading, option: tuple[Any, ...], values: list[Any]) -> Any:
+        if reading.unquantised:
+            return Operand(values[0], Cast(FLOAT32, ScaleRule.NONE)).quantize(Freedoms())
+        ulps = self._nudge(reading)
+        freedoms = Freedoms(scale_ulps=ulps, block_scale_ulps=ulps) if ulps else option[0]
+        result = self._quantize(freedoms, *values)
+        if self._cast.stochastic and reading.draw is not None:
+            return result.drawn(torch.Generator().manual_seed(self._seed + reading.draw))
+        return result
+
+    def _quantize(self, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor) -> Quantization:
+        if self._cast.rule is ScaleRule.DELAYED:
+            return Operand(matrix, self._cast, earlier_amax=float(amaxes[0])).quantize(freedoms)
+        measured = (amaxes[0], amaxes[-1]) if amaxes else None
+        return Operand(matrix, self._cast, measured=measured).quantize(freedoms)
+
+    def _nudge(self, reading: Reading) -> int:
+        return 4 * reading.sign if reading.loose_ties and self._rule.two_level else 0
+
+    def _equal(self, first: Any, second: Any) -> bool:
+        return torch.equal(first.values, second.values)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Builds the nodes for one activation dtype and one accumulator."""
+
+    dtype: Format
+    accumulator: Accumulator
+    bfloat16_products: bool = False
+
+    def stored(self, node: Node) -> Node:
+        """A value that an eager library writes to memory, and a compiler may not."""
+        return Rounded(node, self.dtype, None)
+
+    def fused(self, node: Node) -> Node:
+        """A value that only an unfused implementation rounds."""
+        return Rounded(node, None, self.dtype)
+
+    def copy(
+        self, name: str, source: Node, cast: Cast, earlier: Sequence[float], *, columnwise: bool
+    ) -> Node:
+        """A `Quantization`. `earlier` has delayed scaling's amax for each form of the source."""
+        if columnwise:
+            source = Step(lambda matrix: matrix.t().contiguous(), source)
+            if cast.hadamard:
+                source = Rounded(Step(rotate, source), BFLOAT16, None)
+        inputs: list[Node] = [Use(f"{name} cast", source)]
+        if cast.rule is ScaleRule.DELAYED:
+            amaxes = Step(lambda index: torch.tensor(earlier[index]), options=range(len(earlier)))
+            inputs.append(Use(f"{name} history", amaxes))
+        elif cast.rule not in _UNMEASURED:
+            measure = Step(lambda matrix: single(block_max(matrix.abs(), cast)), source)
+            blocks = Use(f"{name} amax", measure)
+            if cast.block != (WHOLE, WHOLE):
+                inputs.append(blocks)
+            if cast.block == (WHOLE, WHOLE) or RULES[cast.rule].two_level:
+                whole = Step(lambda amax: amax.amax(dim=(0, 1), keepdim=True), blocks)
+                inputs.append(Pinned(f"{name} amax error", whole) if whole.choices else whole)
+        return Use(f"{name} scale", _Quantised(name, cast, *inputs))
+
+    def gemm(self, name: str, a: Node, b: Node, bias: Node | None = None) -> Node:
+        """`a @ b.T + bias`, from two copies."""
+        held = [Use(f"{name} holds {side}", self.dequantised(q)) for side, q in enumerate((a, b))]
+        exact = Step(
+            lambda first, second, *_: first @ second.t(), *held, a, b, error=self._gemm_error
+        )
+        product: Node = Use(
+            f"{name} scaling", Step(self._scaled_late, exact, a, b, options=(False, True))
+        )
+        through = [BFLOAT16] if self.bfloat16_products else []
+        if bias is not None:
+            if self.dtype is FLOAT32:
+                bias = Use(f"{name} bias", Rounded(bias, None, BFLOAT16))
+            product = Step(torch.add, Rounded(product, None, self.dtype, *through), bias)
+        return Rounded(product, self.dtype, None, *through)
+
+    def dequantised(self, copy: Node) -> Node:
+        """An emulation may hold it in the activation dtype. The scale's last bits decide ties."""
+
+        def held(error: float | None, operand: Quantization) -> Tensor:
+            if error is None:
+                return operand.values
+            return round_nearest(single(operand.values * (1 + error)), self.dtype)
+
+        errors = () if self.dtype is FLOAT32 else (0.0, SCALING_ERROR, -SCALING_ERROR)
+        return Step(held, copy, options=(None, *errors))
+
+    def column_sum(self, terms: Node, *, in_dtype: bool = False) -> Node:
+        """Summed in float32 or, `in_dtype`, row by row in the activation dtype."""
+        fmt = self.dtype if in_dtype else FLOAT32
+
+        def error(total: Tensor, rows: Tensor) -> Tensor:
+            # Each addition rounds the partial sum, which drifts toward the total and wanders
+            # around that. The roundings are independent, except where terms share a sign.
+            partial = (total**2 / 3 + (rows**2).sum(dim=0) / 2).sqrt()
+            roundings = math.sqrt(len(rows)) + rows.sign().sum(dim=0).abs() / 2
+            rounding = 2.0 ** -(fmt.mantissa_bits + 2) * partial * roundings
+            return rounding + SCALING_ERROR * rows.abs().sum(dim=0)
+
+        return self.stored(Step(lambda rows: rows.sum(dim=0), terms, error=error))
+
+    def _gemm_error(
+        self, product: Tensor, first: Tensor, second: Tensor, a: Quantization, b: Quantization
+    ) -> Tensor:
+        smallest_normals = a.smallest_normal, b.smallest_normal
+        return accumulation_error(first, second, self.accumulator, smallest_normals).typical
+
+    def _scaled_late(self, late: bool, product: Tensor, a: Quantization, b: Quantization) -> Tensor:
+        """Scales that are constant along the sum may be applied after a first rounding."""
+        if not late or not a.cast.block[1] == b.cast.block[1] == WHOLE:
+            return product
+        scales = a.decode[:, :1] * b.decode[:, :1].t()
+        return round_nearest(product / scales, self.dtype) * scales

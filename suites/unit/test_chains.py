@@ -1,0 +1,192 @@
+"""The verdict on the norm modules: correct ones pass, and each planted fault fails."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from harness.oracle.chain.activations import ACTIVATIONS
+from harness.oracle.verdict import Verdict
+from reference_impl.recipes import NVFP4BlockScaling
+from suites.subjects import reference
+from suites.unit import linears, modules
+from suites.unit.helpers import assert_passes, check, failed_checks, judge, wrong_tensors
+from suites.unit.tensor_core import truncating_matmul
+
+MLP, NORM_LINEAR = "layernorm_mlp", "layernorm_linear"
+HOPPER = {"generation": "sm90", "device": torch.device("cpu")}
+# The result that shows each operand first.
+SHOWN_BY = {
+    "x": "output",
+    "weight": "output",
+    "dy": "grad_input",
+    "weight_t": "grad_input",
+    "dy_t": "grad_{}_weight",
+    "x_t": "grad_{}_weight",
+}
+
+
+def test_a_correct_mlp_passes_under_inductor_with_one_graph():
+    row = judge(modules.mlp(), MLP, mode="default", shapes="dynamic")
+    assert_passes(row)
+    assert check(row, "recompiles").value == 1
+
+
+def test_a_correct_mlp_passes_through_hoppers_accumulator():
+    builder = modules.mlp(linears.fused(matmul=truncating_matmul))
+    assert_passes(judge(builder, MLP, shapes="auto", **HOPPER))
+    # It needs that generation's limits, so they are what this test is about.
+    assert wrong_tensors(builder, MLP, variant="float32", generation="cpu", only=["output"])
+
+
+@pytest.mark.parametrize("operand", modules.OPERANDS)
+@pytest.mark.parametrize("layer", ["fc1", "fc2"])
+def test_any_one_unquantised_operand_fails_even_under_hoppers_limits(layer, operand):
+    layers = dict.fromkeys(("fc1", "fc2"), linears.fused(matmul=truncating_matmul))
+    layers[layer] = modules.leaving_unquantised(operand, matmul=truncating_matmul)
+    shown = SHOWN_BY[operand].format(layer)
+    wrong = wrong_tensors(modules.mlp(**layers), MLP, only={"output", shown}, **HOPPER)
+    assert list(wrong) == [shown]
+    assert wrong[shown].value > 0.25
+
+
+@pytest.mark.parametrize(
+    "linear", [linears.rounding_thrice, linears.double_precision, linears.fake_quantised]
+)
+def test_mlps_that_round_elsewhere_pass(linear):
+    for family in ("gaussian", "unlike_blocks"):
+        assert not wrong_tensors(modules.mlp(linear()), MLP, family=family)
+
+
+@pytest.mark.parametrize("norm", [modules.torch_norm, modules.llama_norm])
+def test_both_ways_to_write_rmsnorm_pass(norm):
+    assert not wrong_tensors(modules.norm_linear(norm=norm), NORM_LINEAR, variant="rmsnorm")
+
+
+@pytest.mark.parametrize("variant", ["zero_centered_gamma", "return_layernorm_output", "float32"])
+def test_a_correct_norm_and_linear_passes(variant):
+    assert_passes(judge(modules.norm_linear(), NORM_LINEAR, shapes="static", variant=variant))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_each_activation_and_its_derivative_match_autograd(name):
+    variant = "base" if name == "gelu" else name
+    assert not wrong_tensors(modules.mlp(), MLP, variant=variant, family="saturating")
+
+
+@pytest.mark.parametrize(
+    ("variant", "activation"),
+    [
+        ("base", modules.ACTIVATIONS["qgelu"]),
+        ("swiglu", modules.gated(lambda u, v: F.silu(v) * u)),
+        ("clamped_swiglu", modules.gated(lambda u, v: modules.quick_gelu(u) * (v + 1))),
+    ],
+    ids=["another_gelu", "swapped_halves", "no_clamp"],
+)
+def test_a_wrong_activation(variant, activation):
+    family = "saturating" if variant == "clamped_swiglu" else "gaussian"
+    builder = modules.mlp(activation=activation)
+    assert wrong_tensors(builder, MLP, variant=variant, family=family, only=["output"])
+
+
+def without_centring(x, gamma, beta, eps):
+    return modules.torch_norm(x, gamma, None, eps) + beta
+
+
+def with_another_eps(x, gamma, beta, eps):
+    return modules.torch_norm(x, gamma, beta, eps / 10)
+
+
+def with_constant_statistics(x, gamma, beta, eps):
+    variance, mean = torch.var_mean(x.detach().float(), dim=-1, keepdim=True, correction=0)
+    return ((x - mean) * (variance + eps).rsqrt() * gamma + beta).to(x.dtype)
+
+
+def with_half_of_gammas_gradient(x, gamma, beta, eps):
+    return modules.torch_norm(x, (gamma + gamma.detach()) / 2, beta, eps)
+
+
+@pytest.mark.parametrize(
+    ("norm", "family", "tensor"),
+    [
+        (without_centring, "gaussian", "output"),
+        (with_another_eps, "variance_near_eps", "output"),
+        (with_constant_statistics, "gaussian", "grad_input"),
+        (with_half_of_gammas_gradient, "gaussian", "grad_layer_norm_weight"),
+    ],
+)
+def test_a_wrong_norm(norm, family, tensor):
+    wrong = wrong_tensors(modules.norm_linear(norm=norm), NORM_LINEAR, family=family)
+    assert next(iter(wrong)) == tensor
+
+
+def test_a_returned_norm_output_must_carry_its_gradient():
+    def builder(case):
+        call = modules.norm_linear()(case)
+        return lambda x: (lambda y, n: (y, n.detach()))(*call(x))
+
+    wrong = wrong_tensors(builder, NORM_LINEAR, variant="return_layernorm_output")
+    assert "grad_input" in wrong
+    assert "layernorm_output" not in wrong
+
+
+@pytest.mark.parametrize(("operand", "tensor"), [("x", "output"), ("dy_t", "grad_fc2_weight")])
+def test_a_coarser_block_inside_the_chain_shows_in_the_faint_lines(operand, tensor):
+    def quantize(matrix, name):
+        return linears.microscaled(matrix, name, block=64 if name == operand else 32)
+
+    right = linears.fused(linears.microscaled)
+    judged = functools.partial(wrong_tensors, op=MLP, recipe="mxfp8", family="faint_blocks")
+    assert not judged(modules.mlp(right))
+    wrong = judged(modules.mlp(right, linears.fused(quantize)), only=["output", tensor])
+    assert wrong[tensor].suspects
+
+
+def disturbing(row_of):
+    """Makes one row of the output wrong by about the recipe's noise."""
+
+    def change(y, x, case):
+        return y * torch.where(torch.arange(len(y), device=y.device) == row_of(x), 1.03, 1)[:, None]
+
+    return linears.after(lambda y, x, case: change(y, x, case).to(y.dtype), modules.norm_linear())
+
+
+def test_a_row_fails_only_if_it_is_the_same_on_fresh_seeds():
+    judged = functools.partial(wrong_tensors, op=NORM_LINEAR, only=["output"])
+    assert judged(disturbing(lambda x: len(x) - 1))["output"].suspects == {"row 191"}
+    assert not judged(disturbing(lambda x: x[:, 0].argmax()))
+
+
+def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():
+    whole = Verdict(0.5, 0.1, "too far", tentative=True)
+    assert whole.retried(Verdict(0.01, 0.1)).problem is None
+    assert whole.retried(dataclasses.replace(whole, value=0.4)) == whole
+    assert whole.retried(Verdict(None, None, "NaN")).problem == "NaN"
+
+
+def test_a_failing_mlp_fails_its_cell_and_its_forward_pass_does_not():
+    builder = modules.mlp(linears.fused(), modules.leaving_unquantised("x_t"))
+    row = judge(builder, MLP, shapes="auto")
+    assert failed_checks(row) == {"numerics", "state"}
+    assert [c.tensor for c in row.checks if c.outcome == "failed" and c.tensor] == [
+        "grad_fc2_weight"
+    ]
+
+
+def test_stochastic_rounding_in_a_chain_is_told_from_rounding_to_nearest(monkeypatch):
+    judged = functools.partial(wrong_tensors, reference.module, MLP, "nvfp4")
+    assert not judged()
+    nearest = NVFP4BlockScaling(disable_stochastic_rounding=True)
+    monkeypatch.setattr(reference, "_recipe", lambda case: nearest)
+    wrong = judged(only=["output", "grad_fc2_weight"])
+    assert "the mean of 24 calls" in wrong["grad_fc2_weight"].problem
+
+
+def test_delayed_scaling_is_followed_through_a_chain(monkeypatch):
+    judged = functools.partial(judge, reference.module, NORM_LINEAR, "fp8_delayed", shapes="auto")
+    assert_passes(judged())
+    recipe = reference.reference.DelayedScaling(amax_compute_algo="most_recent")
+    monkeypatch.setattr(reference, "_recipe", lambda case: recipe)
+    assert check(judged(), "state").detail.startswith("[step_4] output")

@@ -1,0 +1,220 @@
+"""Planted faults for the named fallbacks, and for the state that modules keep."""
+
+import dataclasses
+import sys
+import types
+
+import pytest
+import torch
+
+import quantcheck
+from harness.execution.trial import Trial
+from harness.spec.axes import Cell
+from harness.spec.generations import CPU
+from reference_impl import fallback
+from reference_impl.quantizers.delayed import DelayedQuantizer
+from suites.subjects import reference, transformer_engine
+from suites.unit import linears
+from suites.unit.helpers import assert_passes, check, failed_checks, failures, judge
+
+
+def cell(builder, name, op="linear", mode="aot_eager"):
+    return judge(builder, op, mode=mode, shapes="static", fallback=name)
+
+
+def hooked(**changes):
+    """The reference, with some of its hooks replaced by change(hooks, case)."""
+
+    def build(case):
+        hooks = reference.module(case)
+        return dataclasses.replace(hooks, **{k: f(hooks, case) for k, f in changes.items()})
+
+    return build
+
+
+@pytest.mark.parametrize("name", ["debug", "fp8_output", "fuse_wgrad_accumulation"])
+def test_the_reference_falls_back_openly(name):
+    row = cell(reference.module, name)
+    assert_passes(row)
+    assert check(row, "fallback").outcome == "passed"
+    assert check(row, "graph_breaks").outcome == "skipped"
+
+
+def test_a_declared_fallback_that_compiles():
+    row = cell(linears.fused(), "cpu_offload")
+    assert failed_checks(row) == {"fallback"}
+    assert "but it compiled" in failures(row)["fallback"]
+
+
+def test_an_error_that_gives_another_reason(monkeypatch):
+    monkeypatch.setattr(fallback, "graph_break", lambda _: torch._dynamo.graph_break(msg="no"))
+    row = cell(reference.module, "fsdp_group")
+    assert failed_checks(row) == {"fallback"}
+    assert "expected an error under fullgraph=True that matches /fsdp/" in row.reason
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_named_fallback_warns_exactly_once(count, monkeypatch):
+    warn = fallback._warn
+    monkeypatch.setattr(fallback, "_warn", lambda text: [warn(text) for _ in range(count)])
+    detail = failures(cell(reference.module, "cpu_offload"))["fallback"]
+    assert detail.startswith(f"expected one warning that matches /offload/, saw {count}")
+
+
+def test_a_warning_without_a_graph_break(monkeypatch):
+    monkeypatch.setattr("harness.compat.graph_break_count", lambda: 0)
+    assert "expected a graph break" in cell(reference.module, "cpu_offload").reason
+
+
+def test_a_weight_gradient_that_is_not_put_off():
+    assert "wait for after_backward" in cell(linears.fused(), "delayed_wgrad", mode="eager").reason
+
+
+def test_a_weight_gradient_that_never_arrives():
+    row = cell(hooked(after_backward=lambda *_: None), "delayed_wgrad", mode="eager")
+    assert "saw None" in failures(row)["numerics (grad_weight)"]
+
+
+def test_a_main_grad_that_is_overwritten():
+    def builder(case):
+        case.params["weight"].overwrite_main_grad = True
+        return reference.module(case)
+
+    row = cell(builder, "fuse_wgrad_accumulation", mode="eager")
+    assert failures(row) == {
+        "fallback": "expected the gradient of weight to be added to its main_grad"
+    }
+
+
+def test_a_gradient_that_misses_main_grad():
+    row = cell(linears.fused(), "fuse_wgrad_accumulation", mode="eager")
+    assert "numerics (grad_weight)" in failures(row)
+
+
+def test_a_buffer_that_stays_unwritten():
+    def around(hooks, case):
+        return lambda call, *args, out, dgrad_out: hooks.around(call, *args, out=out)
+
+    row = cell(hooked(around=around), "output_buffers", "grouped_linear", "eager")
+    assert failures(row) == {
+        "fallback": "expected grad_input in the buffer dgrad_out, saw other values there"
+    }
+
+
+def test_debug_hooks_that_miss_the_backward_pass():
+    builder = hooked(operands_seen=lambda hooks, case: lambda: hooks.operands_seen()[:2])
+    assert "see 6 GEMM operands, saw 2" in cell(builder, "debug", mode="eager").reason
+
+
+def test_an_fp8_output_that_is_not_quantised():
+    assert list(failures(cell(linears.fused(), "fp8_output", mode="eager"))) == [
+        "numerics (output)",
+        "state",
+    ]
+
+
+def with_flag(change):
+    def around(hooks, case):
+        calls = []
+
+        def call(inner, x, is_first_microbatch):
+            calls.append(is_first_microbatch)
+            return hooks.around(inner, x, is_first_microbatch=change(calls))
+
+        return call
+
+    return judge(hooked(around=around), shapes="static", variant="weight_caching")
+
+
+def test_cached_weights_compile_within_their_budget():
+    row = judge(reference.module, mode="aot_eager", shapes="dynamic", variant="weight_caching")
+    assert_passes(row)
+    assert check(row, "recompiles").limit == 3
+
+
+def test_a_cache_that_is_not_refreshed_after_an_optimiser_step():
+    row = with_flag(lambda calls: calls[-1] and all(calls))
+    assert failed_checks(row) == {"state"}
+    assert failures(row)["state"].startswith("[step_2] output")
+
+
+def test_a_cache_that_is_never_used():
+    row = with_flag(lambda calls: True)
+    assert failed_checks(row) == {"state"}
+    assert failures(row)["state"].startswith("[cached weights, after the parameters changed]")
+
+
+def test_a_recomputation_that_quantises_differently():
+    """As when it runs outside the context that turned quantisation on."""
+
+    def builder(case):
+        layer = linears.fused()(case)
+        return lambda x: layer(x if torch._C._current_graph_task_id() < 0 else x * 1.03)
+
+    row = judge(builder)
+    assert failed_checks(row) == {"state"}
+    assert failures(row)["state"].startswith("[torch.utils.checkpoint] grad_weight")
+
+
+def test_a_checkpoint_under_delayed_scaling_keeps_the_history(monkeypatch):
+    options = {"recipe": "fp8_delayed", "shapes": "static", "variant": "activation_checkpoint"}
+    row = judge(reference.module, **options)
+    assert_passes(row)
+    assert "the amax history of each" in check(row, "state").detail
+
+    update = DelayedQuantizer.update
+
+    def twice(quantizer):
+        amax = quantizer.amax_history[0].clone()
+        update(quantizer)
+        quantizer.amax_history[0] = amax
+        update(quantizer)
+
+    monkeypatch.setattr(DelayedQuantizer, "update", twice)
+    row = judge(reference.module, **options)
+    assert failed_checks(row) == {"state"}
+    assert "[step_1] expected the amax history of input to hold" in row.reason
+
+
+@pytest.mark.parametrize("variant", ["return_bias", "fp8_weights", "autocast", "inference"])
+def test_variants_that_change_the_call(variant):
+    assert_passes(judge(reference.module, mode="aot_eager", shapes="static", variant=variant))
+
+
+def test_a_returned_bias_that_has_been_added():
+    def builder(case):
+        layer = linears.fused()(case)
+        return lambda x: (layer(x), case.params["bias"])
+
+    assert "numerics (output)" in failures(judge(builder, variant="return_bias"))
+    assert (
+        "must return output, returned_bias" in judge(linears.fused(), variant="return_bias").reason
+    )
+
+
+def test_the_transformer_engine_adapter_drives_a_library_with_its_signatures(monkeypatch):
+    """The reference stands in, so this shows the adapter's wiring and nothing of the library."""
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", quantcheck.reference)
+    monkeypatch.setitem(sys.modules, "transformer_engine.common.recipe", quantcheck.reference)
+    if not torch.cuda.is_available():
+        assert judge(transformer_engine.module).reason == "TransformerEngine needs a GPU"
+        monkeypatch.setattr(transformer_engine, "_DEVICE_TYPE", "cpu")
+    assert_passes(judge(transformer_engine.module, recipe="nvfp4", variant="nearest_rounding"))
+
+
+def test_the_transformer_engine_adapter_reads_each_operands_column_of_the_history():
+    names = Cell("test", "layernorm_mlp", "fp8_delayed", "eager", "static", "none", "base")
+    case = Trial(names, reference.module, torch.device("cpu"), CPU).main.case
+    adapter = transformer_engine._TransformerEngine(case, quantcheck.reference, None)
+    adapter.module.fp8_meta = {
+        key: types.SimpleNamespace(amax_history=start + torch.arange(width)[None])
+        for key, start, width in (("scaling_fwd", 0, 6), ("scaling_bwd", 10, 4))
+    }
+    assert {name: int(column) for name, column in adapter.amax_histories().items()} == {
+        "fc1_input": 0,
+        "fc1_weight": 1,
+        "fc1_grad_output": 10,
+        "fc2_input": 3,
+        "fc2_weight": 4,
+        "fc2_grad_output": 12,
+    }
