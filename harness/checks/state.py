@@ -125,9 +125,10 @@ def _history_problems(sequence: _Sequence) -> Iterator[str]:
     for label, step, histories in sequence.histories:
         for name, amaxes in recorded_amaxes(step).items():
             expected.setdefault(name, []).append(amaxes)
-        for name, steps in list(expected.items()):
+        for name, steps in expected.items():
             if name not in histories:
-                continue
+                yield f"expected amax_histories to have {name!r}, saw {sorted(histories)}"
+                return
             seen = sorted(histories[name][histories[name] != 0].tolist())
             wanted = sorted(amaxes[0] for amaxes in steps)
             if len(seen) != len(wanted) or any(

@@ -4,9 +4,12 @@ import collections
 import functools
 import hashlib
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from harness import compat
 from harness.execution.instance import Observation, raw_bytes
@@ -36,6 +39,8 @@ def call_repeatedly(run: Run, inputs: Inputs) -> Draws:
     count = 1
     if inputs.op.is_stochastic(inputs.setting) and not inputs.evaluate:
         count = _MANY_DRAWS if inputs.family in (GAUSSIAN, UNLIKE_BLOCKS) else _FEW_DRAWS
+        # Modes that agree bit for bit then share their verdicts here too.
+        torch.manual_seed(zlib.crc32(f"{inputs.label}/{inputs.seed}".encode()))
     return [run(inputs) for _ in range(count)]
 
 

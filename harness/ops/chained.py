@@ -29,7 +29,7 @@ class ChainBuilder:
         """`name` is the operand's in delayed scaling's history."""
         self._operands[name] = source
         earlier = self._history.get(name, (0.0,))
-        label = f"{name} by columns" if columnwise else name
+        label = f"the column-wise {name}" if columnwise else name
         return self.arithmetic.copy(
             label, source, self._casts[role], earlier, columnwise=columnwise
         )

@@ -56,7 +56,9 @@ def judge_draws(
     return _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
 
 
-def compare_draws(draws: Tensor, legal: Tensor, *, slack: float, unit: float) -> Verdict:
+def compare_draws(
+    draws: Tensor, legal: Tensor, *, slack: float, offset: float, unit: float
+) -> Verdict:
     """The same, against the oracle's own draws, for a chain: its moments have no closed form."""
     count, ours = len(draws), len(legal)
     mean = legal.mean(dim=0)
@@ -70,7 +72,7 @@ def compare_draws(draws: Tensor, legal: Tensor, *, slack: float, unit: float) ->
     def margin(share: float) -> float:
         return deviation * (2 * math.sqrt(_TAIL * share) + 2 * _TAIL * share)
 
-    bias_limit = math.sqrt((total + margin(1)) * (1 / count + 1 / ours))
+    bias_limit = math.sqrt((total + margin(1)) * (1 / count + 1 / ours)) + offset
     spread = margin(1 / (count - 1) + 1 / (ours - 1))
     unit = math.hypot(unit, math.sqrt(total))
     return _judge_moments(draws, mean, bias_limit, total, (spread, spread), slack, unit)

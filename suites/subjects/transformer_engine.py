@@ -33,7 +33,10 @@ _OTHER_API = (
     "single_grouped_parameter",
 )
 # Where each operand's column is in a GEMM's part of the two histories, and that part's width.
-_SLOTS = (("scaling_fwd", 3, {"input": 0, "weight": 1}), ("scaling_bwd", 2, {"grad_output": 0}))
+_SLOTS = (
+    ("scaling_fwd", 3, {"input": 0, "weight": 1, "output": 2}),
+    ("scaling_bwd", 2, {"grad_output": 0}),
+)
 
 
 class _TransformerEngine(Adapter):

@@ -2,6 +2,8 @@
 
 import torch
 
+from reference_impl.quantizers import nvfp4
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -40,6 +42,16 @@ def per_row(matrix, operand):
 def microscaled(matrix, operand, block=32):
     codes, decode = per_row(matrix.reshape(-1, block), operand)
     return (codes.float() * decode).view(matrix.shape), decode.new_ones(())
+
+
+def nvfp4_in_another_order(quantizer, matrix):
+    """Stands in for the reference's `rowwise`."""
+    amax = nvfp4.block_amax(matrix, quantizer.block).repeat_interleave(quantizer.block[0], dim=0)
+    encode = torch.where(amax.max() == 0, 1.0, 2688 / amax.max())
+    scales = to_fp8(amax / 6 * encode, E4M3).contiguous()
+    scaled = nvfp4.scale_blocks(matrix, (encode / scales.float()).clamp(max=1e38), (1, 16))
+    data = nvfp4.to_e2m1(scaled, stochastic=quantizer.stochastic)
+    return nvfp4.QuantizedMatrix(quantizer, data, scales, 1 / encode)
 
 
 def linear_from(gemm):

@@ -5,7 +5,15 @@ import torch.nn.functional as F
 
 from suites.unit import linears
 
-OPERANDS = ("x", "weight", "dy", "weight_t", "dy_t", "x_t")
+# Each operand of a layer, and the result that shows it first.
+SHOWN_BY = {
+    "x": "output",
+    "weight": "output",
+    "dy": "grad_input",
+    "weight_t": "grad_input",
+    "dy_t": "grad_{}",
+    "x_t": "grad_{}",
+}
 
 
 def clamped_swiglu(u, v):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from harness.oracle.chain.activations import ACTIVATIONS
 from harness.oracle.verdict import Verdict
+from reference_impl.quantizers.nvfp4 import NVFP4Quantizer
 from reference_impl.recipes import NVFP4BlockScaling
 from suites.subjects import reference
 from suites.unit import linears, modules
@@ -17,15 +18,6 @@ from suites.unit.tensor_core import truncating_matmul
 
 MLP, NORM_LINEAR = "layernorm_mlp", "layernorm_linear"
 HOPPER = {"generation": "sm90", "device": torch.device("cpu")}
-# The result that shows each operand first.
-SHOWN_BY = {
-    "x": "output",
-    "weight": "output",
-    "dy": "grad_input",
-    "weight_t": "grad_input",
-    "dy_t": "grad_{}_weight",
-    "x_t": "grad_{}_weight",
-}
 
 
 def test_a_correct_mlp_passes_under_inductor_with_one_graph():
@@ -41,15 +33,18 @@ def test_a_correct_mlp_passes_through_hoppers_accumulator():
     assert wrong_tensors(builder, MLP, variant="float32", generation="cpu", only=["output"])
 
 
-@pytest.mark.parametrize("operand", modules.OPERANDS)
+@pytest.mark.parametrize("operand", modules.SHOWN_BY)
 @pytest.mark.parametrize("layer", ["fc1", "fc2"])
 def test_any_one_unquantised_operand_fails_even_under_hoppers_limits(layer, operand):
     layers = dict.fromkeys(("fc1", "fc2"), linears.fused(matmul=truncating_matmul))
     layers[layer] = modules.leaving_unquantised(operand, matmul=truncating_matmul)
-    shown = SHOWN_BY[operand].format(layer)
+    shown = modules.SHOWN_BY[operand].format(f"{layer}_weight")
     wrong = wrong_tensors(modules.mlp(**layers), MLP, only={"output", shown}, **HOPPER)
     assert list(wrong) == [shown]
     assert wrong[shown].value > 0.25
+    role = {"x": "input", "weight": "weight", "dy": "grad_output"}[operand.removesuffix("_t")]
+    copy = "the column-wise " * operand.endswith("_t") + f"{layer}_{role}"
+    assert wrong[shown].problem.endswith(f"fits best with {copy} left unquantised")
 
 
 @pytest.mark.parametrize(
@@ -132,13 +127,16 @@ def test_a_returned_norm_output_must_carry_its_gradient():
     assert "layernorm_output" not in wrong
 
 
-@pytest.mark.parametrize(("operand", "tensor"), [("x", "output"), ("dy_t", "grad_fc2_weight")])
-def test_a_coarser_block_inside_the_chain_shows_in_the_faint_lines(operand, tensor):
+@pytest.mark.parametrize(
+    ("operand", "family", "tensor"),
+    [("x", "faint_blocks", "output"), ("x_t", "identity_gradient", "grad_fc2_weight")],
+)
+def test_a_coarser_block_inside_the_chain_shows_in_the_faint_lines(operand, family, tensor):
     def quantize(matrix, name):
         return linears.microscaled(matrix, name, block=64 if name == operand else 32)
 
     right = linears.fused(linears.microscaled)
-    judged = functools.partial(wrong_tensors, op=MLP, recipe="mxfp8", family="faint_blocks")
+    judged = functools.partial(wrong_tensors, op=MLP, recipe="mxfp8", family=family)
     assert not judged(modules.mlp(right))
     wrong = judged(modules.mlp(right, linears.fused(quantize)), only=["output", tensor])
     assert wrong[tensor].suspects
@@ -181,7 +179,20 @@ def test_stochastic_rounding_in_a_chain_is_told_from_rounding_to_nearest(monkeyp
     nearest = NVFP4BlockScaling(disable_stochastic_rounding=True)
     monkeypatch.setattr(reference, "_recipe", lambda case: nearest)
     wrong = judged(only=["output", "grad_fc2_weight"])
-    assert "the mean of 24 calls" in wrong["grad_fc2_weight"].problem
+    assert "24 calls" in wrong["grad_fc2_weight"].problem
+
+
+def test_nvfp4s_ties_may_break_any_way_and_still_hide_no_unquantised_operand(monkeypatch):
+    monkeypatch.setattr(NVFP4Quantizer, "rowwise", linears.nvfp4_in_another_order)
+    judged = functools.partial(wrong_tensors, op=MLP, recipe="nvfp4", variant="nearest_rounding")
+    assert not judged(reference.module)
+
+    def quantize(matrix, operand):
+        quantizer = NVFP4Quantizer(block=(16, 16) if operand == "weight" else (1, 16))
+        return quantizer.rowwise(matrix).dequantize(), matrix.new_ones(())
+
+    builder = modules.mlp(linears.fused(quantize), modules.leaving_unquantised("x", quantize))
+    assert "fc2_input left unquantised" in judged(builder, only=["output"])["output"].problem
 
 
 def test_delayed_scaling_is_followed_through_a_chain(monkeypatch):

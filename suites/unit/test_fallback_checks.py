@@ -176,6 +176,11 @@ def test_a_checkpoint_under_delayed_scaling_keeps_the_history(monkeypatch):
     assert "[step_1] expected the amax history of input to hold" in row.reason
 
 
+def test_a_history_under_another_name_is_not_passed_over():
+    row = judge(hooked(amax_histories=lambda *_: dict), recipe="fp8_delayed")
+    assert row.reason == "state: expected amax_histories to have 'input', saw []"
+
+
 @pytest.mark.parametrize("variant", ["return_bias", "fp8_weights", "autocast", "inference"])
 def test_variants_that_change_the_call(variant):
     assert_passes(judge(reference.module, mode="aot_eager", shapes="static", variant=variant))
@@ -213,8 +218,10 @@ def test_the_transformer_engine_adapter_reads_each_operands_column_of_the_histor
     assert {name: int(column) for name, column in adapter.amax_histories().items()} == {
         "fc1_input": 0,
         "fc1_weight": 1,
+        "fc1_output": 2,
         "fc1_grad_output": 10,
         "fc2_input": 3,
         "fc2_weight": 4,
+        "fc2_output": 5,
         "fc2_grad_output": 12,
     }

@@ -50,7 +50,7 @@ def test_a_loop_over_the_experts_passes_through_hoppers_accumulator(variant):
 
 @pytest.mark.parametrize(
     ("operand", "tensor"),
-    zip(modules.OPERANDS, ["output"] * 2 + ["grad_input"] * 2 + ["grad_weight2"] * 2, strict=True),
+    [(operand, tensor.format("weight2")) for operand, tensor in modules.SHOWN_BY.items()],
 )
 def test_one_unquantised_operand_of_one_expert_fails(operand, tensor):
     builder = modules.grouped(modules.leaving_unquantised(operand), expert=2)

@@ -269,13 +269,15 @@ def same_draws(values):
 def test_faults_in_stochastic_rounding(noise, words, op, monkeypatch):
     monkeypatch.setattr(torch, "rand_like", noise)
     variant = "grad_output" if op == "quantize" else "base"
-    row = judge(getattr(reference, op), op, "nvfp4", variant=variant)
+    row = judge(
+        reference.quantize if op == "quantize" else reference.module, op, "nvfp4", variant=variant
+    )
     assert wrong_tensors(row) == ({"output"} if op == "quantize" else {"grad_input", "grad_weight"})
     assert all(words in detail for title, detail in failures(row).items() if "numerics" in title)
 
 
 def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch):
-    from reference_impl import gemm, linear_ops
+    from reference_impl import gemm
 
     real = nvfp4.NVFP4Quantizer.rowwise
 
@@ -290,7 +292,7 @@ def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch)
         return result
 
     monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", remembering)
-    monkeypatch.setattr(linear_ops, "gemm", averaged)
+    monkeypatch.setattr("reference_impl.modules.layer.gemm", averaged)
     assert (
         "24 calls scatter by 0,"
         in failures(judge(reference.module, recipe="nvfp4"))["numerics (grad_input)"]
@@ -298,15 +300,7 @@ def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch)
 
 
 def test_nvfp4_in_another_order_of_operations_breaks_ties_block_by_block(monkeypatch):
-    def rowwise(self, matrix):
-        amax = nvfp4.block_amax(matrix, self.block).repeat_interleave(self.block[0], dim=0)
-        encode = torch.where(amax.max() == 0, 1.0, 2688 / amax.max())
-        scales = to_fp8(amax / 6 * encode, E4M3).contiguous()
-        scaled = nvfp4.scale_blocks(matrix, (encode / scales.float()).clamp(max=1e38), (1, 16))
-        data = nvfp4.to_e2m1(scaled, stochastic=self.stochastic)
-        return nvfp4.QuantizedMatrix(self, data, scales, 1 / encode)
-
-    monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", rowwise)
+    monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", linears.nvfp4_in_another_order)
     for variant in ("base", "nearest_rounding"):
         assert_passes(judge(reference.module, recipe="nvfp4", variant=variant))
 

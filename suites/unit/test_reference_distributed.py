@@ -1,6 +1,7 @@
 """`fsdp_group` and `DistributedWeight` between two processes, over gloo on loopback."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -71,4 +72,7 @@ if __name__ == "__main__":
     world = gloo_group(dist.FileStore(sys.argv[2], 2), int(sys.argv[1]), 2)
     check_distributed_weight(world)
     check_fsdp_group(world)
+    # This joins gloo's threads. One that frees a tensor while Python exits would abort it.
+    del world
+    gc.collect()
     print("checked")

@@ -181,6 +181,7 @@ def test_both_fronts_and_any_worker_count_give_the_same_verdicts(tmp_path):
     ]
     selection += [
         *recipes("fp8_current", "nvfp4"),
+        *("--op", "quantize", "--op", "linear"),
         "--mode",
         "aot_eager",
         "--shapes",

@@ -37,12 +37,14 @@ class Reading:
     loose_ties: bool = False  # two-level scales then break their ties by `sign` too
     draw: int | None = None  # of stochastic rounding. None gives its expectation
     unquantised: bool = False  # and unrounded
+    left_out: str | None = None  # the one copy that is not quantised
     evaluated: dict[tuple["Node", int], Any] = field(default_factory=dict, init=False)
 
 
 class Node(ABC):
     forms: int
     choices: tuple[Choice, ...]  # all that it depends on, upstream first
+    copies: tuple[str, ...]  # the same for the copies that are rounded to nearest
     random: bool
 
     @abstractmethod
@@ -50,7 +52,7 @@ class Node(ABC):
 
 
 class Constant(Node):
-    forms, choices, random = 1, (), False
+    forms, choices, copies, random = 1, (), (), False
 
     def __init__(self, value: Tensor) -> None:
         self._value = value.double()
@@ -81,6 +83,7 @@ class Step(Node):
         self._known: OrderedDict[Hashable, tuple[Any, list[Any]]] = OrderedDict()
         self.forms = len(self._forms)
         self.choices = tuple(dict.fromkeys(c for node in inputs for c in node.choices))
+        self.copies = tuple(dict.fromkeys(c for node in inputs for c in node.copies))
         self.random = any(node.random for node in inputs)
 
     def at(self, reading: Reading, form: int = 0) -> Any:
@@ -118,7 +121,7 @@ class Step(Node):
 class _Chosen(Node):
     def __init__(self, node: Node, choice: Choice) -> None:
         self._node, self._choice = node, choice
-        self.forms, self.random = 1, node.random
+        self.forms, self.copies, self.random = 1, node.copies, node.random
         self.choices = (*node.choices, choice) if choice.options > 1 else node.choices
 
 

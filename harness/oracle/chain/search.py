@@ -87,9 +87,28 @@ class ChainExpectation:
                     break
             if verdict.problem and self.chain.two_level:
                 verdict = self._verdict(draws, Reading(picks, loose_ties=True))
+        if copy := self._left_unquantised(draws.mean(dim=0), picks):
+            fit = f"fits best with {copy} left unquantised"
+            problem = f"{verdict.problem}; it {fit}" if verdict.problem else f"the result {fit}"
+            verdict = Verdict(verdict.value, verdict.limit, problem)
         self.chain.searched.update(self.node.choices)
         self.chain.settle(picks, passed=not verdict.problem)
         return replace(verdict, tentative=bool(verdict.problem))
+
+    def _left_unquantised(self, got: Tensor, picks: Picks) -> str | None:
+        """One operand's noise can hide within wide limits, but not its direction."""
+        legal = self.node.at(Reading(picks))
+        rounding = norm(spacing(legal, self.chain.dtype)) / 2
+        if legal.dim() < 2 or norm(got - legal) <= rounding:
+            return None
+        distances = {}
+        for copy in self.node.copies:
+            noise = self.node.at(Reading(picks, left_out=copy)) - legal
+            along = float(((got - legal) * noise).nansum())
+            # A correct result lies at 0 along the noise, and one without it at 1.
+            if norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2:
+                distances[copy] = norm(got - legal - noise)
+        return min(distances, key=distances.__getitem__, default=None)
 
     def _nearer(self, got: Tensor, start: Picks) -> Iterator[Picks]:
         """The best so far, after each wider search: this stage, afresh, then the stages before."""
@@ -136,7 +155,7 @@ class ChainExpectation:
         if self.node.random:
             count = max(len(draws), _FEWEST_DRAWS)
             ours = torch.stack([self.node.at(replace(reading, draw=i)) for i in range(count)])
-            return compare_draws(draws, ours, slack=whole, unit=unit)
+            return compare_draws(draws, ours, slack=norm(step) / 2, offset=norm(reach), unit=unit)
 
         difference = (draws[0] - legal).nan_to_num(0.0, 0.0, 0.0)
         value, limit = ratio(norm(difference), unit), ratio(whole, unit)

@@ -43,22 +43,28 @@ class _Quantised(Step):
     """Its inputs are the matrix, then an earlier amax or the blocks' and the tensor's."""
 
     def __init__(self, name: str, cast: Cast, *inputs: Node) -> None:
-        self._cast, self._rule = cast, RULES[cast.rule]
-        self._seed = zlib.crc32(name.encode())
+        self._name, self._cast, self._rule = name, cast, RULES[cast.rule]
         super().__init__(self._quantize, *inputs, options=self._rule.arithmetic())
         self.random |= cast.stochastic
+        if not cast.stochastic and cast.rule is not ScaleRule.NONE:
+            self.copies += (name,)
 
     def _affected_by(self, reading: Reading) -> Hashable:
-        return reading.unquantised, self._nudge(reading), self._cast.stochastic and (reading.draw,)
+        return (
+            self._is_off(reading),
+            self._nudge(reading),
+            self._cast.stochastic and (reading.draw,),
+        )
 
     def _compute(self, reading: Reading, option: tuple[Any, ...], values: list[Any]) -> Any:
-        if reading.unquantised:
+        if self._is_off(reading):
             return Operand(values[0], Cast(FLOAT32, ScaleRule.NONE)).quantize(Freedoms())
         ulps = self._nudge(reading)
         freedoms = Freedoms(scale_ulps=ulps, block_scale_ulps=ulps) if ulps else option[0]
         result = self._quantize(freedoms, *values)
         if self._cast.stochastic and reading.draw is not None:
-            return result.drawn(torch.Generator().manual_seed(self._seed + reading.draw))
+            seed = zlib.crc32(self._name.encode()) + reading.draw
+            return result.drawn(torch.Generator().manual_seed(seed))
         return result
 
     def _quantize(self, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor) -> Quantization:
@@ -66,6 +72,9 @@ class _Quantised(Step):
             return Operand(matrix, self._cast, earlier_amax=float(amaxes[0])).quantize(freedoms)
         measured = (amaxes[0], amaxes[-1]) if amaxes else None
         return Operand(matrix, self._cast, measured=measured).quantize(freedoms)
+
+    def _is_off(self, reading: Reading) -> bool:
+        return reading.unquantised or reading.left_out == self._name
 
     def _nudge(self, reading: Reading) -> int:
         return 4 * reading.sign if reading.loose_ties and self._rule.two_level else 0
