@@ -65,6 +65,14 @@ def test_a_correct_norm_and_linear_passes(variant):
     assert_passes(judge(modules.norm_linear(), NORM_LINEAR, shapes="static", variant=variant))
 
 
+def test_a_legal_rounding_that_overflows_float16_excuses_nothing():
+    judged = functools.partial(wrong_tensors, op=NORM_LINEAR, only=["output"])
+    assert not judged(modules.norm_linear(linears.rounding_thrice()))  # the next search starts here
+    assert not judged(modules.norm_linear(), variant="float16")
+    too_large = linears.after(lambda y, x, case: y * 1.02, modules.norm_linear())
+    assert judged(too_large, variant="float16")
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_activation_and_its_derivative_match_autograd(name):
     variant = "base" if name == "gelu" else name

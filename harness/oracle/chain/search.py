@@ -54,6 +54,8 @@ class ChainExpectation:
     shape: torch.Size
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
+        if not self.node.at(Reading(self.chain.picks)).isfinite().all():
+            self.chain.picks = {}  # a rounding that suited other inputs overflows on these
         legal = self.node.at(Reading(self.chain.picks))
         results = []
         for draw in draws:
@@ -104,7 +106,7 @@ class ChainExpectation:
         distances = {}
         for copy in self.node.copies:
             noise = self.node.at(Reading(picks, left_out=copy)) - legal
-            along = float(((got - legal) * noise).nansum())
+            along = float(((got - legal) * noise).sum())
             # A correct result lies at 0 along the noise, and one without it at 1.
             if norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2:
                 distances[copy] = norm(got - legal - noise)
@@ -128,14 +130,14 @@ class ChainExpectation:
         One rounding at a time would stick: a use's roundings only show when all are right.
         """
         legal = self.node.at(Reading(picks))
-        best, untried = norm(got - legal), len(choices)
+        best, untried = _distance(got, legal), len(choices)
         exact_enough = norm(spacing(legal, self.chain.dtype)) / 16
         turn = 0
         while untried and best > exact_enough:
             choice, before = choices[turn % len(choices)], best
             for option in range(choice.options):
                 trial = {**picks, choice: option}
-                if (distance := norm(got - self.node.at(Reading(trial)))) < best:
+                if (distance := _distance(got, self.node.at(Reading(trial)))) < best:
                     best, picks = distance, trial
             # A gain below one percent is chance, and no reason for another round.
             untried = len(choices) - 1 if best < 0.99 * before else untried - 1
@@ -177,3 +179,8 @@ class ChainExpectation:
             for index in (difference.norm(dim=dim) > allowed.norm(dim=dim)).nonzero()[:, 0].tolist()
         )
         return Verdict(value, limit).with_suspects(lines)
+
+
+def _distance(got: Tensor, legal: Tensor) -> float:
+    """A form that overflows where the result does not is no match, however well the rest fits."""
+    return norm(got - legal) if torch.equal(got.isfinite(), legal.isfinite()) else math.inf
