@@ -112,14 +112,18 @@ def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
     def cell(recipe: str, mode: str, shapes: str) -> Cell:
         return Cell(subject.name, op.name, recipe, mode, shapes, *_PLAIN)
 
-    yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in RECIPES)
     recipes = _implemented(subject, op)
-    if not recipes:
-        return
     repeated = [pair for pair in _QUICK_COMPILES if not MODES[pair[0]].autotunes]
-    compiles = itertools.chain(_QUICK_COMPILES, itertools.cycle(repeated))
-    for index in range(max(len(recipes), len(_QUICK_COMPILES))):
-        yield cell(recipes[index % len(recipes)], *next(compiles))
+    if op.costly:  # each recipe once
+        compiled = [cell(recipe, *pair) for recipe, pair in zip(recipes, repeated, strict=False)]
+        eager = [recipe for recipe in RECIPES if recipe not in recipes[: len(compiled)]]
+    else:
+        pairs = itertools.chain(_QUICK_COMPILES, itertools.cycle(repeated))
+        count = max(len(recipes), len(_QUICK_COMPILES)) if recipes else 0
+        compiled = [cell(recipes[index % len(recipes)], *next(pairs)) for index in range(count)]
+        eager = list(RECIPES)
+    yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in eager)
+    yield from compiled
 
 
 def _quick_changes(subject: Subject) -> Iterator[Cell]:

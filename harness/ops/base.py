@@ -100,6 +100,7 @@ class Op(ABC):
     # Those on which a kernel may skip part of a result, and leave there what memory held.
     leaves_unwritten: tuple[Family, ...] = ()
     has_gemm: bool = True
+    costly: bool = False  # so the quick tier compiles only some of its recipes
     takes_batches: bool = True
     own_variants: tuple[Variant, ...] = ()
     fallbacks: tuple[str, ...] = ()

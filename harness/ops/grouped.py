@@ -22,6 +22,7 @@ class GroupedLinear(ModuleOp):
     families = COMMON + FOR_GEMMS + FOR_EXPERTS
     leaves_unwritten = FOR_EXPERTS[:2]
     takes_batches = False
+    costly = True
     default_options = (*ModuleOp.default_options, ("num_gemms", 4), ("host_splits", False))
     own_variants = (
         *ModuleOp.own_variants,

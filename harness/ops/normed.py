@@ -32,6 +32,7 @@ class _Layers:
 
 class _Normed(ModuleOp):
     last_bias: str
+    costly = True
     families: tuple[Family, ...] = FOR_CHAINS
     default_options = (
         *ModuleOp.default_options,
