@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 
 import torch
+from torch import Tensor
 
 from harness.execution.instance import Instance, Results, Staged, copy_to_cpu, same_bits
 from harness.ops.base import OUTPUT
@@ -13,6 +14,7 @@ from harness.ops.inputs import Inputs
 _Step = Callable[[Instance, Staged], tuple[Results, list[str]]]
 
 _OPERANDS_OF_A_LAYER = 6
+_COARSEST_ERROR = 0.25  # half of E2M1's widest relative gap
 # Two float32 additions, in either order.
 _ACCUMULATION_ERROR = 2.0**-22
 
@@ -34,7 +36,22 @@ def _debug(instance: Instance, staged: Staged) -> tuple[Results, list[str]]:
     count = _OPERANDS_OF_A_LAYER * staged.inputs.op.layers(staged.inputs.sample)
     if len(seen) != count:
         return results, [f"expected the hooks to see {count} GEMM operands, saw {len(seen)}"]
-    return results, []
+    params = instance.case.params
+    return results, [
+        f"expected the hooks to see {name} as an operand, saw nothing like it"
+        for name in staged.inputs.op.weights(params)
+        if results[f"grad_{name}"] is not None
+        and results[f"grad_{name}"].any()  # an empty expert has no GEMM
+        and not any(_is_copy_of(params[name], operand) for operand in seen)
+    ]
+
+
+def _is_copy_of(weight: Tensor, operand: Tensor) -> bool:
+    if operand.shape != weight.shape:
+        return False
+    return bool(
+        (operand.float() - weight.float()).norm() <= _COARSEST_ERROR * weight.float().norm()
+    )
 
 
 def _delayed_wgrad(instance: Instance, staged: Staged) -> tuple[Results, list[str]]:

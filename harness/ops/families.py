@@ -33,6 +33,7 @@ class Family:
     grad_output: Fill = Fill(patterns.gaussian, _GRADIENT)
     bias: bool = True  # off where it would drown the small values that the family is about
     norm_weight: Fill = Fill(patterns.around_one, _INPUT)
+    preactivation_shift: float = 0.0
     experts: tuple[int | None, ...] = (None,)  # those that get rows, as the arguments of a slice
     # A chain's oracle does not follow NaN, nor a library's floor on amax.
     suits_chains: bool = True
@@ -129,7 +130,13 @@ FOR_CHAINS = (
     replace(_gains("tiny", -9.3, -8.6, -18.1), input=GAUSSIAN.input),
     _gains("huge", 3.3, -1.6, 30.1),
 )
-FOR_ACTIVATIONS = (Family("saturating", weight=Fill(patterns.gaussian, 0.25)),)
+FOR_ACTIVATIONS = (
+    Family("saturating", weight=Fill(patterns.gaussian, 0.25)),
+    # Here the forms of GELU differ by a tenth.
+    Family(
+        "negative_tail", weight=Fill(patterns.gaussian, 0.015), bias=False, preactivation_shift=-3.0
+    ),
+)
 
 # Training steps whose magnitudes rise and then fall, so that no stale weight or scale can pass.
 STEPS = (

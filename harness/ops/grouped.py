@@ -83,7 +83,9 @@ class GroupedLinear(ModuleOp):
         for index, (rows, grad) in enumerate(zip(x.split(counts), grads, strict=True)):
             weight = sample.params[f"weight{index}"]
             layers.append(layer := SingleLinear(setting, history, (rows, weight, grad), str(index)))
-            bias, of_bias = last_bias(setting, sample, f"bias{index}", grad, str(index))
+            bias, of_bias = last_bias(
+                setting, sample, f"bias{index}", grad, str(index), gathered=True
+            )
             tensors |= of_bias
             if not len(rows):
                 tensors[f"grad_weight{index}"] = Exactly(torch.zeros_like(weight), or_none=True)
@@ -115,7 +117,13 @@ class GroupedLinear(ModuleOp):
         experts = torch.arange(options["num_gemms"])
         used = experts[slice(*family.experts)]
         used = used if len(used) else experts
-        used = used[torch.randperm(len(used), generator=rng)][: tokens // unit]
+        # Where they are too many for one call, the families take turns to reach them all.
+        turn = (
+            0
+            if options["host_splits"] or family not in self.families
+            else self.families.index(family)
+        )
+        used = used.roll(-turn * (tokens // unit))[: tokens // unit]
         shares = torch.rand(len(used), generator=rng) ** 3  # so that some get very little
         rest = torch.multinomial(shares, tokens // unit, replacement=True, generator=rng)
         return torch.cat([used, used[rest[len(used) :]]]).bincount(minlength=len(experts)) * unit

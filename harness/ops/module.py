@@ -10,8 +10,10 @@ from torch import Tensor
 
 from harness.ops import patterns, variants
 from harness.ops.base import OUTPUT, History, Op, Sample, Setting, Sizes, Work
+from harness.ops.chained import ChainBuilder
 from harness.ops.families import Family
 from harness.ops.patterns import Canvas
+from harness.oracle.chain.graph import Constant
 from harness.oracle.exact import Exactly
 from harness.oracle.gemm import GemmExpectation
 from harness.oracle.operand import Operand, finite_amax
@@ -64,7 +66,7 @@ class Drawing:
     """Draws one sample's tensors in turn, rounded to the activation dtype."""
 
     def __init__(self, op: Op, setting: Setting, family: Family, rng: torch.Generator) -> None:
-        self._op, self._setting, self._family, self._rng = op, setting, family, rng
+        self._op, self._setting, self.family, self._rng = op, setting, family, rng
         self.params: dict[str, Tensor] = {}
 
     def canvas(self, rows: int, columns: int, role: str) -> Canvas:
@@ -73,17 +75,17 @@ class Drawing:
 
     def layer(self, names: str, outer: int, inner: int, input_gain: float) -> None:
         """`names` has a place for "weight" or "bias". The bias is a third of the product."""
-        weight, row = self._family.weight, self.canvas(1, outer, "weight")
+        weight, row = self.family.weight, self.canvas(1, outer, "weight")
         self.params[names.format("weight")] = weight(self.canvas(outer, inner, "weight"))
         if self._op.options(self._setting)["bias"]:
             product = input_gain * weight.gain_for(row) * math.sqrt(inner)
-            bias = patterns.gaussian(row)[0] * product / 3 * self._family.bias
+            bias = patterns.gaussian(row)[0] * product / 3 * self.family.bias
             self.params[names.format("bias")] = bias
 
     def gradient(self, rows: int, columns: int) -> Tensor | None:
         if not self._setting.recipe.trainable:
             return None
-        return self._family.grad_output(self.canvas(rows, columns, "grad_output"))
+        return self.family.grad_output(self.canvas(rows, columns, "grad_output"))
 
     def sample(
         self,
@@ -99,7 +101,7 @@ class Drawing:
             gradients[OUTPUT] = grad_output
             for name in self._op.outputs(self._setting)[1:]:
                 canvas = self.canvas(1, math.prod(other_outputs[name]), "grad_output")
-                gain = self._family.grad_output.gain_for(canvas)
+                gain = self.family.grad_output.gain_for(canvas)
                 gradients[name] = patterns.gaussian(canvas).view(other_outputs[name]) * gain
         return Sample(
             (x.to(dtype).to(stored), *extra),
@@ -164,9 +166,18 @@ class SingleLinear:
 
 
 def last_bias(
-    setting: Setting, sample: Sample, name: str, grad_output: Tensor | None, suffix: str = ""
+    setting: Setting,
+    sample: Sample,
+    name: str,
+    grad_output: Tensor | None,
+    suffix: str = "",
+    *,
+    gathered: bool = False,
 ) -> tuple[Tensor | None, dict[str, Expectation]]:
-    """The bias that a module's last GEMM adds, and what is expected of it and its gradient."""
+    """The bias that a module's last GEMM adds, and what is expected of it and its gradient.
+
+    Where it may be `gathered` row by row, torch sums that gradient in the activation dtype.
+    """
     bias, returned = sample.params.get(name), RETURNED_BIAS + suffix
     if bias is None:
         return None, {}
@@ -178,6 +189,10 @@ def last_bias(
     rows = grad_output.flatten(0, -2)
     if not len(rows):
         return bias, {f"grad_{name}": Exactly(torch.zeros_like(bias), or_none=True)}
+    if gathered:
+        builder = ChainBuilder(name, setting, {})
+        total = builder.arithmetic.column_sum(Constant(rows), in_dtype=True)
+        return bias, builder.expect({f"grad_{name}": (total, bias.shape)})
     # A sum over tokens is a GEMM with a row of ones.
     plain = Cast(setting.variant.dtype, ScaleRule.NONE)
     ones, terms = Operand(torch.ones(1, len(rows)), plain), Operand(rows, plain, columnwise=True)

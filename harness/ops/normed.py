@@ -164,6 +164,8 @@ class LayerNormMLP(_Normed):
 
     def _draw_layers(self, drawing: Drawing, setting: Setting, sizes: Sizes, gain: float) -> int:
         drawing.layer("fc1_{}", sizes.outer * self._activation(setting).parts, sizes.inner, gain)
+        if "fc1_bias" in drawing.params:
+            drawing.params["fc1_bias"] += drawing.family.preactivation_shift
         drawing.layer("fc2_{}", sizes.inner, sizes.outer, gain / 4)
         return sizes.inner
 

@@ -32,7 +32,8 @@ _OTHER_GEMMS = ("frozen_weight", "no_input_grad", "activation_checkpoint")
 
 _DECLARED = (
     Fallback(NO_FALLBACK),
-    Fallback("debug", "debug", excludes=_OTHER_GEMMS),
+    # Dynamo's own errors speak of a "debug context".
+    Fallback("debug", r"debug\b(?! context)", excludes=_OTHER_GEMMS),
     Fallback(
         "quantized_input",
         "quanti[sz]ed.input|input.*quanti[sz]ed",

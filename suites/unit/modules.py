@@ -64,6 +64,12 @@ def llama_norm(x, gamma, beta, eps):
     return normalised.to(x.dtype) * gamma
 
 
+def unfused_norm(x, gamma, beta, eps):
+    """Reads x three times, and rounds before the weight and before the bias."""
+    mean, variance = x.float().mean(-1, keepdim=True), x.float().var(-1, keepdim=True, correction=0)
+    return ((x.float() - mean) * torch.rsqrt(variance + eps)).to(x.dtype) * gamma + beta
+
+
 def layer(linear, case, weight, bias):
     """One of the builders in `linears`, on other parameters."""
     params = {"weight": case.params[weight], "bias": case.params[bias]}

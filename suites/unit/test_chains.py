@@ -55,9 +55,16 @@ def test_mlps_that_round_elsewhere_pass(linear):
         assert not wrong_tensors(modules.mlp(linear()), MLP, family=family)
 
 
-@pytest.mark.parametrize("norm", [modules.torch_norm, modules.llama_norm])
-def test_both_ways_to_write_rmsnorm_pass(norm):
-    assert not wrong_tensors(modules.norm_linear(norm=norm), NORM_LINEAR, variant="rmsnorm")
+@pytest.mark.parametrize(
+    ("norm", "variant"),
+    [
+        (modules.torch_norm, "rmsnorm"),
+        (modules.llama_norm, "rmsnorm"),
+        (modules.unfused_norm, "base"),
+    ],
+)
+def test_norms_that_round_elsewhere_pass(norm, variant):
+    assert_passes(judge(modules.norm_linear(norm=norm), NORM_LINEAR, variant=variant))
 
 
 @pytest.mark.parametrize("variant", ["zero_centered_gamma", "return_layernorm_output", "float32"])
@@ -92,6 +99,12 @@ def test_a_wrong_activation(variant, activation):
     family = "saturating" if variant == "clamped_swiglu" else "gaussian"
     builder = modules.mlp(activation=activation)
     assert wrong_tensors(builder, MLP, variant=variant, family=family, only=["output"])
+
+
+def test_the_exact_gelu_is_not_the_tanh_form_even_under_hoppers_limits():
+    judged = functools.partial(wrong_tensors, op=MLP, family="negative_tail", **HOPPER)
+    assert not judged(modules.mlp(linears.fused(matmul=truncating_matmul)))
+    assert judged(modules.mlp(activation=F.gelu), only=["output"])
 
 
 def without_centring(x, gamma, beta, eps):

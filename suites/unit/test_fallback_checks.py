@@ -46,11 +46,12 @@ def test_a_declared_fallback_that_compiles():
     assert "but it compiled" in failures(row)["fallback"]
 
 
-def test_an_error_that_gives_another_reason(monkeypatch):
+@pytest.mark.parametrize("name", ["fsdp_group", "debug"])
+def test_an_error_that_gives_another_reason(name, monkeypatch):
     monkeypatch.setattr(fallback, "graph_break", lambda _: torch._dynamo.graph_break(msg="no"))
-    row = cell(reference.module, "fsdp_group")
+    row = cell(reference.module, name)
     assert failed_checks(row) == {"fallback"}
-    assert "expected an error under fullgraph=True that matches /fsdp/" in row.reason
+    assert f"expected an error under fullgraph=True that matches /{name[:4]}" in row.reason
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -104,6 +105,11 @@ def test_a_buffer_that_stays_unwritten():
 def test_debug_hooks_that_miss_the_backward_pass():
     builder = hooked(operands_seen=lambda hooks, case: lambda: hooks.operands_seen()[:2])
     assert "see 6 GEMM operands, saw 2" in cell(builder, "debug", mode="eager").reason
+
+
+def test_debug_hooks_that_see_something_else():
+    builder = hooked(operands_seen=lambda *_: lambda: [torch.zeros(1)] * 6)
+    assert "see weight as an operand" in cell(builder, "debug", mode="eager").reason
 
 
 def test_an_fp8_output_that_is_not_quantised():

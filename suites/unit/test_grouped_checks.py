@@ -1,5 +1,7 @@
 """The verdict on grouped linears: correct ones pass, and each planted fault fails."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -40,6 +42,27 @@ def test_the_splits_cover_the_edges_and_obey_the_recipe():
     assert drawn["last_expert_takes_all"] == [0, 0, 0, 192]
     assert len(set(map(tuple, drawn.values()))) > 8
     assert {1, 2, 3} & {count for counts in splits("mxfp8", "ragged").values() for count in counts}
+
+
+@pytest.mark.parametrize("recipe", ["fp8_current", "fp8_block"])
+def test_each_of_many_experts_gets_rows_in_some_family(recipe):
+    assert all(map(any, zip(*splits(recipe, "many_experts").values(), strict=True)))
+
+
+@pytest.mark.parametrize("lost_rows", [0, 1])
+def test_biases_may_be_gathered_but_every_row_counts(lost_rows):
+    def builder(case):
+        biases = [case.params[f"bias{index}"] for index in range(4)]
+        zeros = {f"bias{index}": torch.zeros_like(biases[0]) for index in range(4)}
+        call = modules.grouped()(dataclasses.replace(case, params=case.params | zeros))
+
+        def with_biases(x, m_splits):
+            added = torch.stack(biases)[torch.repeat_interleave(m_splits)]
+            return call(x, m_splits) + torch.cat([added[:lost_rows].detach(), added[lost_rows:]])
+
+        return with_biases
+
+    assert list(wrong_tensors(builder, OP)) == ["grad_bias0"] * lost_rows
 
 
 @pytest.mark.parametrize("variant", ["base", "ragged"])

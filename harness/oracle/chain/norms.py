@@ -33,20 +33,21 @@ class Norm:
         either = (None, arithmetic.dtype)
         saved_as = list(itertools.product(either if self._centred else (None,), either))
         self._statistics = Step(self._measure, x, options=saved_as)
-        self._normalised: Node = Step(_normalise, x, self._statistics, error=_normalising_error)
-        if not self._centred:  # Llama's casts back before it applies the weight
-            self._normalised = arithmetic.fused(self._normalised)
-        shift = Constant(torch.zeros_like(gamma) if beta is None else beta)
-        self.output = arithmetic.stored(
-            Step(_affine, self._normalised, self._gamma, shift, error=_affine_error)
+        # Llama's norm casts back before it applies the weight.
+        self._normalised = arithmetic.fused(
+            Step(_normalise, x, self._statistics, error=_normalising_error)
         )
+        result: Node = Step(torch.mul, self._normalised, self._gamma, error=_product_error)
+        if beta is not None:
+            result = Step(torch.add, arithmetic.fused(result), Constant(beta))
+        self.output = arithmetic.stored(result)
 
     def backward(self, grad_output: Node) -> tuple[Node, Node, Node]:
         """The gradients of the input, gamma and beta."""
         arithmetic = self._arithmetic
         weighted = arithmetic.fused(Step(torch.mul, grad_output, self._gamma))
         grad_input = Step(
-            self._grad_input, weighted, self._x, self._statistics, error=_grad_input_error
+            self._grad_input, weighted, self._x, self._statistics, error=self._grad_input_error
         )
         # Eager LayerNorm on a CPU sums these two in the activation dtype.
         return (
@@ -61,19 +62,30 @@ class Norm:
         return torch.stack([maybe_round(saved_as[0], mean), maybe_round(saved_as[1], rstd)])
 
     def _grad_input(self, weighted: Tensor, x: Tensor, statistics: Tensor) -> Tensor:
+        through_variance, through_mean = self._corrections(weighted, x, statistics)
+        return statistics[1] * (weighted - through_variance - through_mean)
+
+    def _corrections(
+        self, weighted: Tensor, x: Tensor, statistics: Tensor
+    ) -> tuple[Tensor, Tensor]:
         normalised = _normalise(x, statistics)
-        along = normalised * (weighted * normalised).mean(dim=1, keepdim=True)
-        return statistics[1] * (
-            weighted - along - weighted.mean(dim=1, keepdim=True) * self._centred
-        )
+        along = (weighted * normalised).mean(dim=1, keepdim=True)
+        return normalised * along, weighted.mean(dim=1, keepdim=True) * self._centred
+
+    def _grad_input_error(
+        self, result: Tensor, weighted: Tensor, x: Tensor, statistics: Tensor
+    ) -> Tensor:
+        # Where a norm reads x more than once, autograd rounds each part before they cancel.
+        parts = sum(part.abs() for part in self._corrections(weighted, x, statistics))
+        rounding = 2.0 ** -(self._arithmetic.dtype.mantissa_bits + 1) * parts
+        # Kernels expand (x - mean), so its two terms err before they cancel too.
+        size, terms = (x.abs() + statistics[0].abs()) * statistics[1], weighted.abs()
+        sums = terms.mean(dim=1, keepdim=True) + size * (terms * size).mean(dim=1, keepdim=True)
+        return statistics[1] * (rounding + SCALING_ERROR * (terms + sums))
 
 
 def _normalise(x: Tensor, statistics: Tensor) -> Tensor:
     return (x - statistics[0]) * statistics[1]
-
-
-def _affine(normalised: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    return normalised * gamma + beta
 
 
 def _normalising_error(normalised: Tensor, x: Tensor, statistics: Tensor) -> Tensor:
@@ -82,13 +94,5 @@ def _normalising_error(normalised: Tensor, x: Tensor, statistics: Tensor) -> Ten
     return SCALING_ERROR * (normalised.abs() + mean_error * statistics[1])
 
 
-def _affine_error(result: Tensor, normalised: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    return SCALING_ERROR * (normalised * gamma).abs()
-
-
-def _grad_input_error(result: Tensor, weighted: Tensor, x: Tensor, statistics: Tensor) -> Tensor:
-    # Kernels expand (x - mean), so each part errs before the two cancel.
-    size = (x.abs() + statistics[0].abs()) * statistics[1]
-    weighted = weighted.abs()
-    sums = weighted.mean(dim=1, keepdim=True) + size * (weighted * size).mean(dim=1, keepdim=True)
-    return SCALING_ERROR * statistics[1] * (weighted + sums)
+def _product_error(product: Tensor, *factors: Tensor) -> Tensor:
+    return SCALING_ERROR * product.abs()
