@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import torch
 
-from reference_impl.compat import eager_only
+from reference_impl.compat import at_end_of_backward, backward_pass_id, eager_only
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import NAMED_RECIPES, Recipe
 from reference_impl.settings import Override, settings
@@ -17,7 +18,6 @@ class DelayedRegion:
 
     forward: dict[int, DelayedQuantizer] = field(default_factory=dict)
     backward: dict[int, DelayedQuantizer] = field(default_factory=dict)
-    has_backward: bool = False
 
     def join(self, quantizer: DelayedQuantizer, *, backward: bool) -> None:
         (self.backward if backward else self.forward)[id(quantizer)] = quantizer
@@ -29,6 +29,19 @@ class DelayedRegion:
     def update_backward(self) -> None:
         for quantizer in self.backward.values():
             quantizer.update()
+
+    def update_after_backward(self) -> None:
+        """Any of the region's modules may be the only one that the running backward reaches."""
+        fresh = DelayedRegion()
+        due = _due.setdefault(backward_pass_id(), fresh)
+        due.backward.update(self.backward)
+        if due is fresh:
+            at_end_of_backward(due.update_backward)
+
+
+# What each running backward pass will update, once, however many regions share a quantiser.
+# Only the pass's callback keeps an entry alive, so a pass that fails leaves nothing behind.
+_due: WeakValueDictionary[int, DelayedRegion] = WeakValueDictionary()
 
 
 class _State:
@@ -95,13 +108,9 @@ def delayed_region() -> DelayedRegion:
     return _state.region
 
 
-def claim_gradient_update() -> Callable[[], None] | None:
-    """The region's first module is the last in backward, so it updates the gradient scales."""
-    region = _state.region
-    if region is None or region.has_backward or settings.replayed_scales is not None:
-        return None
-    region.has_backward = True
-    return region.update_backward
+def gradient_update() -> Callable[[], None] | None:
+    """What the backward of a module that runs now must call, if any scale is delayed."""
+    return None if _state.region is None else _state.region.update_after_backward
 
 
 def resolve_recipe(recipe: Recipe | str | None) -> Recipe | None:

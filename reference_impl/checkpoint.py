@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
 
 from reference_impl import fallback
 from reference_impl.compat import eager_only
@@ -14,27 +15,31 @@ from reference_impl.settings import Override, Scales, settings
 _R = TypeVar("_R")
 
 
-def checkpoint(function: Callable[..., _R], *args: Any) -> _R:
-    """`function(*args)`, which saves nothing and runs again in backward."""
+def checkpoint(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    """`function(*args, **kwargs)`, which saves nothing and runs again in backward."""
     if torch.compiler.is_compiling():
         reason = recipe_reason(settings.recipe)
         if reason is None:
-            return _checkpoint(function, args, compiling=True)
+            return _checkpoint(function, args, kwargs, compiling=True)
         fallback.fall_back_to_eager(reason)
-    return _checkpoint_eagerly(function, args, compiling=False)
+    return _checkpoint_eagerly(function, args, kwargs, compiling=False)
 
 
-def _checkpoint(function: Callable[..., _R], args: tuple[Any, ...], compiling: bool) -> _R:
+def _checkpoint(
+    function: Callable[..., _R], args: tuple[Any, ...], kwargs: dict[str, Any], compiling: bool
+) -> _R:
     recipe, offload = settings.recipe, settings.offload
+    # Having a hook decides GroupedLinear's path, and so what it saves.
+    hook = None if settings.operand_hook is None else _ignore
     records: list[Scales] = []
 
     def run(*args: Any) -> _R:
         if torch.compiler.is_compiling():
-            return function(*args)  # the compiler repeats the graph, with the recipe built in
+            return function(*args, **kwargs)  # the compiler repeats the graph, recipe included
         if records:
             # The hook has seen these operands, and the amaxes are in the history.
             context = Override(
-                recipe=recipe, offload=offload, operand_hook=None, replayed_scales=records[0]
+                recipe=recipe, offload=offload, operand_hook=hook, replayed_scales=records[0]
             )
         else:
             records.append({})
@@ -44,10 +49,14 @@ def _checkpoint(function: Callable[..., _R], args: tuple[Any, ...], compiling: b
                 left_graph=compiling or settings.left_graph,
             )
         with context:
-            return function(*args)
+            return function(*args, **kwargs)
 
     result: _R = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
     return result
+
+
+def _ignore(name: str, operand: Tensor) -> None:
+    """The hook of a recomputation."""
 
 
 _checkpoint_eagerly = eager_only(_checkpoint)

@@ -8,6 +8,7 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -24,6 +25,21 @@ def eager_only(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def graph_break(message: str) -> None:
     """Break the graph. Under `fullgraph=True` this is an error that quotes `message`."""
     torch._dynamo.graph_break(msg=message)
+
+
+def has_default_device() -> bool:
+    """Whether `with torch.device(...)` or `set_default_device` is in force, even for the CPU."""
+    modes = cast("Any", torch.overrides)._get_current_function_mode_stack()
+    return any(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def backward_pass_id() -> int:
+    """Tells the running call of `backward` or `autograd.grad` from every other."""
+    return torch._C._current_graph_task_id()
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def at_a_fixed_address(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 
@@ -48,6 +48,10 @@ class Recipe(Value, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "constants", self._constants())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a `qfactory` may not equal it, and would pass for another recipe."""
+        return self
 
     def _constants(self) -> Quantizers | None:
         return self.quantizers(torch.device("cpu"))

@@ -58,6 +58,20 @@ class QuantizedTensor(Tensor):
     def copies(self) -> list[QuantizedMatrix]:
         return self.quantizer.assemble_copies(self.tensors())
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch would replace the wrapper's storage, which nothing reads."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise ValueError(
+                f"a QuantizedTensor's data must stay {tuple(self.shape)}, {self.dtype}, on "
+                f"{self.device}: use copy_ to convert the values, or the module's `to`"
+            )
+        self.data.copy_(values.detach())
+
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._names]
 

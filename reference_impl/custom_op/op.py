@@ -90,17 +90,17 @@ class CustomOp(Generic[_Args, _Saved]):
         self,
         args: _Args,
         stashes: Sequence[Stash] = (),
-        claim_epilogue: Callable[[], Callable[[], None] | None] = lambda: None,
+        epilogue: Callable[[], None] | None = None,
     ) -> list[Tensor]:
         """The same call without the dispatcher, which lets `args` hold any object.
 
-        If there will be a backward, what `claim_epilogue` returns is called at its end.
+        `epilogue` is called at the end of the op's backward.
         """
         packed = pack(self.args_plan, args)
         inputs = [None if slot is None else packed.tensors[slot] for slot in packed.differentiable]
         with _without_autocast(packed.tensors[0]):
             if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-                return list(_Eager.apply(self, args, stashes, claim_epilogue(), *inputs))
+                return list(_Eager.apply(self, args, stashes, epilogue, *inputs))
             with torch.no_grad():
                 return self.forward(args)[0]
 

@@ -73,6 +73,8 @@ def _wgrads(
         assert saved.inp is not None
         _, inp = _copies(saved.input_quantizers, saved.inp, groups, rowwise=False, columnwise=True)
     assert inp is not None
+    if any(expert.wgrad_sink is not None for expert in saved.layers):
+        grad_columns, inp = layer.lasting(grad_columns), layer.lasting(inp)
     # Each sink asks for one expert's gradient, perhaps much later. One GEMM serves them all.
     gemm = functools.cache(functools.partial(grouped_weight_gemm, grad_columns, inp, groups))
     wgrads: list[Tensor | None] = [None] * groups.count

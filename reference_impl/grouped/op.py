@@ -43,7 +43,8 @@ def _backward(saved: GroupedSaved) -> Gradients:
     run = fused.backward if saved.fused else host.backward
     dgrad, of_experts = run(saved, saved.grad_outputs[0])
     if dgrad is not None and saved.dgrad_out is not None:
-        dgrad = saved.dgrad_out.copy_(dgrad)
+        # Autograd does not get the buffer: a leaf would keep it as its `.grad`, and add to it.
+        saved.dgrad_out.copy_(dgrad)
     return [dgrad, *(gradient for pair in of_experts for gradient in pair)]
 
 

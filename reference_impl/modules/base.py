@@ -3,7 +3,7 @@
 import copy
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from reference_impl import fallback
-from reference_impl.autocast import claim_gradient_update
-from reference_impl.compat import eager_only
+from reference_impl.autocast import gradient_update
+from reference_impl.compat import eager_only, has_default_device
 from reference_impl.custom_op.op import CustomOp, Stash
 from reference_impl.distributed import DistributedWeight, shard
-from reference_impl.modules import arguments
+from reference_impl.modules import arguments, saving
 from reference_impl.modules.gate import compile_unsupported_reason
 from reference_impl.modules.layer import Layer, WgradSink
 from reference_impl.modules.scaling import ScalingState, for_this_call
@@ -36,7 +36,6 @@ InitMethod = Callable[[Tensor], object]
 _Args = TypeVar("_Args")
 _INIT_STD = 0.023
 _ROLES = Quantizers._fields
-_STATE_PREFIX = "scaling_state."
 
 
 @dataclass
@@ -72,6 +71,7 @@ class BaseModule(nn.Module):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fsdp_group: dist.ProcessGroup | None = None
+        self._gemms: list[str] = []
         self._scaling = ScalingState()
         self._weight_cache = WeightCache()
         self._wgrad_queue: list[Callable[[], None]] = []
@@ -110,6 +110,7 @@ class BaseModule(nn.Module):
             arguments.require_features(recipe, shape)
             quantizer = self._quantizer(recipe, names.format("weight"), "weight", values.device)
             weight = quantized_parameter(quantizer, values, settings.keep_initial_weights)
+        self._gemms.append(names)
         setattr(self, names.format("weight"), weight)
         if self.use_bias:
             setattr(self, names.format("bias"), nn.Parameter(values.new_zeros(shape[0])))
@@ -191,7 +192,7 @@ class BaseModule(nn.Module):
             stashes.append(functools.partial(shard, self.fsdp_group))
         if settings.offload:
             stashes.append(_to_host)
-        return op.eager(args, stashes, claim_gradient_update)
+        return op.eager(args, stashes, gradient_update())
 
     def _quantized_output(self, call: Call, output: Tensor) -> Tensor:
         if call.recipe is None:
@@ -260,7 +261,13 @@ class BaseModule(nn.Module):
         return {n: t for n, t in self._named_tensors().items() if isinstance(t, QuantizedTensor)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            # `to_empty` on the same device gives a plain tensor, of values not fit to quantise.
+            lost = isinstance(tensor, QuantizedTensor) and not isinstance(result, QuantizedTensor)
+            return tensor if lost else result
+
+        super()._apply(convert, recurse)
         for name in self._quantized_weights():
             self._bind_weight(name)
         return self
@@ -270,16 +277,41 @@ class BaseModule(nn.Module):
         weights = self._quantized_weights()
         if not keep_vars:  # the values, which any module can load; the bits are in the state
             destination.update({prefix + n: w.detach().dequantize() for n, w in weights.items()})
-        for key, tensor in self._scaling.save(weights).items():
-            destination[prefix + _STATE_PREFIX + key] = tensor
+        for key, tensor in saving.saved_state(self._scaling, weights).items():
+            destination[prefix + key] = tensor
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        start = prefix + _STATE_PREFIX
-        keys = [key for key in state_dict if key.startswith(start)]
-        state = {key.removeprefix(start): state_dict.pop(key) for key in keys}
+        state = saving.take_state(state_dict, prefix)
+        quantizers = {name: weight.quantizer for name, weight in self._quantized_weights().items()}
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if state:
-            self._scaling.load(state, self._quantized_weights())
+        loaded = {
+            name: values
+            for name, parameter in self._named_tensors().items()
+            if isinstance(values := state_dict.get(prefix + name), Tensor)
+            and values.shape == parameter.shape
+        }
+        for name, quantizer in quantizers.items():
+            self._quantize_if_assigned(name, quantizer)
+        self._reset_scaling(loaded)
+        self._scaling.load(state)
+        for name, weight in self._quantized_weights().items():
+            if name in loaded:
+                saving.restore_weight(name, weight, loaded[name], state)
+
+    def _quantize_if_assigned(self, name: str, quantizer: Quantizer) -> None:
+        """Loading with `assign=True` puts the plain values in a quantised weight's place."""
+        plain = getattr(self, name)
+        if not isinstance(plain, QuantizedTensor):
+            if self._scaling.quantizers.get(name) is quantizer:
+                quantizer = self._scaling.quantizer(name, "weight", plain.device)
+            weight = quantized_parameter(quantizer, plain.detach(), keep_values=False)
+            setattr(self, name, weight.requires_grad_(plain.requires_grad))
+
+    def _reset_scaling(self, loaded: Collection[str]) -> None:
+        """A GEMM's histories do not outlive its weight. "weight" may hold those of all experts."""
+        untouched = [n for n in self._gemms if {n.format("weight"), "weight"}.isdisjoint(loaded)]
+        if untouched != self._gemms:
+            self._scaling.reset(keep=[names.format(r) for names in untouched for r in _ROLES])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -292,6 +324,8 @@ class BaseModule(nn.Module):
 def default_device(device: torch.device | str | None) -> torch.device | str:
     if device is not None:
         return device
+    if has_default_device():
+        return torch.get_default_device()
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -8,6 +8,7 @@ wgrad  tokens         grad_output, column-wise input, column-wise
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from reference_impl.settings import OperandHook
 Operand = Tensor | QuantizedMatrix
 # Takes the weight-gradient GEMM, still to be run for some dtype, instead of autograd.
 WgradSink = Callable[[Callable[[torch.dtype], Tensor]], None]
+_Operand = TypeVar("_Operand")
 
 
 @dataclass
@@ -123,6 +125,8 @@ def backward(
     if saved.inp is not None:
         columns = quantizer.columnwise(grad_output, rows) if quantizer else grad_output.t()
         inp = _columnwise(saved.inp)
+        if saved.wgrad_sink is not None:
+            columns, inp = lasting(columns), lasting(inp)
 
         def wgrad_gemm(out_dtype: torch.dtype) -> Tensor:
             show(saved.hook, {"wgrad.grad_output": columns, "wgrad.input": inp})
@@ -154,6 +158,11 @@ def multiply(
         wide = torch.promote_types(a.dtype, torch.float32)
         a, b, bias = a.to(wide), b.to(wide), None if bias is None else bias.to(wide)
     return (a @ b.t() if bias is None else torch.addmm(bias, a, b.t())).to(out_dtype)
+
+
+def lasting(operand: _Operand) -> _Operand:
+    """For a sink, whose GEMM may run after the caller has reused a plain operand's memory."""
+    return cast("_Operand", operand.clone()) if isinstance(operand, Tensor) else operand
 
 
 def show(hook: OperandHook | None, named: dict[str, Operand]) -> None:

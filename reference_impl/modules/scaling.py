@@ -1,7 +1,7 @@
 """The quantisers that a module owns because they have state, and that state in a `state_dict`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -12,9 +12,6 @@ from reference_impl.quantizers.base import Quantizer
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import Recipe
 from reference_impl.settings import settings
-from reference_impl.tensor import QuantizedTensor
-
-FORMAT_VERSION = 1
 
 
 class ScalingState:
@@ -24,13 +21,17 @@ class ScalingState:
         self.recipe: Recipe | None = None  # None while the state is empty, or only loaded
         self.quantizers: dict[str, Quantizer] = {}
         self._loaded: dict[str, DelayedQuantizer] = {}
+        self._unused: set[str] = set()  # loaded since the last call
 
     def adopt(self, recipe: Recipe) -> bool:
         """Returns whether this replaced the quantisers of another recipe."""
         changed = self.recipe is not None and recipe is not self.recipe and recipe != self.recipe
         if changed:
-            self.quantizers, self._loaded = {}, {}
+            # What has just been loaded is meant for the recipe of the next call.
+            self._loaded = {name: q for name, q in self.delayed().items() if name in self._unused}
+            self.quantizers = {}
         self.recipe = recipe
+        self._unused.clear()
         return changed
 
     def quantizer(self, name: str, role: str, device: torch.device) -> Quantizer:
@@ -50,33 +51,31 @@ class ScalingState:
         live = {name: q for name, q in self.quantizers.items() if isinstance(q, DelayedQuantizer)}
         return self._loaded | live
 
-    def save(self, weights: Mapping[str, QuantizedTensor]) -> dict[str, Tensor]:
-        """Plain tensors only, so that any loader reads them. Empty if there is no state."""
+    def save(self) -> dict[str, Tensor]:
         state = {}
         for name, quantizer in self.delayed().items():
             state[f"{name}.scale"] = quantizer.scale
             state[f"{name}.amax_history"] = quantizer.amax_history
-        for name, weight in weights.items():
-            state[f"{name}.quantizer"] = _description(weight.quantizer)
-            state |= {f"{name}.stored{i}": tensor for i, tensor in enumerate(weight.tensors())}
-        return {"version": torch.tensor(FORMAT_VERSION), **state} if state else {}
+        return state
 
-    def load(self, state: Mapping[str, Tensor], weights: Mapping[str, QuantizedTensor]) -> None:
-        """Copies in place where it can. A weight stored under another recipe is left alone."""
-        version = int(state["version"]) if "version" in state else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"the scaling state has format {version}, not {FORMAT_VERSION}")
-        for name, weight in weights.items():
-            stored_by = state.get(f"{name}.quantizer")
-            if stored_by is not None and stored_by.cpu().equal(_description(weight.quantizer)):
-                weight.overwrite([state[f"{name}.stored{i}"] for i in range(len(weight.tensors()))])
+    def reset(self, keep: Collection[str]) -> None:
+        """Back to scale 1 and no history, in place."""
+        for name, quantizer in self.delayed().items():
+            if name not in keep and self._loaded.pop(name, None) is None:
+                quantizer.scale.fill_(1)
+                quantizer.amax_history.zero_()
+        self._unused.intersection_update(keep)
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Copies in place where it can, and otherwise keeps the given tensors."""
         for name in (key.removesuffix(".scale") for key in state if key.endswith(".scale")):
-            scale, history = (state[f"{name}.{part}"].clone() for part in ("scale", "amax_history"))
+            scale, history = state[f"{name}.scale"], state[f"{name}.amax_history"]
             loaded, live = DelayedQuantizer(scale=scale, amax_history=history), self.quantizers
             if isinstance(quantizer := live.get(name), DelayedQuantizer):
                 _copy_state(loaded, quantizer)
             else:
                 self._loaded[name] = loaded
+            self._unused.add(name)
 
 
 def for_this_call(quantizer: Quantizer, *, backward: bool) -> Quantizer:
@@ -118,8 +117,3 @@ def _moved(quantizer: DelayedQuantizer, device: torch.device) -> DelayedQuantize
         )
     scale, history = (at_a_fixed_address(tensor.to(device)) for tensor in (scale, history))
     return dataclasses.replace(quantizer, scale=scale, amax_history=history)
-
-
-def _description(quantizer: Quantizer) -> Tensor:
-    text = quantizer.key or f"{type(quantizer).__name__} {getattr(quantizer, 'format', '')}"
-    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")

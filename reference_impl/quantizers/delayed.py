@@ -35,6 +35,13 @@ class DelayedQuantizer(Float8Storage):
         amax = history.max() if self.amax_compute_algo == "max" else history[0].clone()
         history.copy_(history.roll(-1))
         history[:1].zero_()
+        self._rescale(amax)
+
+    def fit(self, matrix: Tensor) -> None:
+        """Take the scale from `matrix` itself, whatever the history holds."""
+        self._rescale(amax_skipping_nan(matrix, self.block))
+
+    def _rescale(self, amax: Tensor) -> None:
         scale = divide(FP8_FORMATS[self.format].max, amax) / 2**self.margin
         usable = (amax > 0) & amax.isfinite()
         self.scale.copy_(torch.where(usable, scale.clamp(max=FLOAT32_MAX), self.scale))

@@ -164,12 +164,48 @@ def test_main_grad_accumulates_in_float32_and_a_first_microbatch_overwrites_it(s
 
 
 @both_paths
-def test_the_results_alias_the_output_buffers(fused):
+def test_the_results_are_written_to_the_output_buffers(fused):
     module, lent = build(fused), buffers()
     for _ in range(2):
         got = step(under(RECIPE, module), module, **lent)
         assert_same(got, ordinary(fused))
-        assert [t.data_ptr() for t in got[:2]] == [t.data_ptr() for t in lent.values()]
+        assert_same(list(lent.values()), got[:2])
+        assert got[0].data_ptr() == lent["out"].data_ptr()
+
+
+@both_paths
+def test_a_leaf_accumulates_gradients_that_pass_through_one_buffer(fused):
+    module, x, buffer = build(fused), draw(SPLITS).requires_grad_(), buffers()["dgrad_out"]
+    once = step(module, module, x=x, dgrad_out=buffer)[1].clone()
+    module(x, given(module, SPLITS), dgrad_out=buffer).backward(-2 * draw(SPLITS, N, seed=2))
+    assert_same([x.grad, buffer], [-once, -2 * once])
+
+
+@both_paths
+def test_a_delayed_wgrad_survives_the_reuse_of_its_operands(fused):
+    module, x, gradient = (
+        build(fused, delay_wgrad_compute=True),
+        draw(SPLITS),
+        draw(SPLITS, N, seed=2),
+    )
+    module(x, given(module, SPLITS)).backward(gradient)
+    x.zero_()
+    gradient.zero_()
+    module.backward_dw()
+    assert_same([parameter.grad for parameter in module.parameters()], ordinary(fused, "bf16")[2:])
+
+
+def test_a_checkpoint_with_a_hook_recomputes_on_the_same_path():
+    module, plain, checkpointed = build(True), Counter(), Counter()
+    with reference.inspect_operands(lambda name, _: plain.update([name])):
+        expected = copied(step(under(RECIPE, module), module))
+
+    def call(*args):
+        with reference.inspect_operands(lambda name, _: checkpointed.update([name])):
+            return reference.checkpoint(module, *args)
+
+    assert_same(step(under(RECIPE, call), module), expected)
+    assert checkpointed == plain
 
 
 @pytest.mark.parametrize("name", ["out", "dgrad_out"])

@@ -1,6 +1,7 @@
 """What outlives a call: cached and quantised weights, and delayed scaling's history."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -167,6 +168,75 @@ def test_checkpoint_saves_only_its_arguments():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         under("mxfp8", reference.checkpoint)(module, x := batch())
     assert [tensor.data_ptr() for tensor in saved if tensor.numel()] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_checkpoint_forwards_keyword_arguments(compiles):
+    module = build(LINEAR)
+
+    def scaled(x, *, function, debug):  # names that the two `checkpoint`s have themselves
+        return module(x) * function * debug
+
+    call = under("mxfp8", lambda x: reference.checkpoint(scaled, x, function=2, debug=4))
+    expected = step(under("mxfp8", lambda x: module(x) * 8), module)
+    assert_same(step(compiled(call) if compiles else call, module), expected)
+
+
+def finished_gradient_amaxes(module):
+    history = module.amax_histories()["grad_output"]
+    assert history[0] == 0
+    return history[-3:].tolist()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_gradient_scales_update_once_a_backward_whichever_modules_it_reaches(checkpointed):
+    unused, first, second = (build(LINEAR) for _ in range(3))
+
+    def forward(x):
+        unused(x)
+        return first(x) + second(x)
+
+    call = functools.partial(reference.checkpoint, forward) if checkpointed else forward
+    outputs = [under("fp8_delayed", call)(batch()) for _ in range(2)]
+    for y, size in zip(outputs, (2, 3), strict=True):
+        y.backward(torch.full_like(y, size))
+    assert finished_gradient_amaxes(first) == finished_gradient_amaxes(second) == [0, 2, 3]
+    assert first.state_dict()["scaling_state.grad_output.scale"] == torch.tensor(57344 / 3)
+
+
+def test_one_backward_through_two_regions_is_one_step():
+    module = build(LINEAR)
+    first, second = (under("fp8_delayed", module)(batch()).sum() for _ in range(2))
+    (3 * first + 2 * second).backward()
+    assert finished_gradient_amaxes(module) == [0, 0, 3]
+
+
+def test_assigning_data_requantises_a_weight():
+    weight = build_quantized(LINEAR, "mxfp8").weight
+    weight.data = values = torch.full(weight.shape, 3.0, dtype=weight.dtype, device=DEVICE)
+    assert_same(weight.dequantize(), values)
+    with pytest.raises(ValueError, match=r"data must stay \(32, 64\)"):
+        weight.data = values[:1]
+
+
+def test_to_empty_on_the_same_device_records_no_amax():
+    module = build_quantized(LINEAR, "fp8_delayed")
+    values, history = module.weight.dequantize().detach(), module.amax_histories()["weight"].clone()
+    module.to_empty(device=module.weight.device)
+    assert_same([module.weight.dequantize(), module.amax_histories()["weight"]], [values, history])
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_the_default_device_is_honoured(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with torch.device(device):
+        modules = [MLP(32, 32), reference.GroupedLinear(2, 32, 32)]
+    torch.set_default_device(device)
+    try:
+        modules.append(NORMED(32, 32))
+    finally:
+        torch.set_default_device(None)
+    assert {p.device.type for module in modules for p in module.parameters()} == {device}
 
 
 def through_a_file(state):
