@@ -72,6 +72,10 @@ def test_a_correct_norm_and_linear_passes(variant):
     assert_passes(judge(modules.norm_linear(), NORM_LINEAR, shapes="static", variant=variant))
 
 
+def test_layernorm_may_sum_its_gradients_in_float16s_subnormals():
+    assert not wrong_tensors(modules.mlp(), MLP, variant="float16", family="tiny")
+
+
 def test_a_legal_rounding_that_overflows_float16_excuses_nothing():
     judged = functools.partial(wrong_tensors, op=NORM_LINEAR, only=["output"])
     assert not judged(modules.norm_linear(linears.rounding_thrice()))  # the next search starts here

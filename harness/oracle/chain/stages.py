@@ -156,6 +156,7 @@ class Arithmetic:
             # Each addition rounds the partial sum, which drifts toward the total and wanders
             # around that. The roundings are independent, except where terms share a sign.
             partial = (total**2 / 3 + (rows**2).sum(dim=0) / 2).sqrt()
+            partial = partial.clamp(min=2.0 ** (fmt.min_exponent + 1))  # subnormals are no finer
             roundings = math.sqrt(len(rows)) + rows.sign().sum(dim=0).abs() / 2
             rounding = 2.0 ** -(fmt.mantissa_bits + 2) * partial * roundings
             return rounding + SCALING_ERROR * rows.abs().sum(dim=0)
