@@ -80,8 +80,6 @@ class Operand:
         self.unquantised = rotate(matrix) if self.rotated else matrix
         self._distinct: list[Quantization] = []
         self._rule = RULES[cast.rule]
-        arithmetic = [Freedoms()] if self._rule.two_level else self._rule.arithmetic()
-        self._untried = map(self.quantize, self._freedoms(arithmetic))
 
     def legal(self) -> Iterator[Quantization]:
         """Every legal result, beginning with the recipe as written."""
@@ -103,12 +101,18 @@ class Operand:
         """The legal results that differ by more than a scale's last bits. Lazy, and cached."""
         for index in itertools.count():
             while index == len(self._distinct):
-                candidate = next(self._untried, None)
-                if candidate is None:
+                if not self._untried:
                     return
+                candidate = self.quantize(self._untried.pop(0))
                 if not any(_alike(candidate, known) for known in self._distinct):
                     self._distinct.append(candidate)
             yield self._distinct[index]
+
+    @functools.cached_property
+    def _untried(self) -> list[Freedoms]:
+        return list(
+            self._freedoms([Freedoms()] if self._rule.two_level else self._rule.arithmetic())
+        )
 
     def quantize(self, freedoms: Freedoms) -> Quantization:
         cast, matrix = self.cast, self.unquantised

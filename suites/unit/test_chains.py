@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from harness.oracle.chain.activations import ACTIVATIONS
+from harness.oracle.chain.graph import Step
+from harness.oracle.operand import Operand
 from harness.oracle.verdict import Verdict
 from reference_impl.quantizers.nvfp4 import NVFP4Quantizer
 from reference_impl.recipes import NVFP4BlockScaling
@@ -187,6 +190,16 @@ def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():
     assert whole.retried(Verdict(0.01, 0.1)).problem is None
     assert whole.retried(dataclasses.replace(whole, value=0.4)) == whole
     assert whole.retried(Verdict(None, None, "NaN")).problem == "NaN"
+
+
+def test_a_search_frees_its_tensors_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        wrong_tensors(modules.mlp(), MLP, "fp8_current", "ragged", family="holes")
+        assert not [found for found in gc.get_objects() if type(found) in (Step, Operand)]
+    finally:
+        gc.enable()
 
 
 def test_a_failing_mlp_fails_its_cell_and_its_forward_pass_does_not():

@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm, forward and backward, as nodes of a chain."""
 
 import itertools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,15 +25,15 @@ class Norm:
         eps: float,
         zero_centered_gamma: bool,
     ) -> None:
-        self._arithmetic, self._x, self._eps = arithmetic, x, eps
-        self._centred = beta is not None
+        self._arithmetic, self._x = arithmetic, x
+        self._formulas = _Formulas(eps, beta is not None, arithmetic.dtype)
         self._gamma: Node = Constant(gamma)
         if zero_centered_gamma:
             self._gamma = arithmetic.fused(Constant(1 + gamma.double()))
         # The mean and rstd that are saved for backward may each be in the activation dtype.
         either = (None, arithmetic.dtype)
-        saved_as = list(itertools.product(either if self._centred else (None,), either))
-        self._statistics = Step(self._measure, x, options=saved_as)
+        saved_as = list(itertools.product((None,) if beta is None else either, either))
+        self._statistics = Step(self._formulas.statistics, x, options=saved_as)
         # Llama's norm casts back before it applies the weight.
         self._normalised = arithmetic.fused(
             Step(_normalise, x, self._statistics, error=_normalising_error)
@@ -44,44 +45,51 @@ class Norm:
 
     def backward(self, grad_output: Node) -> tuple[Node, Node, Node]:
         """The gradients of the input, gamma and beta."""
-        arithmetic = self._arithmetic
+        arithmetic, formulas = self._arithmetic, self._formulas
         weighted = arithmetic.fused(Step(torch.mul, grad_output, self._gamma))
-        grad_input = Step(
-            self._grad_input, weighted, self._x, self._statistics, error=self._grad_input_error
-        )
-        # Eager LayerNorm on a CPU sums these two in the activation dtype.
+        inputs = weighted, self._x, self._statistics
+        # Eager LayerNorm on a CPU sums the last two in the activation dtype.
         return (
-            arithmetic.stored(grad_input),
+            arithmetic.stored(Step(formulas.grad_input, *inputs, error=formulas.grad_input_error)),
             arithmetic.column_sum(Step(torch.mul, grad_output, self._normalised), in_dtype=True),
             arithmetic.column_sum(grad_output, in_dtype=True),
         )
 
-    def _measure(self, saved_as: tuple[Format | None, Format | None], x: Tensor) -> Tensor:
-        mean = x.mean(dim=1, keepdim=True) * self._centred
-        rstd = (((x - mean) ** 2).mean(dim=1, keepdim=True) + self._eps).rsqrt()
+
+@dataclass(frozen=True)
+class _Formulas:
+    """Apart from `Norm`, so that its nodes and their tensors are in no reference cycle."""
+
+    eps: float
+    centred: bool
+    dtype: Format
+
+    def statistics(self, saved_as: tuple[Format | None, Format | None], x: Tensor) -> Tensor:
+        mean = x.mean(dim=1, keepdim=True) * self.centred
+        rstd = (((x - mean) ** 2).mean(dim=1, keepdim=True) + self.eps).rsqrt()
         return torch.stack([maybe_round(saved_as[0], mean), maybe_round(saved_as[1], rstd)])
 
-    def _grad_input(self, weighted: Tensor, x: Tensor, statistics: Tensor) -> Tensor:
+    def grad_input(self, weighted: Tensor, x: Tensor, statistics: Tensor) -> Tensor:
         through_variance, through_mean = self._corrections(weighted, x, statistics)
         return statistics[1] * (weighted - through_variance - through_mean)
+
+    def grad_input_error(
+        self, result: Tensor, weighted: Tensor, x: Tensor, statistics: Tensor
+    ) -> Tensor:
+        # Where a norm reads x more than once, autograd rounds each part before they cancel.
+        parts = sum(part.abs() for part in self._corrections(weighted, x, statistics))
+        rounding = 2.0 ** -(self.dtype.mantissa_bits + 1) * parts
+        # Kernels expand (x - mean), so its two terms err before they cancel too.
+        size, terms = (x.abs() + statistics[0].abs()) * statistics[1], weighted.abs()
+        sums = terms.mean(dim=1, keepdim=True) + size * (terms * size).mean(dim=1, keepdim=True)
+        return statistics[1] * (rounding + SCALING_ERROR * (terms + sums))
 
     def _corrections(
         self, weighted: Tensor, x: Tensor, statistics: Tensor
     ) -> tuple[Tensor, Tensor]:
         normalised = _normalise(x, statistics)
         along = (weighted * normalised).mean(dim=1, keepdim=True)
-        return normalised * along, weighted.mean(dim=1, keepdim=True) * self._centred
-
-    def _grad_input_error(
-        self, result: Tensor, weighted: Tensor, x: Tensor, statistics: Tensor
-    ) -> Tensor:
-        # Where a norm reads x more than once, autograd rounds each part before they cancel.
-        parts = sum(part.abs() for part in self._corrections(weighted, x, statistics))
-        rounding = 2.0 ** -(self._arithmetic.dtype.mantissa_bits + 1) * parts
-        # Kernels expand (x - mean), so its two terms err before they cancel too.
-        size, terms = (x.abs() + statistics[0].abs()) * statistics[1], weighted.abs()
-        sums = terms.mean(dim=1, keepdim=True) + size * (terms * size).mean(dim=1, keepdim=True)
-        return statistics[1] * (rounding + SCALING_ERROR * (terms + sums))
+        return normalised * along, weighted.mean(dim=1, keepdim=True) * self.centred
 
 
 def _normalise(x: Tensor, statistics: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Roundings, quantised copies, GEMMs and sums, as nodes of a chain."""
 
+import functools
 import math
 import zlib
 from collections.abc import Hashable, Sequence
@@ -39,12 +40,21 @@ def maybe_round(fmt: Format | None, values: Tensor) -> Tensor:
     return values if fmt is None else round_nearest(values, fmt)
 
 
+def _quantize(cast: Cast, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor) -> Quantization:
+    if cast.rule is ScaleRule.DELAYED:
+        return Operand(matrix, cast, earlier_amax=float(amaxes[0])).quantize(freedoms)
+    measured = (amaxes[0], amaxes[-1]) if amaxes else None
+    return Operand(matrix, cast, measured=measured).quantize(freedoms)
+
+
 class _Quantised(Step):
     """Its inputs are the matrix, then an earlier amax or the blocks' and the tensor's."""
 
     def __init__(self, name: str, cast: Cast, *inputs: Node) -> None:
         self._name, self._cast, self._rule = name, cast, RULES[cast.rule]
-        super().__init__(self._quantize, *inputs, options=self._rule.arithmetic())
+        super().__init__(
+            functools.partial(_quantize, cast), *inputs, options=self._rule.arithmetic()
+        )
         self.random |= cast.stochastic
         if not cast.stochastic and cast.rule is not ScaleRule.NONE:
             self.copies += (name,)
@@ -61,17 +71,11 @@ class _Quantised(Step):
             return Operand(values[0], Cast(FLOAT32, ScaleRule.NONE)).quantize(Freedoms())
         ulps = self._nudge(reading)
         freedoms = Freedoms(scale_ulps=ulps, block_scale_ulps=ulps) if ulps else option[0]
-        result = self._quantize(freedoms, *values)
+        result = self._function(freedoms, *values)
         if self._cast.stochastic and reading.draw is not None:
             seed = zlib.crc32(self._name.encode()) + reading.draw
             return result.drawn(torch.Generator().manual_seed(seed))
         return result
-
-    def _quantize(self, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor) -> Quantization:
-        if self._cast.rule is ScaleRule.DELAYED:
-            return Operand(matrix, self._cast, earlier_amax=float(amaxes[0])).quantize(freedoms)
-        measured = (amaxes[0], amaxes[-1]) if amaxes else None
-        return Operand(matrix, self._cast, measured=measured).quantize(freedoms)
 
     def _is_off(self, reading: Reading) -> bool:
         return reading.unquantised or reading.left_out == self._name
