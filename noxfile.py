@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -12,6 +13,11 @@ _ROOT = Path(__file__).parent.absolute()
 # One environment for every session, since torch can take gigabytes.
 _ENVIRONMENT = _ROOT / ".nox" / "quantcheck"
 _OWN_PYTHON = "python3"
+_PYTEST = ("-m", "pytest", "-n", "logical", "--maxprocesses=8", "--dist=worksteal")
+_COMPATIBLE = {
+    "2.11.0": ("torch==2.11.0", "triton==3.6.0", "torchao==0.18.0"),
+    "2.14.1": ("torch==2.14.1", "torchao==0.18.0"),  # with the Triton that it brings
+}
 _LIST_INSTALLED = "import importlib.metadata as m; print(*(d.name for d in m.distributions()))"
 
 
@@ -35,8 +41,17 @@ def gpu_matrix(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The project's own tests. Arguments after `--` go to pytest."""
-    arguments = ["-n", "logical", "--maxprocesses=8", "--dist=worksteal", *session.posargs]
-    session.run(_prepare(session, dev=True), "-m", "pytest", *arguments)
+    session.run(_prepare(session, dev=True), *_PYTEST, *session.posargs)
+
+
+@nox.session(python=False)
+@nox.parametrize("torch", list(_COMPATIBLE), ids=list(_COMPATIBLE))
+def compat(session: nox.Session, torch: str) -> None:
+    """The tests and the quick tier on the oldest and the newest torch. About 5 GB for each."""
+    folder = _ENVIRONMENT.with_name(f"torch-{torch}")
+    python = _install(session, folder, [*_COMPATIBLE[torch], *_requirements(dev=True)], "dev")
+    session.run(python, *_PYTEST, *session.posargs)
+    session.run(python, "-m", "quantcheck", "run", "--no-bench", "--out", folder / "quick")
 
 
 @nox.session(python=False)
@@ -51,17 +66,30 @@ def lint(session: nox.Session) -> None:
 
 def _prepare(session: nox.Session, *, dev: bool) -> str:
     """Install what is needed, and return the Python to use."""
-    project = nox.project.load_toml("pyproject.toml")["project"]
-    wanted = project["dependencies"] + (project["optional-dependencies"]["dev"] if dev else [])
+    wanted = _requirements(dev=dev)
     if session._runner.global_config.force_venv_backend == "none":
         _add_what_is_missing(session, wanted)
         return _OWN_PYTHON
-    python = str(_ENVIRONMENT / "bin" / "python")
-    contents = repr((wanted, (_ROOT / "constraints.txt").read_text()))
-    stamp = _ENVIRONMENT / ("dev.installed" if dev else "run.installed")
+    extra = _project()["optional-dependencies"]["triton"]
+    arguments = ["-c", "constraints.txt", *wanted, *extra]
+    return _install(session, _ENVIRONMENT, arguments, "dev" if dev else "run")
+
+
+def _project() -> Any:
+    return nox.project.load_toml("pyproject.toml")["project"]
+
+
+def _requirements(*, dev: bool) -> list[str]:
+    project = _project()
+    return [*project["dependencies"], *(project["optional-dependencies"]["dev"] if dev else ())]
+
+
+def _install(session: nox.Session, folder: Path, arguments: list[str], purpose: str) -> str:
+    python, stamp = str(folder / "bin" / "python"), folder / f"{purpose}.installed"
+    contents = repr((arguments, (_ROOT / "constraints.txt").read_text()))
     if not stamp.exists() or stamp.read_text() != contents:
-        session.run(_OWN_PYTHON, "-m", "venv", _ENVIRONMENT)
-        session.run(python, "-m", "pip", "install", "-c", "constraints.txt", *wanted, silent=True)
+        session.run(_OWN_PYTHON, "-m", "venv", folder)
+        session.run(python, "-m", "pip", "install", *arguments, silent=True)
         stamp.write_text(contents)
     return python
 
@@ -74,6 +102,7 @@ def _add_what_is_missing(session: nox.Session, wanted: list[str]) -> None:
 
     listed = session.run(_OWN_PYTHON, "-c", _LIST_INSTALLED, silent=True, log=False)
     installed = set(map(name, str(listed).split()))
-    if missing := [requirement for requirement in wanted if name(requirement) not in installed]:
+    # Triton must match the container's torch, so it is never added.
+    if missing := [item for item in wanted if name(item) not in (*installed, "triton")]:
         # Offline this fails, and the run may still do without: torchao's cells only skip.
         session.run(_OWN_PYTHON, "-m", "pip", "install", *missing, success_codes=[0, 1])

@@ -14,9 +14,16 @@ from pathlib import Path
 
 
 def inductor_cache() -> Path:
+    return _root() / f"torch-{importlib.metadata.version('torch')}" / "inductor"
+
+
+def triton_cache() -> Path:
+    return _root() / "triton"
+
+
+def _root() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("QUANTCHECK_CACHE_DIR") or shared / "quantcheck")
-    return root.absolute() / f"torch-{importlib.metadata.version('torch')}" / "inductor"
+    return Path(os.environ.get("QUANTCHECK_CACHE_DIR") or shared / "quantcheck").absolute()
 
 
 def source_fingerprint() -> str:

@@ -52,6 +52,13 @@ def subject_frame(stack: Iterable[traceback.FrameSummary]) -> str | None:
     return None
 
 
+def calling_line(below: str) -> str | None:
+    """The subject's line that is running. Frames above the function `below` are not its own."""
+    stack = traceback.extract_stack()
+    start = max((index for index, frame in enumerate(stack) if frame.name == below), default=0)
+    return subject_frame(stack[start:])
+
+
 def shorten_paths(text: str) -> str:
     """Paths relative to the import path, so that results read the same on every machine."""
     for folder in sorted(filter(None, sys.path), key=len, reverse=True):

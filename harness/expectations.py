@@ -11,10 +11,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from harness.errors import UsageError, unknown
 from harness.spec.axes import AXES, Cell
-from harness.spec.generations import find_generation
+from harness.spec.generations import find_generation, find_target
 
 _KINDS = ("xfail", "skip")
-_KEYS = (*AXES, "check", "generation", "versions", "match", "reason")
+_KEYS = (*AXES, "check", "generation", "target", "versions", "match", "reason")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Entry:
     axes: Mapping[str, frozenset[str]]
     checks: frozenset[str]  # empty: any
     generations: frozenset[str]
+    targets: frozenset[str] = frozenset()  # empty: the device and any target
     versions: Mapping[str, SpecifierSet]
     match: re.Pattern[str] | None
 
@@ -40,11 +41,14 @@ class Entry:
             for name, allowed in self.versions.items()
         )
 
-    def covers(self, check: str) -> bool:
-        return not self.checks or check in self.checks
+    def covers(self, check: str, target: str | None = None) -> bool:
+        return (not self.checks or check in self.checks) and (
+            not self.targets or target in self.targets
+        )
 
-    def excuses(self, check: str, problem: str) -> bool:
-        return self.covers(check) and (self.match is None or bool(self.match.search(problem)))
+    def excuses(self, check: str, target: str | None, problem: str) -> bool:
+        matches = self.match is None or bool(self.match.search(problem))
+        return matches and self.covers(check, target)
 
 
 def load_expectations(path: Path, vocabulary: Mapping[str, Collection[str]]) -> list[Entry]:
@@ -78,13 +82,16 @@ def _parse(
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise UsageError("every entry needs a `reason`")
-    values = {key: _strings(table, key) for key in (*AXES, "check", "generation") if key in table}
+    listed = (*AXES, "check", "generation", "target")
+    values = {key: _strings(table, key) for key in listed if key in table}
     for key, legal in vocabulary.items():
         for value in values.get(key, ()):
             if value not in legal:
                 raise unknown(key, value, legal)
     if "match" in table and kind == "skip":
         raise UsageError("`match` selects failures, so it belongs in an xfail")
+    if "target" in table and kind == "skip" and values.get("check") != {"build"}:
+        raise UsageError('a skip with a `target` must have check = "build"')
     return Entry(
         origin=origin,
         kind=kind,
@@ -92,6 +99,7 @@ def _parse(
         axes={axis: values[axis] for axis in AXES if axis in values},
         checks=values.get("check", frozenset()),
         generations=frozenset(find_generation(name).name for name in values.get("generation", ())),
+        targets=frozenset(find_target(name).name for name in values.get("target", ())),
         versions=_versions(table.get("versions", {})),
         match=_pattern(table["match"]) if "match" in table else None,
     )

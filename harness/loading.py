@@ -13,7 +13,6 @@ from types import MappingProxyType, ModuleType
 from harness.errors import UsageError, describe, unknown
 from harness.ops import OPS
 from harness.spec.axes import NO_FALLBACK
-from harness.spec.recipes import RECIPES
 from harness.subject import Subject, implementations
 
 BUILT_IN = MappingProxyType(
@@ -121,7 +120,7 @@ def _validate(subject: Subject) -> None:
         if not found.recipes:
             raise UsageError(f"its {found.op} names no recipe")
         for kind, names, legal in (
-            ("recipe", found.recipes, list(RECIPES)),
+            ("recipe", found.recipes, list(OPS[found.op].recipes)),
             ("variant", found.variants, list(OPS[found.op].variants)),
             ("fallback", found.fallbacks, [NO_FALLBACK, *OPS[found.op].fallbacks]),
         ):

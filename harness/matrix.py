@@ -81,7 +81,7 @@ def _changes(op: Op, named: Named) -> Iterator[tuple[str, str]]:
 def _base(
     subject: Subject, op: Op, named: Named, *, on_gpu: bool
 ) -> Iterator[tuple[str, str, str]]:
-    recipes, shapes = named.get("recipe", tuple(RECIPES)), named.get("shapes", tuple(SHAPES))
+    recipes, shapes = named.get("recipe", op.recipes), named.get("shapes", tuple(SHAPES))
     tuned = next((r for r in _implemented(subject, op) if r in recipes), recipes[0]), shapes[0]
     for recipe, mode, shape in itertools.product(recipes, named.get("mode", MODES), shapes):
         # Autotuning is slow on a CPU, and tells little there.
@@ -116,12 +116,12 @@ def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
     repeated = [pair for pair in _QUICK_COMPILES if not MODES[pair[0]].autotunes]
     if op.costly:  # each recipe once
         compiled = [cell(recipe, *pair) for recipe, pair in zip(recipes, repeated, strict=False)]
-        eager = [recipe for recipe in RECIPES if recipe not in recipes[: len(compiled)]]
+        eager = [recipe for recipe in op.recipes if recipe not in recipes[: len(compiled)]]
     else:
         pairs = itertools.chain(_QUICK_COMPILES, itertools.cycle(repeated))
         count = max(len(recipes), len(_QUICK_COMPILES)) if recipes else 0
         compiled = [cell(recipes[index % len(recipes)], *next(pairs)) for index in range(count)]
-        eager = list(RECIPES)
+        eager = list(op.recipes)
     yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in eager)
     yield from compiled
 

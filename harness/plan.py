@@ -15,7 +15,7 @@ from harness.ops import OPS
 from harness.results.records import Request
 from harness.spec.axes import NO_FALLBACK, TIERS, Cell
 from harness.spec.fallbacks import FALLBACKS
-from harness.spec.generations import Generation
+from harness.spec.generations import DEFAULT_TARGET, Generation, find_target
 from harness.spec.recipes import RECIPES
 from harness.subject import Implementation, find_implementation
 
@@ -26,6 +26,7 @@ class PlannedCell:
     implementation: Implementation | None
     skip: str | None
     entries: Sequence[Entry]
+    lacks_hardware: bool  # that is why it is skipped, so it can still be built for a target
     emulated: bool  # its GEMM has no hardware on this generation
 
 
@@ -43,6 +44,7 @@ class Planner:
         self.tier = request.tier or ("full" if self.named else "quick")
         if self.tier not in TIERS:
             raise unknown("--tier", self.tier, TIERS)
+        self._targets = list(dict.fromkeys(map(find_target, request.targets)))
         self._given = [entry for path in request.expect for entry in _load(Path(path))]
         self.subjects = _load_subjects(request.axes.get("subject") or DEFAULT_SUBJECTS)
         self._own = {
@@ -71,12 +73,14 @@ class Planner:
             if entry.names(cell) and entry.holds_on(generation.name, self._version_of)
         ]
         emulated = OPS[cell.op].has_gemm and not generation.has_gemm(RECIPES[cell.recipe])
-        skip = _unsupported(cell, loaded, implementation)
-        if not skip and emulated and generation.is_gpu and implementation:
-            gemm = RECIPES[cell.recipe].gemm
-            skip = None if implementation.emulates else f"{generation.name} has no {gemm} GEMM"
         skips = (entry.reason for entry in entries if entry.kind == "skip" and not entry.checks)
-        return PlannedCell(cell, implementation, skip or next(skips, None), entries, emulated)
+        skip = _unsupported(cell, loaded, implementation) or next(skips, None)
+        needed = emulated and implementation is not None and not implementation.emulates
+        lack = None if skip else generation.lacks(RECIPES[cell.recipe], needed=needed)
+        return PlannedCell(cell, implementation, skip or lack, entries, bool(lack), emulated)
+
+    def targets(self, generation: Generation) -> list[Generation]:
+        return self._targets or ([] if generation.is_gpu else [DEFAULT_TARGET])
 
     def unmatched_entries(self, selected: Sequence[Cell]) -> list[str]:
         """Entries that can never apply: to no cell of the full matrix, on any generation."""
@@ -137,6 +141,8 @@ def _unsupported(cell: Cell, loaded: LoadedSubject, found: Implementation | None
     variant = OPS[cell.op].variants.get(cell.variant)
     if loaded.absent:
         return f"{loaded.absent[0]} is not installed"
+    if cell.recipe not in OPS[cell.op].recipes:
+        return f"{cell.op} has no recipe {cell.recipe}"
     if found is None:
         return f"{cell.subject} does not implement {cell.op} in this recipe"
     if variant is None or not variant.applies_to(RECIPES[cell.recipe]):

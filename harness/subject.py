@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -28,6 +29,18 @@ class Quantized(NamedTuple):
     scales: torch.Tensor
 
 
+class Scaled(NamedTuple):
+    """A GEMM operand that is quantised already, with the summed dimension last.
+
+    `data` and `scales` are laid out as in `Quantized`. Only NVFP4 has a `tensor_scale`, a decode
+    factor too, and bf16 has no scales at all.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor | None = None
+    tensor_scale: torch.Tensor | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     """What a builder is asked to build. The harness owns `params`, and updates them in place."""
@@ -41,6 +54,7 @@ class Case:
     scales: Mapping[str, torch.Tensor]  # fp8_static's decode factors, by role
     device: torch.device
     dtype: torch.dtype
+    generation: str  # the device's, or the target's that `device` stands in for
     native: bool  # whether the device has a GEMM for this recipe
 
 
@@ -49,14 +63,16 @@ class Hooked:
     """What a builder returns where some of its work must stay outside the compiled call.
 
     Only `call` is compiled. `around(call, *args, **kwargs)` runs in its place and calls it, and
-    `after_backward` runs before the harness reads the gradients. The other two report on the
-    subject: delayed scaling's raw histories by operand, and what its debug hooks saw in this step.
+    `after_backward` runs before the harness reads the gradients. Each pass runs inside a fresh
+    `context()`. The other two report on the subject: delayed scaling's raw histories by operand,
+    and what its debug hooks saw in this step.
     """
 
     call: Callable[..., Any]
     _: KW_ONLY
     around: Callable[..., Any] | None = None
     after_backward: Callable[[], object] | None = None
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
     amax_histories: Callable[[], Mapping[str, torch.Tensor]] | None = None
     operands_seen: Callable[[], Sequence[torch.Tensor]] | None = None
 

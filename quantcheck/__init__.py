@@ -5,9 +5,9 @@ from types import ModuleType as _ModuleType
 
 from harness import __version__
 from harness.errors import Unsupported
-from harness.subject import Case, Hooked, Quantized, Subject
+from harness.subject import Case, Hooked, Quantized, Scaled, Subject
 
-__all__ = ["Case", "Hooked", "Quantized", "Subject", "Unsupported", "__version__"]
+__all__ = ["Case", "Hooked", "Quantized", "Scaled", "Subject", "Unsupported", "__version__"]
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -19,6 +19,7 @@ FP8_FORMATS = MappingProxyType(
         "e4m3": ElementFormat(torch.float8_e4m3fn, max=448.0, max_exponent=8),
         "e5m2": ElementFormat(torch.float8_e5m2, max=57344.0, max_exponent=15),
         "e4m3fnuz": ElementFormat(torch.float8_e4m3fnuz, max=240.0, max_exponent=7),
+        "e4m3fnuz_224": ElementFormat(torch.float8_e4m3fnuz, max=224.0, max_exponent=7),
         "e5m2fnuz": ElementFormat(torch.float8_e5m2fnuz, max=57344.0, max_exponent=15),
     }
 )

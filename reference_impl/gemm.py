@@ -1,6 +1,4 @@
-"""a @ b.T on quantised operands: on tensor cores where torch can, and in float32 elsewhere."""
-
-import contextlib
+"""a @ b.T on quantised operands: by torch where it has an op, and otherwise by our kernel."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +6,7 @@ from torch import Tensor
 
 from reference_impl import hardware
 from reference_impl.compat import scaled_mm
+from reference_impl.kernels.gemm import gemm as kernel_gemm
 from reference_impl.quantizers.base import QuantizedMatrix, Scaling
 
 
@@ -22,8 +21,8 @@ def gemm(
     """[M, K] and [N, K] give [M, N]."""
     scaling = a.quantizer.scaling
     if not hardware.has_native_gemm(a.data.device, scaling, a.data.dtype):
-        product = float32_product(a.dequantize(), b.dequantize())
-    elif scaling in (Scaling.TENSOR, Scaling.ROW):
+        return kernel_gemm(a, b, out_dtype, bias, fast_accumulation)
+    if scaling in (Scaling.TENSOR, Scaling.ROW):
         # Not every release writes other dtypes from a row-wise GEMM.
         kernel_dtype = torch.bfloat16 if scaling is Scaling.ROW else out_dtype
         fuse_bias = bias is not None and bias.dtype == kernel_dtype
@@ -52,15 +51,6 @@ def swizzle(scales: Tensor) -> Tensor:
     padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
     tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(scales.dtype)
-
-
-def float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T on float32 matrices, which `torch.autocast` must not narrow."""
-    device_type = a.device.type
-    with contextlib.ExitStack() as stack:
-        if torch.amp.is_autocast_available(device_type):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-        return a @ b.t()
 
 
 def _block_128(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype) -> Tensor:

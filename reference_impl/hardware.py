@@ -1,4 +1,4 @@
-"""Which scaled GEMMs torch has for a device."""
+"""Which GPU generation a device is, and which scaled GEMMs torch has for it."""
 
 import functools
 from types import MappingProxyType
@@ -6,6 +6,7 @@ from types import MappingProxyType
 import torch
 
 from reference_impl.quantizers.base import Scaling
+from reference_impl.settings import Override, settings
 
 _FP8 = frozenset({Scaling.TENSOR, Scaling.ROW})
 _BLACKWELL = _FP8 | {Scaling.MX, Scaling.NVFP4}
@@ -15,31 +16,38 @@ _NATIVE = MappingProxyType(
         "sm89": _FP8,
         "sm90": _FP8 | {Scaling.BLOCK_128},
         "sm100": _BLACKWELL,
-        "sm103": _BLACKWELL,
         "sm120": _BLACKWELL,
-        "sm121": _BLACKWELL,
         "gfx942": _FP8,
         "gfx950": _FP8,
     }
 )
-_FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_REFRESHES = MappingProxyType({"sm103": "sm100", "sm121": "sm120"})
+FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FIRST_CUDA_WITH_128_BLOCKS = (12, 9)
 
 
-@functools.cache
+def targeting(generation: str) -> Override:
+    """Take that GPU's path on CPU and meta tensors, for whoever interprets or builds kernels."""
+    return Override(target=generation)
+
+
 def architecture(device: torch.device) -> str:
-    if device.type != "cuda":
-        return device.type
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return str(properties.gcnArchName).split(":")[0]
-    return f"sm{properties.major}{properties.minor}"
+    return _generation_of(device) if device.type == "cuda" else settings.target or device.type
 
 
 def has_native_gemm(device: torch.device, scaling: Scaling, dtype: torch.dtype) -> bool:
     name = architecture(device)
-    if scaling not in _NATIVE.get(name, ()) or (dtype in _FNUZ_DTYPES) != (name == "gfx942"):
+    if scaling not in _NATIVE.get(name, ()) or (dtype in FNUZ_DTYPES) != (name == "gfx942"):
         return False
     if scaling is Scaling.BLOCK_128 and torch.version.cuda:
         return tuple(map(int, torch.version.cuda.split("."))) >= _FIRST_CUDA_WITH_128_BLOCKS
     return True
+
+
+@functools.cache
+def _generation_of(device: torch.device) -> str:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).split(":")[0]
+    name = f"sm{properties.major}{properties.minor}"
+    return _REFRESHES.get(name, name)

@@ -64,16 +64,20 @@ class Recipe(Value, ABC):
 class _Float8Recipe(Recipe):
     fp8_format: Format = Format.E4M3
     fnuz: bool = False  # the FP8 formats of AMD's gfx942
+    fnuz_max: float = 240.0  # where E4M3 saturates with them. vLLM has 224
 
     def __post_init__(self) -> None:
         _require_one_of("fp8_format", self.fp8_format, *map(str, Format))
+        if self.fnuz_max not in (240, 224):
+            raise ValueError(f"fnuz_max must be 240 or 224, not {self.fnuz_max!r}")
         super().__post_init__()
 
     def formats(self) -> tuple[str, str, str]:
         """For the input, the weight and the output gradient."""
-        suffix = "fnuz" if self.fnuz else ""
-        backward = "e5m2" if self.fp8_format == Format.HYBRID else "e4m3"
-        return "e4m3" + suffix, "e4m3" + suffix, backward + suffix
+        e4m3, e5m2 = "e4m3", "e5m2"
+        if self.fnuz:
+            e4m3, e5m2 = "e4m3fnuz" if self.fnuz_max == 240 else "e4m3fnuz_224", "e5m2fnuz"
+        return e4m3, e4m3, e5m2 if self.fp8_format == Format.HYBRID else e4m3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ class _Settings:
         self.recipe: Recipe | None = None
         self.operand_hook: OperandHook | None = None
         self.offload = False
+        self.target: str | None = None
         self.weight_recipe: Recipe | None = None
         self.keep_initial_weights = False
         # One for each `checkpoint` whose forward is running, and the one that is recomputing.

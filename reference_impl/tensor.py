@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from reference_impl import compat
 from reference_impl.autocast import resolve_recipe
-from reference_impl.quantize_op import dequantized, quantized_copies
+from reference_impl.kernels.quantize_op import dequantized, quantized_copies
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 from reference_impl.recipes import Recipe
 from reference_impl.values import from_key

@@ -1,6 +1,15 @@
 """The checks, in the order in which they run. A new one is a `Check`, listed here."""
 
-from harness.checks import capture, contract, fallback, graph_breaks, numerics, recompiles, state
+from harness.checks import (
+    build,
+    capture,
+    contract,
+    fallback,
+    graph_breaks,
+    numerics,
+    recompiles,
+    state,
+)
 from harness.checks.base import Check
 
 CHECKS = (
@@ -18,8 +27,9 @@ CHECKS = (
         when_skipped=lambda trial: trial.compile_with(cuda_graphs=False),
     ),
     Check("numerics", numerics.run),
-    Check("recompiles", recompiles.run, lambda trial: trial.mode.compiled),
+    Check("recompiles", recompiles.run, recompiles.applies),
     Check("state", state.run),
     Check("contract", contract.run),
 )
-CHECK_NAMES = tuple(check.name for check in CHECKS)
+# `build` comes last. It needs nothing of the device, so it also runs where the others cannot.
+CHECK_NAMES = (*(check.name for check in CHECKS), build.NAME)

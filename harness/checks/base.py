@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from harness.execution.trial import Trial
-from harness.results.records import Evidence
+from harness.results.records import Binary, Evidence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,9 @@ class Finding:
     value: float | None = None
     limit: float | None = None
     note: str = ""
-    tensor: str | None = None
+    tensor: str | None = None  # or the kernel
+    target: str | None = None  # the generation, where it is not the device's own
+    binary: Binary | None = None
     skipped: bool = False  # `note` then holds the reason
     evidence: Evidence | None = None  # where it is not the device's own
 

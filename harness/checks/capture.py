@@ -79,7 +79,7 @@ def _on_gpu(trial: Trial) -> list[str]:
     phases = ["forward", "backward"] if trial.inputs.sample.grads else ["forward"]
     found: list[str] = []
     # The call that makes a weight cache has been compiled by now, and need not be captured.
-    caches = trial.op.options(trial.setting).get("weight_caching")
+    caches = trial.caches_weights
     excused = {name: compat.inductor_counter(name) if caches else 0 for name in _NOT_CAPTURED}
     with _counting_graphs() as events:
 

@@ -6,23 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from harness import compat
+from harness.checks import memory
 from harness.checks.base import Finding, counted
 from harness.checks.custom_ops import CustomOpAudit, shares_memory
-from harness.execution.instance import Instance, Observation, Staged, copy_to_cpu, same_bits
+from harness.execution.instance import Instance, Staged, copy_to_cpu, same_bits
 from harness.execution.trial import Trial
-from harness.execution.watching import Watcher
 from harness.ops.base import OUTPUT, Sample
 from harness.ops.families import STEPS
-from harness.ops.inputs import Inputs
 from harness.ops.layouts import TRANSPOSED
 from harness.subject import Quantized
-
-# As FP8, 16-bit or float32 values, the first is NaN and the second is finite and very large.
-_POISONS = (0xFF, 0x7B)
 
 
 def run(trial: Trial) -> list[Finding]:
@@ -33,9 +28,11 @@ def run(trial: Trial) -> list[Finding]:
         *audit.problems,
     ]
     for family in (trial.inputs.family, *trial.op.leaves_unwritten):
-        found += _uninitialised_memory(trial, replace(trial.inputs, family=family))
+        found += memory.problems(trial, replace(trial.inputs, family=family))
     audited = f"; audited {', '.join(sorted(audit.audited))}" if audit.audited else ""
-    return counted(found, f"inputs, aliasing, metadata and fresh memory are in order{audited}")
+    return counted(
+        found, f"inputs, aliasing, metadata, fresh memory and guard bands are in order{audited}"
+    )
 
 
 def _given(instance: Instance, staged: Staged, sample: Sample) -> dict[str, tuple[Tensor, Tensor]]:
@@ -121,42 +118,3 @@ def _audit_custom_ops(trial: Trial) -> CustomOpAudit:
     with contextlib.suppress(Exception), audit:  # a subject may refuse the view
         instances[0].step(staged)
     return audit
-
-
-def _uninitialised_memory(trial: Trial, inputs: Inputs) -> Iterator[str]:
-    def run_with(byte: int) -> Observation:
-        torch.manual_seed(0)
-        with _FilledAllocations(trial.device, byte):
-            instance = trial.eager()
-            results = instance.step(instance.stage(inputs))
-        return instance.observe(inputs, results)
-
-    clean, again = run_with(0).results, run_with(0).results
-    for byte in _POISONS:
-        for name, result in run_with(byte).results.items():
-            if same_bits(clean[name], again[name]):
-                changed = not same_bits(clean[name], result)
-            else:  # not repeatable, as with atomics, so only NaN is evidence
-                changed = _has_nan(result) and not _has_nan(clean[name])
-            if changed:
-                yield f"expected {name} not to depend on uninitialised memory, but it does"
-
-
-def _has_nan(result: object) -> bool:
-    return any(t.isnan().any() for t in compat.tensors_in(result) if t.element_size() > 1)
-
-
-class _FilledAllocations(Watcher):
-    _ALLOCATORS = frozenset(
-        {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-    )
-
-    def __init__(self, device: torch.device, byte: int) -> None:
-        super().__init__(device)
-        self._byte = byte
-
-    def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        if operator.overloadpacket.__name__ in self._ALLOCATORS and not result.is_meta:
-            result.untyped_storage().fill_(self._byte)
-        return result

@@ -4,21 +4,52 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import torch
+
 from harness import compat
-from harness.checks.base import Finding
+from harness.checks.base import Finding, skipped
 from harness.errors import Unsupported, describe
 from harness.execution.judging import Draws, Verdicts, call_repeatedly, confirmed, judge_steps
+from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
 from harness.ops.base import OUTPUT
 from harness.ops.inputs import Inputs
-from harness.ops.layouts import LAYOUTS, PLAIN
+from harness.ops.layouts import PLAIN
 from harness.oracle.verdict import Verdict
-from harness.spec.axes import BASE, NO_FALLBACK
+from harness.results.records import Evidence
+from harness.spec.axes import EAGER, STATIC
+from harness.spec.generations import Generation
 
 _REFUSALS = (AssertionError, RuntimeError, ValueError)
 
 
 def run(trial: Trial) -> list[Finding]:
+    findings = _judge_all(trial)
+    for target in trial.targets if trial.op.runs_for_targets else ():
+        found = _for_target(trial, target)
+        findings += [replace(f, target=target.name, evidence=Evidence.OFFLINE) for f in found]
+    return findings
+
+
+def _for_target(own: Trial, target: Generation) -> list[Finding]:
+    """Eagerly on the CPU, where the target has other formats or other kernels than were judged."""
+    trial = own.standing_in(target, torch.device("cpu"))
+    trial.cell = own.cell._replace(mode=EAGER.name, shapes=STATIC.name)
+    if target == own.generation or target.lacks(trial.setting.recipe, needed=trial.needs_gemm):
+        return []
+    other_formats = trial.setting.recipe != own.setting.recipe
+    try:
+        trial.run_eagerly()
+    except Exception as error:
+        reason = f"it does not run on a CPU in {target.name}'s formats: {describe(error)}"
+        return skipped(reason) if other_formats else []
+    if not other_formats and trial.kernels <= own.kernels:
+        return []
+    with running_kernels(trial.device):
+        return _judge_all(trial)
+
+
+def _judge_all(trial: Trial) -> list[Finding]:
     judged: dict[str, list[tuple[str, Verdict]]] = defaultdict(list)
     refused = []
     always_wrong: set[str] = set()
@@ -40,10 +71,9 @@ def _all_inputs(trial: Trial) -> Iterator[Inputs]:
     if trial.shapes.varies:
         for tokens in trial.setting.token_counts[1:]:
             yield replace(trial.inputs, tokens=tokens)
-    elif trial.mode.thorough and (trial.cell.variant, trial.cell.fallback) == (BASE, NO_FALLBACK):
-        for layout in LAYOUTS:
-            if trial.op.takes_batches or not layout.batched:
-                yield replace(trial.inputs, layout=layout)
+    elif trial.mode.thorough and trial.is_plain:
+        for layout in trial.op.layouts:
+            yield replace(trial.inputs, layout=layout)
 
 
 def _refusal(trial: Trial, inputs: Inputs) -> str | None:

@@ -1,35 +1,63 @@
-"""`recompiles`: a fixed budget of graphs over changing values and token counts."""
+"""`recompiles`: a fixed budget of graphs and Triton builds as values and sizes change."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from harness.checks.base import Finding, skipped
 from harness.errors import shorten_paths
 from harness.execution.compiled import CallLog, Compiled
+from harness.execution.launches import identity, running_kernels
 from harness.execution.trial import Trial
 from harness.ops.families import STEPS
 
 _GUARDS_SHOWN = 3
 
 
+def applies(trial: Trial) -> bool:
+    return trial.mode.compiled or bool(trial.kernels)
+
+
 def run(trial: Trial) -> list[Finding]:
     if not trial.fullgraph:
         return skipped("the call is not one graph, so there is no budget to hold it to")
-    instance = trial.main
-    assert isinstance(instance.call, Compiled)
     counts = trial.setting.token_counts if trial.shapes.varies else trial.setting.token_counts[:1]
-    caches = trial.op.options(trial.setting).get("weight_caching")
+    first_needed: dict[str, dict[str, int]] = defaultdict(dict)  # by kernel and build: the step
     for index, family in enumerate(STEPS):
-        inputs = replace(trial.inputs, family=family, tokens=counts[index % len(counts)])
-        instance.run(inputs)
-        if caches:
-            instance.run(replace(inputs, cached=True))
+        tokens = counts[index % len(counts)] if index % len(counts) else None
+        inputs = replace(trial.inputs, family=family, tokens=tokens)
 
+        def note(launch: Any, compiled: Any, step: int = index) -> None:
+            first_needed[launch.name].setdefault(identity(launch, compiled), step)
+
+        with running_kernels(trial.device, note):
+            trial.main.run(inputs)
+            if trial.caches_weights:
+                trial.main.run(replace(inputs, cached=True))
+    graphs = [_graphs(trial, counts)] if trial.mode.compiled else []
+    return graphs + [_builds(name, set(at.values()), counts) for name, at in first_needed.items()]
+
+
+def _builds(kernel: str, steps: set[int], counts: Sequence[int]) -> Finding:
+    """Dynamo cannot see these. Tiles may change once with the size, but not with every size."""
+    budget = max(len(counts) - 1, 1)
+    sequence = f"{len(STEPS)} steps with {', '.join(map(str, counts))} tokens"
+    problem = f"expected a Triton build in at most {budget} of {sequence}, saw one in {len(steps)}"
+    problems = [problem] if len(steps) > budget else []
+    return Finding(tensor=kernel, problems=problems, value=len(steps), limit=budget, note=sequence)
+
+
+def _graphs(trial: Trial, counts: Sequence[int]) -> Finding:
+    assert isinstance(trial.main.call, Compiled)
     # Earlier checks called this instance too, and their values count as well.
-    calls = instance.call.calls
+    calls = trial.main.call.calls
     built = sum(call.graphs_built for call in calls)
     # A dimension of one block has size 1, on which Dynamo always specialises.
     budget = trial.shapes.graph_budget + (trial.setting.variant.one_block and trial.shapes.marked)
-    if caches:  # one for each value of the flag, and one for the call that makes the cache
+    if (
+        trial.caches_weights
+    ):  # one for each value of the flag, and one for the call that makes the cache
         budget = 2 * budget + 1
     sequence = f"{len(calls)} calls with {', '.join(map(str, counts))} tokens"
     problems = []
@@ -39,7 +67,7 @@ def run(trial: Trial) -> list[Finding]:
         )
     if eager := sum(not call.graphs_run for call in calls):
         problems.append(f"expected a compiled graph to run every time, but {eager} calls ran none")
-    return [Finding(problems=problems, value=built, limit=budget, note=sequence)]
+    return Finding(problems=problems, value=built, limit=budget, note=sequence)
 
 
 def _guards(calls: list[CallLog]) -> str:

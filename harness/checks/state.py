@@ -21,7 +21,6 @@ from harness.execution.judging import (
 from harness.execution.trial import Trial
 from harness.ops.families import STEPS
 from harness.ops.inputs import Inputs
-from harness.spec.axes import BASE, NO_FALLBACK
 
 # The steps' amaxes differ by far more than the widest gap of E4M3, within which a recorded one
 # must lie. Its exact value is judged through the next step's results.
@@ -66,7 +65,7 @@ def run(trial: Trial) -> list[Finding]:
 def _record(trial: Trial, usual: Inputs) -> _Sequence:
     sequence = _Sequence(instance := trial.build())
     trains = bool(usual.sample.grads)
-    caches = trial.op.options(trial.setting).get("weight_caching")
+    caches = trial.caches_weights
     for index, family in enumerate(STEPS):
         step = replace(usual, family=family)
         # Evaluating the very values that are trained on next keeps the verdict independent of
@@ -84,8 +83,7 @@ def _record(trial: Trial, usual: Inputs) -> _Sequence:
     # A CUDA graph has one set of buffers, so it holds one microbatch at a time.
     if trains and not trial.uses_cuda_graphs:
         # Only a subject's own checkpoint can restore its state, or repeat its side effects.
-        plain = (trial.cell.variant, trial.cell.fallback) == (BASE, NO_FALLBACK)
-        if plain and not trial.setting.recipe.stateful:
+        if trial.is_plain and not trial.setting.recipe.stateful:
             sequence.call("torch.utils.checkpoint", step, functools.partial(_recomputed, instance))
         overlapping = functools.partial(_overlapping, instance)
         sequence.call("two forwards before backward", step, overlapping)

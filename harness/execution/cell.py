@@ -11,28 +11,38 @@ import torch
 
 from harness import compat
 from harness.cache import source_fingerprint
-from harness.checks import CHECKS, graph_breaks
+from harness.checks import CHECKS, build, graph_breaks
 from harness.checks.base import Check, Finding, skipped
 from harness.errors import Unsupported, describe
+from harness.execution.launches import running_kernels
 from harness.execution.outcomes import conclude
 from harness.execution.timing import measure
 from harness.execution.trial import Trial
-from harness.execution.watching import GemmWatcher
+from harness.execution.watching import GemmWatcher, OpacityWatcher
 from harness.expectations import Entry
-from harness.results.records import Outcome, Row
+from harness.offline.binaries import is_native, matrix_instructions
+from harness.results.records import Evidence, Outcome, Row
 
 
-def run_cell(trial: Trial, entries: Sequence[Entry] = (), *, bench: bool = False) -> Row:
+def run_cell(
+    trial: Trial, entries: Sequence[Entry] = (), *, bench: bool = False, cannot_run: str = ""
+) -> Row:
+    """A cell that the device `cannot_run`, for that reason, is still built for its targets."""
     started = time.perf_counter()
     with _isolated(trial):
+        findings: list[tuple[str, Finding]] = []
+        # On a GPU, launches are left alone wherever no check is watching them.
+        interprets = trial.device.type == "cpu"
         try:
-            findings = _run_checks(trial, entries)
+            with running_kernels(trial.device) if interprets else contextlib.nullcontext():
+                findings = [] if cannot_run else _run_checks(trial, entries)
         except Unsupported as reason:
-            return Row(
-                cell=trial.cell, outcome=Outcome.SKIPPED, reason=str(reason) or "unsupported"
-            )
+            cannot_run = str(reason) or "unsupported"
+        findings += _build(trial, entries)
+        if cannot_run:
+            return _built_only(trial, findings, entries, cannot_run)
         row = conclude(trial.cell, trial.evidence, findings, entries)
-        if bench and row.outcome is Outcome.PASSED:
+        if bench and row.outcome is Outcome.PASSED and trial.evidence is not Evidence.OFFLINE:
             try:
                 row = replace(row, timing=measure(trial))
             except (Exception, SystemExit) as error:
@@ -45,14 +55,39 @@ def run_cell(trial: Trial, entries: Sequence[Entry] = (), *, bench: bool = False
     return replace(row, seconds=round(time.perf_counter() - started, 3))
 
 
+def _built_only(
+    trial: Trial, findings: list[tuple[str, Finding]], entries: Sequence[Entry], reason: str
+) -> Row:
+    if all(finding.skipped for _, finding in findings):
+        return Row(cell=trial.cell, outcome=Outcome.SKIPPED, reason=reason)
+    findings = [("numerics", *skipped(reason)), *findings]
+    # An xfail that names no check is about running the cell, which did not happen.
+    return conclude(trial.cell, Evidence.OFFLINE, findings, [e for e in entries if e.checks])
+
+
+def _build(trial: Trial, entries: Sequence[Entry]) -> list[tuple[str, Finding]]:
+    findings = []
+    for target in trial.targets:
+        skips = (e for e in entries if e.kind == "skip" and e.covers(build.NAME, target.name))
+        skip = next(skips, None)
+        try:
+            found = skipped(skip.reason) if skip else build.run(trial, target)
+        except Exception as error:
+            found = [Finding(problems=[f"expected the check to finish, saw {describe(error)}"])]
+        findings += [replace(f, target=target.name, evidence=Evidence.OFFLINE) for f in found]
+    return [(build.NAME, finding) for finding in findings]
+
+
 def _run_checks(trial: Trial, entries: Sequence[Entry]) -> list[tuple[str, Finding]]:
     try:
-        trial.eager().run(trial.inputs)
+        trial.run_eagerly()
     except Unsupported:
         raise
     except (Exception, SystemExit) as error:
         problem = f"expected a result in eager mode, saw {describe(error)}"
         return [("numerics", Finding(problems=[problem]))]
+    if trial.mode.compiled and trial.evidence is Evidence.OFFLINE and _traces_a_launch(trial):
+        raise Unsupported("without a GPU, torch.compile takes a Triton launch only in a custom_op")
     # Only now has the subject imported all that it uses.
     with torch.compiler.config.patch(cache_key_tag=source_fingerprint()):  # type: ignore[attr-defined]
         results: dict[str, list[Finding]] = {}
@@ -81,15 +116,30 @@ def _run_check(
             results[check.name] = [Finding(problems=[problem])]
 
 
+def _traces_a_launch(trial: Trial) -> bool:
+    instance, watcher, hidden = trial.eager(), OpacityWatcher(trial.device), []
+    staged = instance.stage(trial.inputs)
+    with running_kernels(trial.device, lambda *_: hidden.append(watcher.hidden)), watcher:
+        instance.step(staged)
+    return not all(hidden)
+
+
 def _path(trial: Trial) -> str | None:
     recipe = trial.setting.recipe
     if not trial.op.has_gemm or not recipe.quantizes:
         return None
     watcher = GemmWatcher(trial.device)
+
+    def note(launch: object, compiled: object) -> None:
+        if compiled is not None:
+            native = is_native(compiled, trial.generation)
+            watcher.launched(multiplies=bool(matrix_instructions(compiled)), native=native)
+
     try:
-        instance = trial.traced if trial.mode.compiled else trial.eager()
-        with watcher:
-            instance.step(instance.stage(trial.inputs))
+        with running_kernels(trial.device, note):
+            instance = trial.traced if trial.mode.compiled else trial.eager()
+            with watcher:
+                instance.step(instance.stage(trial.inputs))
     except (Exception, SystemExit):
         return None  # a check has reported it
     return watcher.path(hardware_has_gemm=instance.case.native)

@@ -30,9 +30,10 @@ class Compiled:
         *,
         fullgraph: bool,
         cuda_graphs: bool,
+        dynamic_dims: Callable[[Sequence[Any]], Sequence[tuple[torch.Tensor, int]]],
     ) -> None:
         self._mode, self._shapes, self._cuda_graphs = mode, shapes, cuda_graphs
-        self._function = function
+        self._function, self._dynamic_dims = function, dynamic_dims
         self._built = self._run = 0
         self.calls: list[CallLog] = []
         self._compiled = torch.compile(
@@ -45,8 +46,8 @@ class Compiled:
     def __call__(self, *given: Any, **kwargs: Any) -> Any:
         # Sizes that are passed as numbers change as freely as a tensor's values do.
         args = [compat.dynamic_ints(arg) if isinstance(arg, list) else arg for arg in given]
-        if self._shapes.marked:
-            compat.mark_dynamic(given[0])
+        for tensor, dim in self._dynamic_dims(given) if self._shapes.marked else ():
+            compat.mark_dynamic(tensor, dim)
         built, run, guards = self._built, self._run, set(compat.failed_guards())
         torch.compiler.cudagraph_mark_step_begin()
         try:

@@ -55,7 +55,7 @@ class Instance:
             self.hooks.call.train(inputs.trains)
         tensors = tuple(place(arg, device) for arg in sample.args)
         grads = {name: place(grad, device) for name, grad in sample.grads.items()}
-        args, kwargs = inputs.op.arguments(inputs.setting, tensors, cached=inputs.cached)
+        args, kwargs = inputs.op.arguments(inputs.setting, sample, tensors, cached=inputs.cached)
         tensors[0].requires_grad_(bool(grads) and inputs.setting.variant.input_grad)
         return Staged(inputs, tensors, grads, args, kwargs)
 
@@ -63,8 +63,9 @@ class Instance:
     def load_params(self, sample: Sample) -> None:
         """Only real updates are written, so that a subject's weight cache does get used."""
         for name, value in sample.params.items():
-            if not same_bits(self.case.params[name].cpu(), value):
-                self.case.params[name].copy_(value)
+            held = self.case.params[name]
+            if not held.is_meta and not same_bits(held.cpu(), value):
+                held.copy_(value)
 
     def step(self, staged: Staged) -> Results:
         return self.backward(staged, self.forward(staged))
@@ -78,6 +79,7 @@ class Instance:
         if self.hooks.around:
             call = functools.partial(self.hooks.around, call)
         with torch.set_grad_enabled(staged.inputs.trains), contextlib.ExitStack() as stack:
+            stack.enter_context(self.hooks.context())
             if setting.variant.autocast:
                 stack.enter_context(torch.autocast(self.case.device.type, setting.dtype))
             returned = call(*staged.args, **staged.kwargs)
@@ -100,14 +102,16 @@ class Instance:
             and output.shape == grad.shape
         ]
         if pairs:
-            torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+            with self.hooks.context():
+                torch.autograd.backward(*zip(*pairs, strict=True))
 
     def gradients(self, staged: Staged) -> Results:
         """Take them from where the subject left them, so that the next step starts from none."""
         if not staged.grads:
             return {}
         if self.hooks.after_backward:
-            self.hooks.after_backward()
+            with self.hooks.context():
+                self.hooks.after_backward()
         results: Results = {}
         for name, tensor in self._differentiable(staged).items():
             results[f"grad_{name}"], tensor.grad = tensor.grad, None
@@ -130,9 +134,10 @@ class Instance:
 
 def place(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy with the same strides and offset, and the same values around a sliced view."""
-    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device, copy=True)
+    source = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    whole = torch.empty_like(source, device=device).copy_(source)
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return whole.new_empty(0).set_(whole.untyped_storage(), *layout)
+    return whole.new_empty(0, dtype=tensor.dtype).set_(whole.untyped_storage(), *layout)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:

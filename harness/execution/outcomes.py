@@ -23,18 +23,18 @@ def conclude(
     met = [
         entry
         for entry in xfails
-        if any(entry.excuses(name, p) for name, finding in findings for p in finding.problems)
+        if any(entry.excuses(name, f.target, p) for name, f in findings for p in f.problems)
     ]
     # An xfail is strict: where its check ran and its failure did not come, the entry must go.
     unmet = []
     for entry in (entry for entry in xfails if entry not in met):
         for index, check in enumerate(checks):
-            if entry.covers(check.name) and check.outcome is not Outcome.SKIPPED:
+            if entry.covers(check.name, check.target) and check.outcome is not Outcome.SKIPPED:
                 unmet.append(f"expected to fail ({entry.origin}: {entry.reason}), but did not")
                 if check.outcome is Outcome.PASSED:
                     checks[index] = replace(check, outcome=Outcome.XPASSED, detail=unmet[-1])
 
-    numerics = [check for check in checks if check.name == "numerics"]
+    numerics = [check for check in checks if check.name == "numerics" and not check.target]
     judged = any(check.outcome is not Outcome.SKIPPED for check in numerics)
     if failed := [check for check in checks if check.outcome is Outcome.FAILED]:
         outcome, reason = Outcome.FAILED, f"{failed[0].title}: {failed[0].detail.splitlines()[0]}"
@@ -50,7 +50,11 @@ def conclude(
 
 
 def _record(name: str, finding: Finding, evidence: Evidence, xfails: list[Entry]) -> CheckRecord:
-    unexcused = [p for p in finding.problems if not any(e.excuses(name, p) for e in xfails)]
+    unexcused = [
+        problem
+        for problem in finding.problems
+        if not any(entry.excuses(name, finding.target, problem) for entry in xfails)
+    ]
     if unexcused:
         outcome, detail = Outcome.FAILED, _listed(unexcused)
     elif finding.problems:
@@ -65,6 +69,8 @@ def _record(name: str, finding: Finding, evidence: Evidence, xfails: list[Entry]
         limit=_rounded(finding.limit),
         detail=detail,
         tensor=finding.tensor,
+        target=finding.target,
+        binary=finding.binary,
     )
 
 

@@ -1,7 +1,6 @@
 """A CUDA graph's stand-in: record the operators of one call, then replay only those."""
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 
 from harness import compat
-from harness.errors import subject_frame
+from harness.errors import calling_line
 from harness.execution.instance import Instance, Observation
+from harness.execution.launches import running_kernels
 from harness.execution.watching import Watcher
 from harness.ops.inputs import Inputs
 
@@ -39,6 +39,7 @@ class Tape(Watcher):
         with contextlib.ExitStack() as stack:
             for name in _HOST_METHODS:
                 stack.enter_context(mock.patch.object(Tensor, name, self._spy(name)))
+            stack.enter_context(running_kernels(self.device, self._launched))
             stack.enter_context(self)
             yield
 
@@ -58,6 +59,9 @@ class Tape(Watcher):
             for old, new in zip(compat.tensors_in(recorded), fresh, strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+    def _launched(self, launch: Any, compiled: object) -> None:
+        self._steps.append((launch.interpret, (), {}, None))
 
     def _synchronises(self, operator: compat.Operator, args: Any, kwargs: Any, result: Any) -> bool:
         devices = {tensor.device.type for tensor in compat.tensors_in(args)}
@@ -82,10 +86,7 @@ class Tape(Watcher):
         return spy
 
     def _note(self, what: str) -> None:
-        stack = traceback.extract_stack()
-        # Frames outside the call itself belong to whoever runs the harness.
-        start = max((i for i, frame in enumerate(stack) if frame.name == "_record"), default=0)
-        self.hazards[what, subject_frame(stack[start:])] = None
+        self.hazards[what, calling_line("_record")] = None
 
 
 class Replay:

@@ -42,7 +42,7 @@ def measure(trial: Trial) -> Timing | None:
     if isinstance(call, Compiled) and any(log.graphs_built for log in call.calls[-len(forward) :]):
         return None
     trained = bool(staged.grads)
-    work = trial.op.work(trial.setting, trial.inputs.sizes)
+    work = trial.op.work(trial.setting, trial.inputs.sizes, trial.inputs.sample)
     return Timing(
         forward_us=round(statistics.median(forward) * 1e6, 1),
         backward_us=round(statistics.median(backward) * 1e6, 1) if trained else None,

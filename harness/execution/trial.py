@@ -1,19 +1,31 @@
 """One cell under test: what its checks share."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from harness.execution.compiled import Compiled
 from harness.execution.instance import Instance
+from harness.execution.launches import identity, running_kernels
 from harness.ops import OPS
 from harness.ops.base import Op, Setting
 from harness.ops.inputs import Inputs
 from harness.results.records import Evidence
-from harness.spec.axes import AOT_EAGER, EAGER, MODES, SHAPES, STATIC, Cell, Mode, Shapes
+from harness.spec.axes import (
+    AOT_EAGER,
+    BASE,
+    EAGER,
+    MODES,
+    NO_FALLBACK,
+    SHAPES,
+    STATIC,
+    Cell,
+    Mode,
+    Shapes,
+)
 from harness.spec.fallbacks import FALLBACKS, Fallback
 from harness.spec.generations import Generation
 from harness.spec.recipes import RECIPES
@@ -26,6 +38,10 @@ class Trial:
     builder: Builder
     device: torch.device
     generation: Generation
+    targets: Sequence[Generation] = ()
+    emulates: bool = False
+    # The Triton builds that an eager call needs.
+    kernels: frozenset[str] = field(default=frozenset(), init=False)
     # A check that finds a fault lowers one of these, so that later checks can still judge.
     fullgraph: bool = field(default=True, init=False)
     compiles: bool = field(default=True, init=False)
@@ -56,17 +72,44 @@ class Trial:
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence.GPU if self.device.type == "cuda" else Evidence.CPU
+        if self.device.type == "cuda":
+            return Evidence.GPU
+        return Evidence.OFFLINE if self.kernels else Evidence.CPU
+
+    @property
+    def needs_gemm(self) -> bool:
+        return self.op.has_gemm and not self.emulates
+
+    @property
+    def is_plain(self) -> bool:
+        return (self.cell.variant, self.cell.fallback) == (BASE, NO_FALLBACK)
+
+    @property
+    def caches_weights(self) -> bool:
+        return bool(self.op.options(self.setting).get("weight_caching"))
+
+    def standing_in(self, target: Generation, device: torch.device) -> "Trial":
+        """The same cell for a GPU that is absent, with its tensors on `device`."""
+        return replace(self, generation=target, device=device, targets=())
+
+    def run_eagerly(self) -> None:
+        """A first call, which also shows the kernels that the subject launches."""
+        seen = []
+        with running_kernels(self.device, lambda *launched: seen.append(identity(*launched))):
+            self.eager().run(self.inputs)
+        self.kernels = frozenset(seen)
 
     @functools.cached_property
     def setting(self) -> Setting:
         variant = self.op.variants[self.cell.variant]
-        return Setting.on(self.generation, RECIPES[self.cell.recipe], variant, self.fallback)
+        recipe = RECIPES[self.cell.recipe]
+        return self.op.adjust(Setting.on(self.generation, recipe, variant, self.fallback))
 
     @functools.cached_property
     def inputs(self) -> Inputs:
         """The usual ones. Checks derive others with `dataclasses.replace`."""
-        return Inputs(self.op, self.setting, evaluate=self.setting.variant.inference)
+        usual = self.op.families[0]
+        return Inputs(self.op, self.setting, usual, evaluate=self.setting.variant.inference)
 
     @functools.cached_property
     def main(self) -> Instance:
@@ -114,6 +157,7 @@ class Trial:
                 shapes or self.shapes,
                 fullgraph=self.fullgraph,
                 cuda_graphs=self.cuda_graphs,
+                dynamic_dims=functools.partial(self.op.dynamic_dims, self.setting),
             )
         return Instance(case, hooks, call)
 
@@ -135,11 +179,11 @@ class Trial:
             options=options,
             params=params,
             scales={
-                role: torch.tensor(cast.static_scale, dtype=torch.float32, device=self.device)
-                for role, cast in recipe.casts.items()
-                if cast.static_scale is not None
+                name: torch.tensor(scale, dtype=torch.float32, device=self.device)
+                for name, scale in self.op.scales(self.setting).items()
             },
             device=self.device,
             dtype=self.setting.stored_dtype,
-            native=self.device.type == "cuda" and self.generation.has_gemm(recipe),
+            generation=self.generation.name,
+            native=self.device.type != "cpu" and self.generation.has_gemm(recipe),
         )

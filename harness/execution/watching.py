@@ -57,7 +57,7 @@ class GemmWatcher(Watcher):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._scaled = self._plain = False
+        self._scaled = self._plain = self._emulating_kernel = False
 
     def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__
@@ -66,8 +66,31 @@ class GemmWatcher(Watcher):
             self._plain |= max(compat.tensors_in(args)[-1].shape[-2:]) > self._TRANSFORM_SIZE
         return operator(*args, **kwargs)
 
+    def launched(self, *, multiplies: bool, native: bool) -> None:
+        """Count a Triton kernel."""
+        self._scaled |= native
+        self._emulating_kernel |= multiplies and not native
+
     def path(self, *, hardware_has_gemm: bool) -> str | None:
-        """None where the GEMM is a kernel of the subject's own, which cannot be seen into."""
+        """None where the GEMM is compiled code of the subject's own, which cannot be seen into."""
         if self._plain or not hardware_has_gemm:
             return "emulated"
-        return "native" if self._scaled else None
+        # A kernel beside native GEMMs may only transform an operand.
+        return "native" if self._scaled else "emulated" if self._emulating_kernel else None
+
+
+class OpacityWatcher(Watcher):
+    """Knows whether the code that is running is hidden from the compiler by a custom op."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.hidden = False
+
+    def custom(
+        self, operator: compat.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        outer, self.hidden = self.hidden, self.hidden or compat.is_opaque(operator)
+        try:
+            return run()
+        finally:
+            self.hidden = outer

@@ -1,7 +1,7 @@
 """What an op declares: parameters, inputs, variants, oracle and work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,22 +10,18 @@ from torch import Tensor
 
 from harness.ops import variants
 from harness.ops.families import Family
+from harness.ops.layouts import LAYOUTS, Layout
+from harness.ops.layouts import Sizes as Sizes
 from harness.ops.variants import Variant
 from harness.oracle.verdict import Expectation
 from harness.spec.fallbacks import Fallback
 from harness.spec.generations import Accumulator, Generation
-from harness.spec.recipes import Recipe
+from harness.spec.recipes import RECIPES, Recipe
 
 OUTPUT = "output"
 
 # Amaxes by operand, for delayed scaling. A computed operand has one for each of its legal forms.
 History = Mapping[str, tuple[float, ...]]
-
-
-class Sizes(NamedTuple):
-    tokens: int
-    inner: int
-    outer: int
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call's values, on the CPU. The first argument's first dimension counts tokens."""
+    """One call's values, on the CPU."""
 
     args: tuple[Tensor, ...]
     params: Mapping[str, Tensor]
@@ -101,20 +97,35 @@ class Op(ABC):
     leaves_unwritten: tuple[Family, ...] = ()
     has_gemm: bool = True
     costly: bool = False  # so the quick tier compiles only some of its recipes
-    takes_batches: bool = True
+    layouts: tuple[Layout, ...] = LAYOUTS
+    recipes: tuple[str, ...] = tuple(RECIPES)
+    # Whether a target's formats and kernels are also judged, on the CPU.
+    runs_for_targets: bool = False
+    common_variants: tuple[Variant, ...] = variants.COMMON
     own_variants: tuple[Variant, ...] = ()
     fallbacks: tuple[str, ...] = ()
     default_options: tuple[tuple[str, object], ...] = ()
 
     @property
     def variants(self) -> dict[str, Variant]:
-        return {variant.name: variant for variant in (*variants.COMMON, *self.own_variants)}
+        return {variant.name: variant for variant in (*self.common_variants, *self.own_variants)}
 
     def has_fallback(self, name: str, variant: Variant) -> bool:
         return name in self.fallbacks
 
     def options(self, setting: Setting) -> dict[str, Any]:
         return dict((*self.default_options, *setting.variant.options))
+
+    def adjust(self, setting: Setting) -> Setting:
+        return setting
+
+    def scales(self, setting: Setting) -> dict[str, float]:
+        """The static decode factors that a builder is given."""
+        casts = setting.recipe.casts.items()
+        return {role: cast.static_scale for role, cast in casts if cast.static_scale is not None}
+
+    def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
+        return setting.sizes._replace(tokens=tokens or setting.sizes.tokens)
 
     def families_in(self, setting: Setting) -> tuple[Family, ...]:
         return self.families
@@ -131,17 +142,29 @@ class Op(ABC):
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]: ...
 
     @abstractmethod
-    def work(self, setting: Setting, sizes: Sizes) -> Work: ...
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work: ...
+
+    def bytes_moved(self, setting: Setting, sample: Sample) -> int:
+        shape, dtype = self.output(setting, sample)
+        return sum(tensor.nbytes for tensor in sample.args) + shape.numel() * dtype.itemsize
 
     def outputs(self, setting: Setting) -> tuple[str, ...]:
         """The names of the tensors that a call returns, in order."""
         return (OUTPUT,)
 
     def arguments(
-        self, setting: Setting, args: tuple[Tensor, ...], *, cached: bool
+        self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call's positional and keyword arguments, from a sample's on the device."""
         return args, {}
+
+    def dynamic_dims(self, setting: Setting, args: Sequence[Any]) -> list[tuple[Tensor, int]]:
+        """The dimensions that follow the token count, among a call's arguments."""
+        return [(args[0], 0)]
+
+    def specified(self, setting: Setting, sample: Sample, result: Any) -> Any:
+        """The part of a result that a subject must write."""
+        return result
 
     def weights(self, names: Iterable[str]) -> list[str]:
         """The parameters that are GEMM operands."""

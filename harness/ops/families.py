@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -35,6 +36,7 @@ class Family:
     norm_weight: Fill = Fill(patterns.around_one, _INPUT)
     preactivation_shift: float = 0.0
     experts: tuple[int | None, ...] = (None,)  # those that get rows, as the arguments of a slice
+    empty_caches: bool = False  # some of attention's queries see no key
     # A chain's oracle does not follow NaN, nor a library's floor on amax.
     suits_chains: bool = True
 
@@ -75,28 +77,48 @@ _HOLES = _all("holes", patterns.holes)
 _ZERO_INPUT = Family("zero_input", input=_ZEROS)
 _ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
 _SAME_SIGN = _all("same_sign", patterns.positive)
+_FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
+_SUBNORMALS = _revealing("subnormals", patterns.subnormals)
+_TINY, _HUGE = _gains("tiny", -30.3, -8.6, -28.1), _gains("huge", 40.3, 12.6, 30.1)
+_NAN, _NAN_WEIGHT = (
+    _poisoned("nan", "input", math.nan, 37),
+    _poisoned("nan_weight", "weight", math.nan, 1005),
+)
 
 COMMON = (
     GAUSSIAN,
     UNLIKE_BLOCKS,
-    _revealing("far_apart_blocks", patterns.far_apart_blocks),
+    _FAR_APART,
     _revealing("ties", patterns.ties),
-    _revealing("subnormals", patterns.subnormals),
+    _SUBNORMALS,
     *_PEAKS,
     _HOLES,
     _ZERO_INPUT,
-    _gains("tiny", -30.3, -8.6, -28.1),
-    _gains("huge", 40.3, 12.6, 30.1),
+    _TINY,
+    _HUGE,
     replace(_gains("vanishing", -44.4, 3.3, -6.2), suits_chains=False),  # below torchao's floor
-    _poisoned("nan", "input", math.nan, 37),
+    _NAN,
 )
 FOR_GEMMS = (
-    _poisoned("nan_weight", "weight", math.nan, 1005),
+    _NAN_WEIGHT,
     _poisoned("nan_gradient", "grad_output", math.nan, -701),
     _ZERO_WEIGHT,
     _SAME_SIGN,
     _revealing("identity_input", patterns.far_apart_blocks, through="input"),
     _revealing("identity_gradient", patterns.far_apart_blocks, through="grad_output"),
+)
+# For operands that are quantised already: `input` fills the first, and `weight` the second.
+FOR_KERNELS = (
+    GAUSSIAN,
+    UNLIKE_BLOCKS,
+    _FAR_APART,
+    _SUBNORMALS,
+    _HOLES,
+    _TINY,
+    _HUGE,
+    _NAN,
+    _NAN_WEIGHT,
+    _SAME_SIGN,
 )
 FOR_QUANTISERS = (_poisoned("infinity", "input", -math.inf, 37),)
 FOR_EXPERTS = (
@@ -136,6 +158,28 @@ FOR_ACTIVATIONS = (
     Family(
         "negative_tail", weight=Fill(patterns.gaussian, 0.015), bias=False, preactivation_shift=-3.0
     ),
+)
+
+
+def _attending(name: str, query: Fill, key: Pattern = patterns.gaussian, **rest: Any) -> Family:
+    """`input` fills the queries, `weight` the keys and `grad_output` the values."""
+    value = Fill(rest.pop("value", patterns.gaussian), _WEIGHT)
+    return Family(name, query, Fill(key, 1.3), value, **rest)
+
+
+_QUERY = Fill(patterns.gaussian, _INPUT)
+FOR_ATTENTION = (
+    _attending("gaussian", _QUERY),
+    _attending("unlike_blocks", _QUERY, value=patterns.unlike_blocks),
+    # Their exponentials overflow, or all vanish, unless the largest score is taken off.
+    _attending("huge_scores", Fill(patterns.gaussian, 16.0), patterns.unlike_blocks),
+    _attending("negative_scores", Fill(patterns.around_one, -16.0), patterns.around_one),
+    _attending("rising_scores", Fill(patterns.around_one, 1.0), patterns.rising_rows),
+    # Every key weighs the same, so one too many or too few shows.
+    _attending("equal_scores", _ZEROS),
+    _attending("same_sign", Fill(patterns.gaussian, 0.3), value=patterns.positive),
+    _attending("sequences_without_queries", _QUERY, experts=(1, None, 2)),
+    _attending("empty_caches", _QUERY, empty_caches=True),
 )
 
 # Training steps whose magnitudes rise and then fall, so that no stale weight or scale can pass.

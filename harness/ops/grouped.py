@@ -9,7 +9,9 @@ from torch import Tensor
 from harness.ops import variants
 from harness.ops.base import OUTPUT, Expected, History, Sample, Setting, Sizes, Work
 from harness.ops.families import COMMON, FOR_EXPERTS, FOR_GEMMS, Family
+from harness.ops.layouts import FOR_MATRICES
 from harness.ops.module import RETURNED_BIAS, Drawing, ModuleOp, SingleLinear, last_bias
+from harness.ops.routing import route
 from harness.ops.variants import Variant
 from harness.oracle.exact import Exactly, Grouped
 from harness.oracle.verdict import Expectation
@@ -21,7 +23,7 @@ class GroupedLinear(ModuleOp):
     name = "grouped_linear"
     families = COMMON + FOR_GEMMS + FOR_EXPERTS
     leaves_unwritten = FOR_EXPERTS[:2]
-    takes_batches = False
+    layouts = FOR_MATRICES
     costly = True
     default_options = (*ModuleOp.default_options, ("num_gemms", 4), ("host_splits", False))
     own_variants = (
@@ -45,14 +47,14 @@ class GroupedLinear(ModuleOp):
         return OUTPUT, *(f"{RETURNED_BIAS}{index}" for index in returned)
 
     def arguments(
-        self, setting: Setting, args: tuple[Tensor, ...], *, cached: bool
+        self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         options, (x, splits) = self.options(setting), args
-        keywords = super().arguments(setting, args, cached=cached)[1]
+        keywords = super().arguments(setting, sample, args, cached=cached)[1]
         if options.get("output_buffers"):
             for name, width in (("out", setting.sizes.outer), ("dgrad_out", x.shape[1])):
                 keywords[name] = x.new_full((len(x), width), torch.nan, dtype=setting.dtype)
-        return (x, splits.tolist() if options["host_splits"] else splits), keywords
+        return (x, sample.args[1].tolist() if options["host_splits"] else splits), keywords
 
     def layers(self, sample: Sample) -> int:
         return int(sample.args[1].count_nonzero())
@@ -98,15 +100,14 @@ class GroupedLinear(ModuleOp):
         tensors["grad_input"] = Grouped(grad_inputs, counts, x.shape)
         return Expected(tensors, lambda: {k: v for one in layers for k, v in one.amaxes().items()})
 
-    def work(self, setting: Setting, sizes: Sizes) -> Work:
-        one = super().work(setting, sizes)
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
+        one = super().work(setting, sizes, sample)
         others = (self.options(setting)["num_gemms"] - 1) * sizes.inner * sizes.outer
         return one._replace(
             forward_bytes=one.forward_bytes + others * setting.variant.dtype.bits // 8
         )
 
     def _route(self, setting: Setting, family: Family, tokens: int, rng: torch.Generator) -> Tensor:
-        """Random counts. Each expert that the family uses gets some, while there are enough."""
         options = self.options(setting)
         if options["host_splits"]:
             # A CUDA graph is recorded for each list of splits, so few families may differ.
@@ -114,16 +115,6 @@ class GroupedLinear(ModuleOp):
             rng = torch.Generator().manual_seed(seed)
         unit = min(max(_SMALLEST_GROUP, setting.recipe.input.block[1]), tokens)
         unit = 1 if setting.variant.ragged else unit
-        experts = torch.arange(options["num_gemms"])
-        used = experts[slice(*family.experts)]
-        used = used if len(used) else experts
-        # Where they are too many for one call, the families take turns to reach them all.
-        turn = (
-            0
-            if options["host_splits"] or family not in self.families
-            else self.families.index(family)
-        )
-        used = used.roll(-turn * (tokens // unit))[: tokens // unit]
-        shares = torch.rand(len(used), generator=rng) ** 3  # so that some get very little
-        rest = torch.multinomial(shares, tokens // unit, replacement=True, generator=rng)
-        return torch.cat([used, used[rest[len(used) :]]]).bincount(minlength=len(experts)) * unit
+        takes_turns = family in self.families and not options["host_splits"]
+        turn = self.families.index(family) if takes_turns else 0
+        return route(family, options["num_gemms"], tokens, unit, turn, rng)

@@ -35,8 +35,7 @@ class Inputs:
 
     @property
     def sizes(self) -> Sizes:
-        sizes = self.layout.resize(self.setting.sizes)
-        return sizes._replace(tokens=self.tokens or sizes.tokens)
+        return self.layout.resize(self.op.sizes(self.setting, self.tokens))
 
     @property
     def sample(self) -> Sample:

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from harness.ops.base import Sizes
-
 _MARGIN = 16  # keeps a sliced view's rows aligned
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    inner: int
+    outer: int
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -21,7 +26,6 @@ class Layout:
     view: Callable[[Tensor], Tensor] = _same  # of the input and the output gradient
     resize: Callable[[Sizes], Sizes] = lambda sizes: sizes
     strided: bool = False  # so a subject may refuse it with an error
-    batched: bool = False
 
 
 def _sliced(matrix: Tensor) -> Tensor:
@@ -31,12 +35,17 @@ def _sliced(matrix: Tensor) -> Tensor:
     return frame[1:-1, _MARGIN:-_MARGIN].copy_(matrix)
 
 
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1).contiguous().transpose(0, 1)
+
+
 PLAIN = Layout("plain")
-TRANSPOSED = Layout("transposed", view=lambda matrix: matrix.t().contiguous().t(), strided=True)
-LAYOUTS = (
+TRANSPOSED = Layout("transposed", view=_transposed, strided=True)
+TALL = Layout("tall", resize=lambda s: Sizes(3 * s.tokens, s.inner, s.inner))
+FOR_MATRICES = (
     TRANSPOSED,
     Layout("sliced", view=_sliced, strided=True),
-    Layout("batched", view=lambda matrix: matrix.unflatten(0, (2, -1)), batched=True),
     Layout("wide", resize=lambda s: Sizes(s.inner, 3 * s.inner, s.inner)),
-    Layout("tall", resize=lambda s: Sizes(3 * s.tokens, s.inner, s.inner)),
+    TALL,
 )
+LAYOUTS = (*FOR_MATRICES, Layout("batched", view=lambda matrix: matrix.unflatten(0, (2, -1))))

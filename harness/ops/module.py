@@ -46,7 +46,7 @@ class ModuleOp(Op):
         return (OUTPUT, RETURNED_BIAS) if self.options(setting)["return_bias"] else (OUTPUT,)
 
     def arguments(
-        self, setting: Setting, args: tuple[Tensor, ...], *, cached: bool
+        self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         caches = self.options(setting)["weight_caching"]
         return args, {"is_first_microbatch": not cached} if caches else {}
@@ -55,7 +55,7 @@ class ModuleOp(Op):
         width = len(sample.params[self.weights(sample.params)[-1]])
         return torch.Size((*sample.args[0].shape[:-1], width)), setting.dtype
 
-    def work(self, setting: Setting, sizes: Sizes) -> Work:
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         tokens, inner, outer = sizes
         flops = 2 * tokens * inner * outer
         elements = tokens * inner + outer * inner + tokens * outer

@@ -152,7 +152,7 @@ class LayerNormMLP(_Normed):
         other_activation = "activation" in dict(variant.options)
         return name in self.fallbacks and not (name == "gemm_gelu_fusion" and other_activation)
 
-    def work(self, setting: Setting, sizes: Sizes) -> Work:
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         layers = self._activation(setting).parts + 1
         tokens, hidden, ffn = sizes
         flops = 2 * tokens * hidden * ffn * layers

@@ -65,6 +65,10 @@ def around_one(canvas: Canvas) -> Tensor:
     return canvas.uniform() + 0.5
 
 
+def rising_rows(canvas: Canvas) -> Tensor:
+    return canvas.uniform() * torch.linspace(0, 4, canvas.rows)[:, None]
+
+
 def faint_blocks(canvas: Canvas) -> Tensor:
     """Runs of rows and of columns that underflow if they share a scale with the others."""
     faint = _faint(canvas.rows)[:, None] | _faint(canvas.columns)
@@ -99,7 +103,7 @@ def holes(canvas: Canvas) -> Tensor:
 def peak(value: float, position: int) -> Pattern:
     def pattern(canvas: Canvas) -> Tensor:
         values = gaussian(canvas)
-        values.view(-1)[position] = value
+        values.view(-1)[position % values.numel()] = value
         return values
 
     return pattern

@@ -5,6 +5,7 @@ import torch
 from harness.ops import families
 from harness.ops.base import OUTPUT, Expected, History, Op, Sample, Setting, Sizes, Work
 from harness.ops.families import Family
+from harness.ops.layouts import FOR_MATRICES
 from harness.ops.patterns import Canvas
 from harness.ops.variants import Variant
 from harness.oracle.cast import CastExpectation
@@ -18,7 +19,8 @@ class Quantize(Op):
     name = "quantize"
     families = families.COMMON + families.FOR_QUANTISERS
     has_gemm = False
-    takes_batches = False
+    layouts = FOR_MATRICES
+    runs_for_targets = True
     default_options = (("role", "input"), ("columnwise", False))
     own_variants = (
         Variant("weight", (("role", "weight"),), recipes=("fp8_current", "fp8_block", "nvfp4")),
@@ -46,7 +48,7 @@ class Quantize(Op):
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]:
         return sample.args[0].shape, torch.float32
 
-    def work(self, setting: Setting, sizes: Sizes) -> Work:
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         bits = setting.variant.dtype.bits + self._cast(setting).format.bits
         return Work(0, 0, sizes.tokens * sizes.inner * bits // 8)
 

@@ -2,7 +2,7 @@
 
 A tensor core aligns the products of one step and the running sum to the largest of them, and
 truncates each toward zero. Every term therefore loses less than one quantum: 2^-fraction_bits
-of that largest magnitude. No promotion to float32 is assumed, which covers fast accumulation.
+of that largest magnitude. Promotion to float32 is assumed only where it was asked for.
 """
 
 import math
@@ -29,6 +29,13 @@ def accumulation_error(
     smallest_normals: tuple[Tensor, Tensor],
 ) -> AccumulationError:
     """For `a @ b.T`, given what each operand's smallest normal code decodes to."""
+    if (interval := accumulator.promoted_every) and a.shape[1] > interval:
+        pieces = zip(*(t.split(interval, dim=1) for t in (a, b, *smallest_normals)), strict=True)
+        errors = [accumulation_error(x, y, accumulator, (p, q)) for x, y, p, q in pieces]
+        # Each piece's scaling error also covers its addition to the float32 sum.
+        return AccumulationError(
+            *(torch.stack(each).sum(dim=0) for each in zip(*errors, strict=True))
+        )
     a, b = a.nan_to_num(0.0, 0.0, 0.0), b.nan_to_num(0.0, 0.0, 0.0)
     total = (a @ b.t()).abs()
     magnitudes = a.abs() @ b.abs().t()

@@ -48,3 +48,21 @@ class Grouped:
                 return replace(verdict, problem=f"expert {index}: {verdict.problem}")
             verdicts.append(verdict)
         return max(verdicts, key=lambda verdict: verdict.share)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """One part for each group, along the first dimension."""
+
+    parts: Sequence[Expectation]
+    shape: torch.Size
+
+    def judge(self, draws: Sequence[Result]) -> Verdict:
+        for draw in draws:
+            if problem := shape_problem(draw, self.shape):
+                return Verdict(None, None, problem)
+        groups, rows, columns = self.shape
+        flat = Grouped(
+            dict(enumerate(self.parts)), [rows] * groups, torch.Size((groups * rows, columns))
+        )
+        return flat.judge([draw.flatten(0, 1) for draw in draws if isinstance(draw, Tensor)])

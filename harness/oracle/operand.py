@@ -128,7 +128,7 @@ class Operand:
             scaled = torch.where(decode == 0, matrix * torch.finfo(torch.float32).max, scaled)
         else:
             scaled = matrix * self.spread(nudge(scales.encode, freedoms.scale_ulps, scales.exact))
-        scaled = saturate(single(scaled), cast.format)
+        scaled = saturate(single(scaled), cast.format).clamp(-cast.max, cast.max)
         return Quantization(cast, freedoms, scaled, decode, scales.stored)
 
     def reach_of_nonfinite(self) -> Tensor:

@@ -97,11 +97,11 @@ def _unit(amax: Tensor, context: Context) -> Scales:
 
 
 def _amax(amax: Tensor, context: Context) -> Scales:
-    return _from_encode(_fit(amax, context.cast.format.max))
+    return _from_encode(_fit(amax, context.cast.max))
 
 
 def _power_of_two(amax: Tensor, context: Context) -> Scales:
-    return _from_encode(binade(_fit(amax, context.cast.format.max)))
+    return _from_encode(binade(_fit(amax, context.cast.max)))
 
 
 def _delayed(amax: Tensor, context: Context) -> Scales:
@@ -121,7 +121,7 @@ def _e8m0(power: Tensor) -> Scales:
 
 
 def _mx_ceil(amax: Tensor, context: Context) -> Scales:
-    ratio = single(amax * single(amax.new_tensor(1 / context.cast.format.max)))
+    ratio = single(amax * single(amax.new_tensor(1 / context.cast.max)))
     below = binade(ratio)
     return _e8m0(torch.where(below == ratio, below, 2 * below))
 

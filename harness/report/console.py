@@ -80,6 +80,10 @@ class ConsoleReport:
         for outcome in (Outcome.XFAILED, Outcome.SKIPPED):
             for reason, rows in wording.by_reason(run.rows, outcome):
                 self._say(f"{len(rows):4} {outcome}: {reason}", _STYLES[outcome])
+        for reason, count in wording.unbuilt(run.rows):
+            self._say(f"{count:4} skipped {reason}", _STYLES[Outcome.SKIPPED])
+        for line in wording.offline(run.rows):
+            self._say(line)
         for message in run.manifest.unmatched_expectations:
             self._say(f"Warning: {message}", "yellow")
         if run.damaged_lines:

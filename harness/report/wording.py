@@ -4,7 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from harness.results.records import Environment, Manifest, Outcome, Row
+from harness.results.records import Environment, Evidence, Manifest, Outcome, Row
 from harness.results.store import Run
 from harness.spec.axes import AXES, MODES
 
@@ -16,6 +16,33 @@ GridKey = tuple[str, str, str]  # subject, op, recipe
 def machine(environment: Environment) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
     return f"{environment.device_name} ({environment.generation}); {versions}"
+
+
+def interpreted(rows: Iterable[Row]) -> int:
+    return sum(row.evidence is Evidence.OFFLINE and row.outcome is Outcome.PASSED for row in rows)
+
+
+def offline(rows: Sequence[Row]) -> list[str]:
+    """What stood in for a GPU."""
+    lines = []
+    if count := interpreted(rows):
+        lines.append(f"{count} of the passes ran in Triton's interpreter.")
+    builds = [(row.cell, c) for row in rows for c in row.checks if c.name == "build"]
+    judged = [(cell, check) for cell, check in builds if check.outcome is not Outcome.SKIPPED]
+    if judged:
+        targets = ", ".join(dict.fromkeys(str(check.target) for _, check in judged))
+        lines.append(f"Built without running, for {targets}: {len(dict(judged))} cell(s).")
+    return lines
+
+
+def unbuilt(rows: Sequence[Row]) -> list[tuple[str, int]]:
+    """Why builds were skipped, and how many."""
+    return Counter(
+        f"{check.title}: {check.detail.splitlines()[0]}"
+        for row in rows
+        for check in row.checks
+        if check.target and check.outcome is Outcome.SKIPPED
+    ).most_common()
 
 
 def tally(rows: Iterable[Row]) -> str:
@@ -44,6 +71,8 @@ def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
         word for axis, value in zip(AXES, values, strict=True) for word in (f"--{axis}", value)
     ]
     flags += [word for path in manifest.request.expect for word in ("--expect", path)]
+    targets = dict.fromkeys(c.target for c in row.checks if c.target and not c.outcome.expected)
+    flags += [word for target in targets for word in ("--target", target)]
     if row.outcome is Outcome.TIMEOUT:
         flags += ["--timeout", f"{manifest.request.timeout:g}"]
     return f"{command} {shlex.join(flags)}"

@@ -32,6 +32,31 @@ class Evidence(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Binary:
+    """A compiled kernel. Registers and spills are for each thread."""
+
+    instructions: Sequence[str]  # those that multiply matrices
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+    @classmethod
+    def worst_of(cls, binaries: Sequence["Binary"]) -> "Binary":
+        return cls(
+            instructions=sorted({name for binary in binaries for name in binary.instructions}),
+            registers=max(binary.registers for binary in binaries),
+            spilled_bytes=max(binary.spilled_bytes for binary in binaries),
+            shared_bytes=max(binary.shared_bytes for binary in binaries),
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{', '.join(self.instructions) or 'no matrix instruction'}; {self.registers} "
+            f"registers, {self.spilled_bytes} bytes spilled, {self.shared_bytes} of shared memory"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckRecord:
     name: str
     outcome: Outcome
@@ -40,15 +65,23 @@ class CheckRecord:
     limit: float | None = None
     detail: str = ""
     tensor: str | None = None
+    target: str | None = None
+    binary: Binary | None = None
 
     @property
     def title(self) -> str:
-        return f"{self.name} ({self.tensor})" if self.tensor else self.name
+        which = ", ".join(filter(None, (self.target, self.tensor)))
+        return f"{self.name} ({which})" if which else self.name
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "CheckRecord":
-        outcome, evidence = Outcome(record["outcome"]), Evidence(record["evidence"])
-        return cls(**_known(cls, {**record, "outcome": outcome, "evidence": evidence}))
+        binary = record.get("binary")
+        nested = {
+            "outcome": Outcome(record["outcome"]),
+            "evidence": Evidence(record["evidence"]),
+            "binary": binary and Binary(**_known(Binary, binary)),
+        }
+        return cls(**_known(cls, {**record, **nested}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +151,7 @@ class Request:
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tier: str | None = None
     expect: Sequence[str] = ()
+    targets: Sequence[str] = ()
     timeout: float = 600.0
     bench: bool = True
 

@@ -42,6 +42,12 @@ SELECTION = (
     Flag("expect", "A TOML file of xfails and skips. Repeatable.", "FILE", repeats=True),
 )
 EXECUTION = (
+    Flag(
+        "target",
+        "A GPU generation to build for. The default is sm90 without a GPU. Repeatable.",
+        "NAME",
+        repeats=True,
+    ),
     Flag("out", "The run's folder. The default is a new one under quantcheck-runs/.", "DIR"),
     Flag("timeout", f"For each cell. The default is {Request.timeout:g}.", "SECONDS", kind=float),
     Flag("no-bench", "Do not time the cells that pass."),
@@ -58,6 +64,7 @@ def request_from(values: Mapping[str, Any]) -> Request:
         axes={axis: list(values[axis]) for axis in AXES if values.get(axis)},
         tier=values.get("tier"),
         expect=list(values.get("expect") or ()),
+        targets=list(values.get("target") or ()),
         timeout=Request.timeout if timeout is None else timeout,
         bench=not values.get("no_bench"),
     )

@@ -48,6 +48,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 def pytest_configure(config: pytest.Config) -> None:
     job = getattr(config, "workerinput", {}).get("quantcheck_job")
     if job is not None:
+        from harness.execution.launches import keep_kernels_compilable
+
+        keep_kernels_compilable()
         from harness.runner.worker import Worker
 
         config.stash[_WORKER] = Worker(job)

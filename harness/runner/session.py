@@ -125,6 +125,7 @@ def _plan(request: Request, started: datetime.datetime) -> Manifest:
             request,
             axes={"subject": list(sources.values()), **planner.named},
             tier=planner.tier,
+            targets=[t.name for t in planner.targets(GENERATIONS[environment.generation])],
             expect=[str(Path(path).absolute()) for path in request.expect],
         ),
         workers=0,
@@ -137,11 +138,17 @@ def _plan(request: Request, started: datetime.datetime) -> Manifest:
 def _check_resumable(earlier: Manifest, request: Request) -> Manifest:
     """The selection is the earlier run's. Flags that repeat it are fine; others are refused."""
     selects = any(request.axes.values()) or request.tier
-    wanted = replace(request, expect=request.expect or earlier.request.expect)
+    wanted = replace(
+        request,
+        expect=request.expect or earlier.request.expect,
+        targets=request.targets or earlier.request.targets,
+    )
     if not selects:
         wanted = replace(wanted, axes=earlier.request.axes, tier=earlier.request.tier)
     now = _plan(wanted, datetime.datetime.now(datetime.UTC))
-    if now.sources != earlier.sources or (selects and set(now.cells) != set(earlier.cells)):
+    other_cells = selects and set(now.cells) != set(earlier.cells)
+    other_targets = request.targets and set(now.request.targets) != set(earlier.request.targets)
+    if now.sources != earlier.sources or other_cells or other_targets:
         raise UsageError("cannot resume with another selection: give --resume and --out alone")
     if _identity(now.environment) != _identity(earlier.environment):
         raise UsageError(

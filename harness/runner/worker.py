@@ -58,13 +58,22 @@ class Worker:
             faulthandler.enable(log)
             try:
                 planned = self._planner.plan(cell, self._generation)
-                if planned.skip is not None or planned.implementation is None:
+                found = planned.implementation
+                if found is None or (planned.skip is not None and not planned.lacks_hardware):
                     return Row(cell=cell, outcome=Outcome.SKIPPED, reason=planned.skip or "")
                 # This watchdog is a C thread, so it fires even if the cell never yields the GIL.
                 faulthandler.dump_traceback_later(self._request.timeout, file=log, exit=True)
-                trial = Trial(cell, planned.implementation.build, self._device, self._generation)
+                targets = self._planner.targets(self._generation)
+                trial = Trial(
+                    cell, found.build, self._device, self._generation, targets, found.emulates
+                )
                 try:
-                    return run_cell(trial, planned.entries, bench=self._request.bench)
+                    return run_cell(
+                        trial,
+                        planned.entries,
+                        bench=self._request.bench,
+                        cannot_run=planned.skip or "",
+                    )
                 finally:
                     if damage := _context_damage(self._device):
                         log.write(f"The CUDA context is unusable after this cell\n{damage}\n")

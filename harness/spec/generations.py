@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from harness.errors import unknown
+from harness.errors import UsageError, unknown
 from harness.spec.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, Format
 from harness.spec.recipes import RECIPES, Gemm, Recipe
 
@@ -15,6 +15,7 @@ class Accumulator:
 
     fraction_bits: int
     step: int
+    promoted_every: int | None = None  # products, after which its sum is added to a float32 one
 
 
 # Covers any IEEE float32 sum, and every tensor core that keeps at least as many bits.
@@ -32,18 +33,33 @@ class Peak:
     fp4_teraflops: float | None = None
 
 
+@dataclass(frozen=True)
+class Chip:
+    """What a kernel is built against."""
+
+    multiprocessors: int  # of the card in `Peak`
+    shared_memory: int  # the bytes that one block may have
+    native_instruction: str | None = None  # a pattern for its FP8 and FP4 matrix instructions
+
+
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     name: str
     aliases: tuple[str, ...] = ()
     formats: tuple[Format, ...] = (E4M3, E5M2)
     gemms: tuple[Gemm, ...] = ()  # the low-precision ones that torch offers there
+    grouped_gemms: tuple[Gemm, ...] = ()
     fp8_accumulator: Accumulator = FLOAT32_SUM
     peak: Peak | None = None
+    chip: Chip | None = None
 
     @property
     def is_gpu(self) -> bool:
         return self.peak is not None
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
     @property
     def recipes(self) -> list[str]:
@@ -52,13 +68,22 @@ class Generation:
     def has_gemm(self, recipe: Recipe) -> bool:
         return recipe.gemm is Gemm.BF16 or recipe.gemm in self.gemms
 
+    def lacks(self, recipe: Recipe, *, needed: bool) -> str | None:
+        """Why a subject that needs the recipe's GEMM cannot run on this GPU."""
+        missing = needed and self.is_gpu and not self.has_gemm(recipe)
+        return f"{self.name} has no {recipe.gemm} GEMM" if missing else None
+
     def localise(self, recipe: Recipe) -> Recipe:
         """The recipe in the formats that this generation's GEMM takes."""
         if E4M3_FNUZ not in self.formats or not self.has_gemm(recipe):
             return recipe
         fnuz = {E4M3: E4M3_FNUZ, E5M2: E5M2_FNUZ}
         return recipe.with_casts(
-            lambda cast: replace(cast, format=fnuz.get(cast.format, cast.format))
+            lambda cast: replace(
+                cast,
+                format=fnuz.get(cast.format, cast.format),
+                limit=recipe.fnuz_max if cast.format is E4M3 else None,
+            )
         )
 
     def accumulator(self, recipe: Recipe) -> Accumulator:
@@ -66,6 +91,7 @@ class Generation:
 
 
 _FP8 = (Gemm.TENSOR, Gemm.ROW)
+_NARROW_MMA = r"mma\.sync.*e(4m3|5m2|2m1)"
 
 # Accumulator widths are reverse-engineered (MMA-Sim, arXiv 2511.10909). AMD's are not
 # published, so they are held to float32 until a run shows otherwise.
@@ -76,6 +102,7 @@ _DECLARED = (
         aliases=("sm86", "sm87", "a100", "ampere"),
         formats=(),
         peak=Peak("A100 80GB SXM", 2.039, 312),
+        chip=Chip(108, 166_912),
     ),
     Generation(
         name="sm89",
@@ -83,20 +110,25 @@ _DECLARED = (
         gemms=_FP8,
         fp8_accumulator=Accumulator(fraction_bits=13, step=16),
         peak=Peak("L40S", 0.864, 362, 733),
+        chip=Chip(142, 101_376, _NARROW_MMA),
     ),
     Generation(
         name="sm90",
         aliases=("sm90a", "h100", "h200", "hopper"),
         gemms=(*_FP8, Gemm.BLOCK_128),
+        grouped_gemms=(Gemm.ROW,),
         fp8_accumulator=Accumulator(fraction_bits=13, step=32),
         peak=Peak("H100 SXM", 3.35, 989, 1979),
+        chip=Chip(132, 232_448, r"wgmma.*e(4m3|5m2)"),
     ),
     Generation(
         name="sm100",
         aliases=("sm100a", "sm103", "b200", "b300"),
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX, Gemm.NVFP4),
+        grouped_gemms=(Gemm.ROW, Gemm.MX),
         peak=Peak("B200", 7.7, 2250, 4500, 9000),
+        chip=Chip(148, 232_448, r"tcgen05.*kind::(f8f6f4|mxf)"),
     ),
     Generation(
         name="sm120",
@@ -104,24 +136,30 @@ _DECLARED = (
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX, Gemm.NVFP4),
         peak=Peak("RTX 5090", 1.792, 209.5, 419, 1676),
+        chip=Chip(170, 101_376, _NARROW_MMA),
     ),
     Generation(
         name="gfx942",
         aliases=("mi300x",),
         formats=(E4M3_FNUZ, E5M2_FNUZ),
         gemms=_FP8,
+        grouped_gemms=(Gemm.ROW,),
         peak=Peak("MI300X", 5.3, 1307, 2614),
+        chip=Chip(304, 65_536, r"v_mfma.*(fp8|bf8)"),
     ),
     Generation(
         name="gfx950",
         aliases=("mi355x",),
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX),
+        grouped_gemms=(Gemm.ROW,),
         peak=Peak("MI355X", 8.0, 2500, 5000, 10000),
+        chip=Chip(256, 163_840, r"v_mfma.*(fp8|bf8|f8f6f4)"),
     ),
 )
 GENERATIONS = MappingProxyType({generation.name: generation for generation in _DECLARED})
 CPU = GENERATIONS["cpu"]
+DEFAULT_TARGET = GENERATIONS["sm90"]  # what a run without a GPU builds for
 
 
 def find_generation(spelling: str) -> Generation:
@@ -131,3 +169,10 @@ def find_generation(spelling: str) -> Generation:
         if name == generation.name or name in generation.aliases:
             return generation
     raise unknown("GPU generation", spelling, GENERATIONS)
+
+
+def find_target(spelling: str) -> Generation:
+    generation = find_generation(spelling)
+    if not generation.is_gpu:
+        raise UsageError(f"a target must be a GPU generation, such as sm90, not {spelling!r}")
+    return generation

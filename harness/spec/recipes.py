@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, StrEnum
 from types import MappingProxyType
 
-from harness.spec.formats import BFLOAT16, E2M1, E4M3, E5M2, Format
+from harness.spec.formats import BFLOAT16, E2M1, E4M3, E4M3_FNUZ, E5M2, Format
 
 WHOLE = 0  # as a block's extent: the entire axis
 
@@ -43,6 +43,11 @@ class Cast:
     stochastic: bool = False
     hadamard: bool = False  # on the column-wise copy only
     static_scale: float | None = None  # a decode factor
+    limit: float | None = None  # where values saturate, if that is below the format's maximum
+
+    @property
+    def max(self) -> float:
+        return self.limit or self.format.max
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,7 @@ class Recipe:
     eager_reason: str | None = None
     # float16 and float32 products may pass through bfloat16.
     bfloat16_products: bool = False
+    fnuz_max: float = E4M3_FNUZ.max  # where E4M3 saturates on a GPU that has only fnuz formats
 
     @property
     def casts(self) -> dict[str, Cast]:
@@ -140,6 +146,7 @@ _DECLARED = (
         input=Cast(E4M3, ScaleRule.STATIC, static_scale=109 * 2.0**-13),
         weight=Cast(E4M3, ScaleRule.STATIC, static_scale=83 * 2.0**-18),
         grad_output=None,
+        fnuz_max=224.0,  # as vLLM
     ),
     Recipe(name="mxfp8", gemm=Gemm.MX, input=_MX, weight=_MX, grad_output=_MX, alignment=32),
     Recipe(

@@ -15,8 +15,9 @@ from reference_impl.grouped.gemm import grouped_gemm, grouped_sum, grouped_weigh
 from reference_impl.grouped.layout import Groups, tile_count
 from reference_impl.grouped.quantize import GroupedMatrix, quantize_columns, quantize_rows
 from reference_impl.grouped.records import ExpertGradients, GroupedArgs, GroupedSaved, Splits
+from reference_impl.kernels.operands import Operand
 from reference_impl.modules import layer
-from reference_impl.modules.layer import Operand, SavedLayer
+from reference_impl.modules.layer import SavedLayer
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 from reference_impl.quantizers.blocks import WHOLE
 
@@ -31,7 +32,8 @@ def forward(
     weights, kept = zip(*map(layer.weight_operands, args.layers), strict=True)
     biases = [bias for bias in map(layer.gemm_bias, args.layers) if bias is not None]
     assert rows is not None
-    output = grouped_gemm(rows, weights, groups, args.inp.dtype, biases)
+    fast = args.layers[0].fast_accumulation
+    output = grouped_gemm(rows, weights, groups, args.inp.dtype, biases, fast)
     return output, list(kept), columns.stored if isinstance(columns, GroupedMatrix) else None
 
 

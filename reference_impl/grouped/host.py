@@ -9,8 +9,10 @@ from torch import Tensor
 from reference_impl.custom_op.spec import spec_like
 from reference_impl.grouped.layout import NEGATIVE_SPLITS, WRONG_SUM, tile_count
 from reference_impl.grouped.records import ExpertGradients, GroupedArgs, GroupedSaved, Splits
+from reference_impl.kernels.operands import Operand
+from reference_impl.kernels.quantize import quantize
 from reference_impl.modules import layer
-from reference_impl.modules.layer import Operand, SavedLayer
+from reference_impl.modules.layer import SavedLayer
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, tensors_of
 
 
@@ -104,7 +106,8 @@ def _inputs(saved: GroupedSaved, sizes: list[int]) -> list[Operand | None]:
             inputs[index] = originals[index]
         elif saved.inp_is_original:
             padded = _padded(originals[index], saved.tile)
-            inputs[index] = saved.input_quantizers[index].columnwise(padded)
+            quantizer = saved.input_quantizers[index]
+            (inputs[index],) = quantize(quantizer, padded, rowwise=False, columnwise=True)
         else:
             slots = size + -size % saved.tile
             copy = saved.input_quantizers[index].empty(saved.in_features, slots, rest.device)

@@ -31,6 +31,8 @@ class Groups:
     of_row: Tensor  # the group of each row
     of_tile: Tensor  # the group of each tile: the last one takes the tiles left over
     slots: Tensor  # the position of each row in the padded buffer
+    ends: Tensor  # of each group's rows
+    padded_ends: Tensor  # and of its tiles, without those left over
 
     @classmethod
     def from_splits(cls, splits: Tensor, rows: int, tile: int) -> "Groups":
@@ -40,15 +42,16 @@ class Groups:
         assert_on_device(ends[-1] == rows, WRONG_SUM)
         # The last group takes whatever the others leave.
         starts = F.pad(ends[:-1].clamp(max=rows), (1, 0))
-        tiles_of_earlier_groups = (starts.diff() + tile - 1) // tile
-        first_tiles = F.pad(tiles_of_earlier_groups.cumsum(0), (1, 0))
+        ends = F.pad(starts[1:], (0, 1), value=rows)
+        last_tiles = ((ends - starts + tile - 1) // tile).cumsum(0)
+        first_tiles = F.pad(last_tiles[:-1], (1, 0))
 
         row = torch.arange(rows, device=splits.device)
         tiles = torch.arange(tile_count(rows, len(splits), tile), device=splits.device)
         of_row = torch.searchsorted(starts, row, right=True) - 1
         of_tile = torch.searchsorted(first_tiles, tiles, right=True) - 1
         slots = row + (first_tiles * tile - starts)[of_row]
-        return cls(len(splits), tile, of_row, of_tile, slots)
+        return cls(len(splits), tile, of_row, of_tile, slots, ends, last_tiles * tile)
 
     @property
     def of_slot(self) -> Tensor:

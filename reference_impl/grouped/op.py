@@ -10,8 +10,9 @@ from reference_impl.custom_op.op import CustomOp, Gradients
 from reference_impl.custom_op.spec import spec_like
 from reference_impl.grouped import fused, host
 from reference_impl.grouped.records import GroupedArgs, GroupedSaved
+from reference_impl.kernels.operands import Operand
 from reference_impl.modules import layer
-from reference_impl.modules.layer import Operand, SavedLayer
+from reference_impl.modules.layer import SavedLayer
 from reference_impl.modules.scaling import frozen
 from reference_impl.quantizers.base import Quantizer
 from reference_impl.quantizers.delayed import DelayedQuantizer

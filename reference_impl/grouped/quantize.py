@@ -11,23 +11,21 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from reference_impl.formats import from_e2m1
 from reference_impl.grouped.layout import Groups
+from reference_impl.kernels.grouped_gemm import decode_groups
+from reference_impl.kernels.quantize import BUILT_IN, quantize
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, Scaling
 from reference_impl.quantizers.blocks import (
     WHOLE,
     Block,
     amax_skipping_nan,
-    scale_blocks,
     scale_to_fp8,
 )
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.quantizers.fp8 import Float8Quantizer, StaticQuantizer
-from reference_impl.quantizers.mx import MXQuantizer
 from reference_impl.quantizers.nvfp4 import RUN, NVFP4Quantizer
 
 _Float8 = Float8Quantizer | DelayedQuantizer | StaticQuantizer
-_KNOWN = (Float8Quantizer, DelayedQuantizer, StaticQuantizer, MXQuantizer, NVFP4Quantizer)
 
 
 @dataclass(frozen=True)
@@ -43,20 +41,13 @@ class GroupedMatrix:
     columnwise: bool
 
     def dequantize(self) -> Tensor:
-        stored, axis = self.stored, int(self.columnwise)
-        if stored.tensor_scale is not None:
-            decode = stored.scales.float() * _for_each_run(stored.tensor_scale, self.groups, axis)
-            return scale_blocks(from_e2m1(stored.data), decode, (1, RUN))
-        if stored.quantizer.block[axis] != WHOLE:
-            return stored.dequantize()
-        decode = stored.scales.index_select(axis, self.groups.of_tile)
-        return scale_blocks(stored.data, decode, _tiled(stored.quantizer.block, self.groups, axis))
+        return decode_groups(self.stored, self.groups.padded_ends, int(self.columnwise))
 
 
 def can_quantize_together(quantizers: Sequence[Quantizer]) -> bool:
     """Whether these are the built-in rules, alike in every group. A subclass may have its own."""
     first = quantizers[0]
-    return type(first) in _KNOWN and all(quantizer == first for quantizer in quantizers)
+    return type(first) in BUILT_IN and all(quantizer == first for quantizer in quantizers)
 
 
 def quantize_rows(quantizers: Sequence[Quantizer], padded: Tensor, groups: Groups) -> GroupedMatrix:
@@ -90,7 +81,7 @@ def _quantize(
         return _nvfp4(first, matrix, groups, axis)
     if first.block[axis] == WHOLE:
         return _float8(cast("Sequence[_Float8]", quantizers), matrix, groups, axis)
-    return first.rowwise(matrix)
+    return quantize(first, matrix)[0]
 
 
 def _float8(

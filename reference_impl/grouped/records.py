@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from reference_impl.custom_op.plan import Activation, Differentiable, EagerOnly
-from reference_impl.modules.layer import Layer, Operand, SavedLayer
+from reference_impl.kernels.operands import Operand
+from reference_impl.modules.layer import Layer, SavedLayer
 from reference_impl.quantizers.base import Quantizer
 
 # For each expert, the gradients of its weight and its bias.

@@ -4,6 +4,8 @@ GEMM   sums over      first operand            second operand
 fprop  in_features    input, row-wise          weight, row-wise
 dgrad  out_features   grad_output, row-wise    weight, column-wise
 wgrad  tokens         grad_output, column-wise input, column-wise
+
+Without a recipe an operand is the tensor itself, and "column-wise" is its transposed view.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,12 +18,12 @@ from torch import Tensor
 from reference_impl.custom_op.plan import Activation, Differentiable, EagerOnly, stored_copies
 from reference_impl.custom_op.spec import matrix_spec, spec_like
 from reference_impl.gemm import gemm
+from reference_impl.kernels.operands import Operand
+from reference_impl.kernels.quantize import quantize
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 from reference_impl.recipes import Quantizers
 from reference_impl.settings import OperandHook
 
-# Without a recipe an operand is the tensor itself, and "column-wise" is its transposed view.
-Operand = Tensor | QuantizedMatrix
 # Takes the weight-gradient GEMM, still to be run for some dtype, instead of autograd.
 WgradSink = Callable[[Callable[[torch.dtype], Tensor]], None]
 _Operand = TypeVar("_Operand")
@@ -116,15 +118,17 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the input, the weight and the bias, each None unless it is needed."""
     dtype, quantizer = grad_output.dtype, saved.quantizer
-    dgrad = wgrad = bias_grad = rows = None
+    dgrad = wgrad = bias_grad = None
+    copies: Sequence[Operand] = grad_output, grad_output.t()
+    if quantizer is not None:
+        wanted = {"rowwise": saved.weight is not None, "columnwise": saved.inp is not None}
+        copies = quantize(quantizer, grad_output, **wanted)
     if saved.weight is not None:
-        rows = quantizer.rowwise(grad_output) if quantizer else None
-        first, second = rows or grad_output, _columnwise(saved.weight)
+        first, second = copies[0], _columnwise(saved.weight)
         show(saved.hook, {"dgrad.grad_output": first, "dgrad.weight": second})
         dgrad = multiply(first, second, dtype)
     if saved.inp is not None:
-        columns = quantizer.columnwise(grad_output, rows) if quantizer else grad_output.t()
-        inp = _columnwise(saved.inp)
+        columns, inp = copies[-1], _columnwise(saved.inp)
         if saved.wgrad_sink is not None:
             columns, inp = lasting(columns), lasting(inp)
 
@@ -195,7 +199,7 @@ def _copies(
 ) -> list[QuantizedMatrix]:
     held = stored_copies(tensor)
     if not held:
-        return quantizer.copies(tensor, columnwise=columnwise)
+        return quantize(quantizer, tensor, columnwise=columnwise)
     if columnwise and len(held) == 1:  # another module's fp8_output
         return [*held, quantizer.columnwise(_plain(tensor, dtype), held[0])]
     return held

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from reference_impl.quantize_op import quantized_copies
+from reference_impl.kernels.quantize_op import quantized_copies
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 
 

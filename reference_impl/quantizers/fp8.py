@@ -69,9 +69,7 @@ class Float8Quantizer(Float8Storage):
     def factors(self, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The encode and decode factors of blocks with these amaxes, in a matrix of `dtype`."""
         amax = amax.clamp(min=self.amax_floor)
-        largest = FLOAT32_MAX
-        if self.scaling is Scaling.BLOCK_128:
-            largest = torch.finfo(dtype).max
+        largest = self.largest_scale(dtype)
         scale = divide(FP8_FORMATS[self.format].max, amax).nan_to_num(posinf=largest)
         scale = torch.where((amax == 0) | amax.isinf(), 1.0, scale)
         if self.power_of_two == "mantissa":
@@ -79,6 +77,10 @@ class Float8Quantizer(Float8Storage):
         elif self.power_of_two == "log2":
             scale = scale.log2().floor().exp2()
         return scale, scale.reciprocal()
+
+    def largest_scale(self, dtype: torch.dtype) -> float:
+        """What stands in for a scale that overflows."""
+        return torch.finfo(dtype).max if self.scaling is Scaling.BLOCK_128 else FLOAT32_MAX
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from reference_impl.quantizers.blocks import Block, block_amax, scale_blocks
 RUN = 16
 _SCALE_FORMAT = FP8_FORMATS["e4m3"]
 # TransformerEngine's fixed signs, + + + - + - - - - - - + - + - -, with bit i set for a minus.
-_NEGATED = 0b1101_0111_1110_1000
+NEGATED = 0b1101_0111_1110_1000
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,24 @@ class NVFP4Quantizer(Quantizer):
 
 def hadamard_transform(matrix: Tensor) -> Tensor:
     """Rotate each run of 16 to spread its outliers. It cancels between a GEMM's two operands."""
-    if matrix.dtype != torch.bfloat16:
-        raise TypeError(
-            f"NVFP4's Hadamard transform takes bfloat16, not {matrix.dtype}: "
-            "use bfloat16 activations, or disable_rht=True"
-        )
+    require_bfloat16(matrix)
     position = torch.arange(RUN, device=matrix.device)
-    signs = 1 - 2 * ((_NEGATED >> position) & 1)
+    signs = 1 - 2 * ((NEGATED >> position) & 1)
     runs = matrix.float().reshape(-1, RUN) * signs
     for stride in (1, 2, 4, 8):
         first, second = runs.view(-1, 2, stride).unbind(1)
         runs = torch.stack([first + second, first - second], dim=1)
     return (runs / 4).view(matrix.shape).to(matrix.dtype)
+
+
+def require_bfloat16(matrix: Tensor) -> None:
+    if matrix.dtype != torch.bfloat16:
+        raise TypeError(
+            f"NVFP4's Hadamard transform takes bfloat16, not {matrix.dtype}: "
+            "use bfloat16 activations, or disable_rht=True"
+        )
+
+
+def require_whole_runs(matrix: Tensor, *, rowwise: bool, columnwise: bool) -> None:
+    if (rowwise and matrix.shape[1] % RUN) or (columnwise and len(matrix) % RUN):
+        raise ValueError(f"NVFP4 needs whole blocks of {RUN}, which {tuple(matrix.shape)} lacks")

@@ -1,6 +1,7 @@
 """The reference implementation as a subject."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,10 +12,14 @@ from torch import Tensor
 
 import quantcheck
 from quantcheck import reference
-from reference_impl.quantize_op import quantize_op
+from reference_impl import hardware
+from reference_impl.kernels.quantize import quantize as quantize_eagerly
+from reference_impl.kernels.quantize_op import quantize_op
 from reference_impl.quantizers.base import QuantizedMatrix
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import NAMED_RECIPES, Recipe
+from suites.subjects import reference_kernels
+from suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
 from suites.subjects.te_modules import Adapter, one_process_group
 
 subject = quantcheck.Subject("reference", expectations=Path(__file__).with_suffix(".toml"))
@@ -26,17 +31,19 @@ _VARIANTS = ("float16", "float32", "ragged", "one_block", "nearest_rounding")
 @subject.implements(
     "quantize", recipes=_RECIPES, variants=(*_VARIANTS, "weight", "grad_output", "columnwise")
 )
-def quantize(case: quantcheck.Case) -> Callable[[Tensor], object]:
+def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
     recipe = _recipe(case)
     if recipe is None:
-        return lambda x: x.float()
+        return quantcheck.Hooked(lambda x: x.float())
     role, columnwise = case.options["role"], case.options["columnwise"]
     quantizer = recipe.quantizers(case.device)._asdict()[role]
 
     def call(x: Tensor) -> quantcheck.Quantized:
         matrix: QuantizedMatrix
         if isinstance(quantizer, DelayedQuantizer):
-            matrix = quantizer.columnwise(x) if columnwise else quantizer.rowwise(x)
+            (matrix,) = quantize_eagerly(
+                quantizer, x, rowwise=not columnwise, columnwise=columnwise
+            )
             quantizer.update()
         else:
             matrix = quantizer.assemble(iter(quantize_op(x, recipe.key, role, columnwise)))
@@ -44,7 +51,7 @@ def quantize(case: quantcheck.Case) -> Callable[[Tensor], object]:
             return quantcheck.Quantized(matrix.data.t(), matrix.scales.t())
         return quantcheck.Quantized(matrix.data, matrix.scales)
 
-    return call
+    return quantcheck.Hooked(call, context=_targeting(case))
 
 
 class _Reference(Adapter):
@@ -68,7 +75,8 @@ class _Reference(Adapter):
         return given
 
     def hooked(self) -> quantcheck.Hooked:
-        return replace(super().hooked(), operands_seen=lambda: self._operands)
+        hooks = super().hooked()
+        return replace(hooks, context=_targeting(self.case), operands_seen=lambda: self._operands)
 
     def around(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -88,6 +96,39 @@ def module(case: quantcheck.Case) -> quantcheck.Hooked:
 
 
 Adapter.register(subject, module, recipes=_RECIPES, emulates=True)
+
+_GEMM_VARIANTS = (
+    *_VARIANTS[:4],
+    "input_gradient",
+    "weight_gradient",
+    "padded",
+    "fast_accumulation",
+)
+_SHAPES = ("no_bias", "one_token", "long_sum", "square_grid", "square_row_grid")
+
+
+@subject.implements("gemm", recipes=_RECIPES, variants=(*_GEMM_VARIANTS, *_SHAPES), emulates=True)
+def gemm(case: quantcheck.Case) -> quantcheck.Hooked:
+    return reference_kernels.gemm(case, _recipe(case))
+
+
+@subject.implements(
+    "grouped_gemm",
+    recipes=_RECIPES,
+    variants=(*_GEMM_VARIANTS, "one_expert", "many_experts"),
+    emulates=True,
+)
+def grouped_gemm(case: quantcheck.Case) -> quantcheck.Hooked:
+    return reference_kernels.grouped_gemm(case, _recipe(case))
+
+
+subject.implements(
+    "attention", recipes=("bf16", "fp8_static"), variants=ATTENTION_VARIANTS, emulates=True
+)(reference_kernels.attention)
+
+
+def _targeting(case: quantcheck.Case) -> Callable[[], contextlib.AbstractContextManager[object]]:
+    return functools.partial(hardware.targeting, case.generation)
 
 
 def _with_custom_quantizers(recipe: Recipe, device: torch.device) -> Recipe:
@@ -110,9 +151,13 @@ def _with_custom_quantizers(recipe: Recipe, device: torch.device) -> Recipe:
 def _recipe(case: quantcheck.Case) -> Recipe | None:
     if case.recipe.name == "bf16":
         return None
-    changes: dict[str, object] = {f"{role}_scale": float(s) for role, s in case.scales.items()}
+    changes: dict[str, object] = {
+        f"{role}_scale": cast.static_scale
+        for role, cast in case.recipe.casts.items()
+        if cast.static_scale is not None
+    }
     if case.recipe.input.format.name.endswith("fnuz"):
-        changes["fnuz"] = True
+        changes |= {"fnuz": True, "fnuz_max": case.recipe.input.max}
     if case.variant == "nearest_rounding":
         changes["disable_stochastic_rounding"] = True
     return replace(NAMED_RECIPES[case.recipe.name], **changes)  # type: ignore[arg-type]

@@ -157,7 +157,19 @@ def _along_blocks(
 def _float8_config(case: quantcheck.Case) -> Any:
     from torchao.float8 import Float8LinearConfig
 
-    return Float8LinearConfig.from_recipe_name(_FLOAT8[case.recipe.name])
+    config = Float8LinearConfig.from_recipe_name(_FLOAT8[case.recipe.name])
+    if not case.recipe.input.format.name.endswith("fnuz"):
+        return config
+    # torchao chooses these when it is imported on such a GPU.
+    fnuz = {torch.float8_e4m3fn: torch.float8_e4m3fnuz, torch.float8_e5m2: torch.float8_e5m2fnuz}
+    casts = {name: cast for name, cast in vars(config).items() if name.startswith("cast_config")}
+    return replace(
+        config,
+        **{
+            name: replace(cast, target_dtype=fnuz.get(cast.target_dtype, cast.target_dtype))
+            for name, cast in casts.items()
+        },
+    )
 
 
 def _mx_mode(case: quantcheck.Case) -> Any:

@@ -12,8 +12,9 @@ def private_caches(tmp_path_factory):
     folder = folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTCHECK_CACHE_DIR", str(folder / "cache"))
-        from harness.cache import inductor_cache
+        from harness.cache import inductor_cache, triton_cache
 
+        patch.setenv("TRITON_CACHE_DIR", str(triton_cache()))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(inductor_cache()))
         patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
         patch.delenv("QUANTCHECK_COMMAND", raising=False)

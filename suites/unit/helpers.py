@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.checks import build
 from harness.environment import detect
 from harness.execution.cell import run_cell
 from harness.execution.judging import judge_calls
@@ -21,7 +22,26 @@ from harness.spec.generations import GENERATIONS
 ROOT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+ON_CPU = {"device": torch.device("cpu"), "generation": "cpu"}
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def trial_of(
+    builder,
+    op,
+    recipe="fp8_current",
+    variant="base",
+    *,
+    mode="eager",
+    shapes="static",
+    fallback="none",
+    generation=None,
+    device=DEVICE,
+    targets=(),
+):
+    cell = Cell("test", op, recipe, mode, shapes, fallback, variant)
+    own = GENERATIONS[generation or detect().generation]
+    return Trial(cell, builder, device, own, [GENERATIONS[name] for name in targets])
 
 
 def judge(
@@ -32,22 +52,24 @@ def judge(
     shapes="auto",
     variant="base",
     *,
-    fallback="none",
-    generation=None,
-    device=DEVICE,
     entries=(),
     bench=False,
+    **options,
 ):
-    cell = Cell("test", op, recipe, mode, shapes, fallback, variant)
-    trial = Trial(cell, builder, device, GENERATIONS[generation or detect().generation])
+    trial = trial_of(builder, op, recipe, variant, mode=mode, shapes=shapes, **options)
     return run_cell(trial, entries, bench=bench)
+
+
+def built(builder, op, target="sm90", **options):
+    """The build check alone, by kernel."""
+    findings = build.run(trial_of(builder, op, **options), GENERATIONS[target])
+    return {finding.tensor: finding for finding in findings}
 
 
 def wrong_tensors(builder, op, recipe="fp8_current", variant="base", **options):
     """One set of inputs before the oracle, which is much quicker than a whole cell."""
-    cell = Cell("test", op, recipe, "eager", "static", "none", variant)
-    generation = GENERATIONS[options.get("generation") or detect().generation]
-    trial = Trial(cell, builder, options.get("device", DEVICE), generation)
+    where = {name: options[name] for name in ("generation", "device") if name in options}
+    trial = trial_of(builder, op, recipe, variant, **where)
     family = next(f for f in trial.op.families if f.name == options.get("family", "gaussian"))
     inputs = dataclasses.replace(trial.inputs, family=family)
     names = trial.main.run(inputs).results.keys()
@@ -63,8 +85,8 @@ def failed_checks(row):
     return {check.name for check in row.checks if check.outcome == "failed"}
 
 
-def check(row, name, tensor=None):
-    return next(c for c in row.checks if c.name == name and c.tensor == tensor)
+def check(row, name, tensor=None, target=None):
+    return next(c for c in row.checks if (c.name, c.tensor, c.target) == (name, tensor, target))
 
 
 def assert_passes(row):

@@ -3,7 +3,7 @@
 import torch
 
 
-def truncating_matmul(a, b, *, fraction_bits=13, step=32, promote_every=None):
+def truncating_matmul(a, b, *, fraction_bits=13, step=32, promote_every=None, start=None):
     """a @ b.T. Each step aligns its products and the running sum, and truncates toward zero.
 
     A product is aligned by the sum of its factors' exponents, without being normalised.
@@ -11,16 +11,16 @@ def truncating_matmul(a, b, *, fraction_bits=13, step=32, promote_every=None):
     a_power, b_power = _exponent_field(a), _exponent_field(b)
     a, b = a.float(), b.float()
     total = a.new_zeros(len(a), len(b))
-    running = torch.zeros_like(total)
-    for start in range(0, a.shape[1], step):
-        part = slice(start, start + step)
+    running = torch.zeros_like(total) if start is None else start
+    for first in range(0, a.shape[1], step):
+        part = slice(first, first + step)
         largest = (a_power[:, None, part] * b_power[None, :, part]).amax(dim=-1)
         quantum = _quantum(torch.maximum(largest, running.abs()), fraction_bits)
         units = (a[:, None, part] * b[None, :, part]).div_(quantum[..., None]).trunc_().sum(dim=-1)
         running = (units + (running / quantum).trunc()) * quantum
         quantum = _quantum(running.abs(), fraction_bits)
         running = (running / quantum).trunc() * quantum
-        if promote_every and (start + step) % promote_every == 0:
+        if promote_every and (first + step) % promote_every == 0:
             total, running = total + running, torch.zeros_like(running)
     return total + running
 

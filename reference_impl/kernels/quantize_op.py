@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reference_impl.kernels.quantize import quantize
 from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, tensors_of
 from reference_impl.values import from_key
 
@@ -20,7 +21,7 @@ def _quantizer(recipe_key: str, role: str) -> Quantizer:
 def quantize_op(matrix: Tensor, recipe_key: str, role: str, columnwise: bool) -> list[Tensor]:
     """The tensors of a `QuantizedMatrix`, under a stateless recipe."""
     quantizer = _quantizer(recipe_key, role)
-    return (quantizer.columnwise if columnwise else quantizer.rowwise)(matrix).tensors()
+    return tensors_of(quantize(quantizer, matrix, rowwise=not columnwise, columnwise=columnwise))
 
 
 @quantize_op.register_fake
@@ -30,16 +31,16 @@ def _quantize_fake(matrix: Tensor, recipe_key: str, role: str, columnwise: bool)
 
 
 def quantized_copies(quantizer: Quantizer, matrix: Tensor, *, columnwise: bool) -> list[Tensor]:
-    """The tensors of `quantizer.copies`, through an op where the quantiser is a value."""
+    """The tensors of `quantize`, through an op where the quantiser is a value."""
     if quantizer.key is None:
-        return tensors_of(quantizer.copies(matrix.detach(), columnwise=columnwise))
+        return tensors_of(quantize(quantizer, matrix.detach(), columnwise=columnwise))
     tensors: list[Tensor] = _copies_op(matrix.detach(), quantizer.key, columnwise)
     return tensors
 
 
 @torch.library.custom_op("quantcheck::quantized_copies", mutates_args=())
 def _copies_op(matrix: Tensor, quantizer_key: str, columnwise: bool) -> list[Tensor]:
-    return tensors_of(from_key(quantizer_key).copies(matrix, columnwise=columnwise))
+    return tensors_of(quantize(from_key(quantizer_key), matrix, columnwise=columnwise))
 
 
 @_copies_op.register_fake

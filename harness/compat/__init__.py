@@ -1,4 +1,7 @@
-"""The private torch API that the harness uses, for torch 2.11 to 2.14."""
+"""The private torch API that the harness uses, for torch 2.11 to 2.14.
+
+The modules beside this one need Triton, which is optional.
+"""
 
 import contextlib
 import functools
@@ -10,12 +13,14 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils import _python_dispatch, _pytree
 
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 leaves = _pytree.tree_leaves
+unwatched = _python_dispatch._disable_current_modes
 
 
 def tensors_in(tree: object) -> list[Tensor]:
@@ -49,9 +54,9 @@ def reset_compiler() -> None:
     torch._dynamo.utils.counters.clear()
 
 
-def mark_dynamic(tensor: Tensor) -> None:
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
     # The lenient form: code that specialises then recompiles, which names the guard.
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def dynamic_ints(numbers: Sequence[int]) -> list[int]:
@@ -119,12 +124,28 @@ def is_composite(operator: Operator) -> bool:
     )
 
 
+def has_python_body(operator: Operator) -> bool:
+    """Whether what it runs on a GPU was registered from Python."""
+    name = operator.name().replace("::", "/")
+    return any(
+        f"{name}/{key}" in torch.library._impls for key in ("CUDA", "CompositeExplicitAutograd")
+    )
+
+
+def is_opaque(operator: Operator) -> bool:
+    """The compiler traces into a `triton_op`, and into no other custom op."""
+    definition = torch._library.custom_ops._maybe_get_opdef(operator)
+    return definition is None or FunctionalTensorMode not in definition._torch_dispatch_fns
+
+
 def run_body(operator: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Run an op's own code, under whichever mode is active."""
     keys = torch._C.DispatchKey
     if is_higher_order(operator):
         return operator.py_kernels[keys.CompositeExplicitAutograd](*args, **kwargs)
     key = keys.CUDA if device.type == "cuda" else keys.CPU
+    if device.type == "meta":  # which stands in for a GPU
+        key = keys.CUDA if has_python_body(operator) else keys.Meta
     return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
@@ -151,7 +172,7 @@ def has_fake(operator: Operator) -> bool:
 def run_fake(operator: Operator, args: Any, kwargs: Any) -> Any:
     shape_env = importlib.import_module("torch.fx.experimental.symbolic_shapes").ShapeEnv()
     mode = FakeTensorMode(shape_env=shape_env, static_shapes=True, allow_fallback_kernels=False)
-    with _python_dispatch._disable_current_modes():
+    with unwatched():
         args, kwargs = map_tensors(lambda t: mode.from_tensor(t.detach()), (args, kwargs))
         with mode:
             return operator(*args, **kwargs)

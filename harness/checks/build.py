@@ -1,0 +1,114 @@
+"""`build`: what the call would launch on a target GPU compiles, fits, and obeys CUDA's rules."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from harness.checks.base import Finding
+from harness.errors import Unsupported, describe
+from harness.execution.launches import has_triton
+from harness.execution.trial import Trial
+from harness.offline.binaries import Build, judge_binary
+from harness.offline.generated import build_generated_code
+from harness.offline.stand_in import META, GemmAudit, posing_as
+from harness.results.records import Binary
+from harness.spec.generations import Generation
+
+if TYPE_CHECKING:
+    from harness.compat.kernels import Launch
+
+NAME = "build"
+_INDUCTOR = "inductor"  # stands for a kernel's name, for all that Inductor generates
+
+
+def run(trial: Trial, target: Generation) -> list[Finding]:
+    return list(_findings(trial.standing_in(target, META)))
+
+
+def _findings(trial: Trial) -> Iterator[Finding]:
+    if lack := trial.generation.lacks(trial.setting.recipe, needed=trial.needs_gemm):
+        yield Finding(skipped=True, note=lack)
+        return
+    audit, launches, stopped = watch_call(trial)
+    if stopped and not audit.problems:
+        yield Finding(skipped=True, note=stopped)
+    else:
+        problems = [
+            f"expected CUDA's rules to hold, saw {p}" for p in dict.fromkeys(audit.problems)
+        ]
+        yield Finding(problems=problems, value=len(problems), limit=0, note=_seen(audit, launches))
+    for name, kernel_launches in launches.items():
+        yield _judge_kernel(name, kernel_launches, trial.generation)
+    if trial.mode.inductor and not stopped and not audit.problems:
+        builds = build_generated_code(trial)
+        if isinstance(builds, str):
+            yield Finding(tensor=_INDUCTOR, skipped=True, note=builds)
+        else:
+            yield _judge_kernel(_INDUCTOR, [[build] for build in builds], trial.generation)
+
+
+def watch_call(trial: Trial) -> tuple[GemmAudit, dict[str, list[list[Build]]], str | None]:
+    """Its GEMMs, the builds for each kernel's launches, and why it stopped early, if it did."""
+    target, audit = trial.generation, GemmAudit(trial.generation)
+    launches: dict[str, list[list[Build]]] = {}
+
+    def build_all(alternatives: Sequence["Launch"]) -> None:
+        builds = [
+            judge_binary(launch.configuration, functools.partial(launch.compile, target), target)
+            for launch in alternatives
+        ]
+        if builds not in (known := launches.setdefault(alternatives[0].name, [])):
+            known.append(builds)
+
+    counts = trial.setting.token_counts[1:] if trial.shapes.varies else ()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(posing_as(target))
+        if has_triton():
+            from harness.compat.kernels import driver_for, intercepted
+
+            stack.enter_context(driver_for(target))
+            stack.enter_context(intercepted(build_all, autotune=False))
+        try:
+            instance = trial.eager()
+            for tokens in (None, *counts):
+                staged = instance.stage(replace(trial.inputs, tokens=tokens))
+                with audit:
+                    instance.step(staged)
+        except Unsupported as reason:
+            return audit, launches, str(reason) or "unsupported"
+        except (Exception, SystemExit) as error:
+            return audit, launches, f"the call cannot run on meta tensors: {describe(error)}"
+    return audit, launches, None
+
+
+def _judge_kernel(name: str, launches: list[list[Build]], target: Generation) -> Finding:
+    """An autotuned launch needs one sound configuration, and none that stops the autotuner."""
+    assert target.chip is not None
+    builds = [build for alternatives in launches for build in alternatives]
+    problems = [
+        f"[{build.configuration}] {build.problem}"
+        for alternatives in launches
+        for build in alternatives
+        if build.fatal or all(other.problem for other in alternatives)
+    ]
+    sound = [build.binary for build in builds if build.binary and not build.problem]
+    binaries = sound or [build.binary for build in builds if build.binary]
+    worst = Binary.worst_of(binaries) if binaries else None
+    unusable = [f"; unusable: [{b.configuration}] {b.problem}" for b in builds if b.problem]
+    return Finding(
+        tensor=name,
+        problems=list(dict.fromkeys(problems)),
+        value=worst and worst.shared_bytes,
+        limit=target.chip.shared_memory,
+        note=f"{len(builds)} build(s): {worst or 'no kernel'}{''.join(unusable)}",
+        binary=worst,
+    )
+
+
+def _seen(audit: GemmAudit, launches: dict[str, list[list[Build]]]) -> str:
+    parts = [f"{count} call(s) of {name}" for name, count in audit.audited.items()]
+    parts += [f"{len(launches)} Triton kernel(s)"] if launches else []
+    note = "on meta tensors: " + (", ".join(parts) or "no scaled GEMM and no Triton kernel")
+    return note + (f"; cannot see into {', '.join(sorted(audit.unseen))}" if audit.unseen else "")

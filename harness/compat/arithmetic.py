@@ -1,0 +1,133 @@
+"""Arithmetic for Triton's interpreter that rounds as a GPU does, for Triton 3.6 to 3.9.
+
+The interpreter holds bfloat16 and FP8 values as integers. Left alone, it adds and multiplies
+those integers, truncates to bfloat16, loses carries and NaN in FP8 casts, and misreads NVFP4.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_HELD_AS_INTEGERS = MappingProxyType(
+    {
+        "bf16": torch.bfloat16,
+        "fp8e4nv": torch.float8_e4m3fn,
+        "fp8e5": torch.float8_e5m2,
+        "fp8e4b8": torch.float8_e4m3fnuz,
+        "fp8e5b16": torch.float8_e5m2fnuz,
+    }
+)
+_E2M1 = np.float32([sign * m for sign in (1, -1) for m in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_E8M0 = np.float32([*(2.0 ** (byte - 127) for byte in range(255)), np.nan])
+
+
+class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
+    def get_bf16(self, value: float) -> Any:
+        return narrow(self.get_fp32(value), tl.bfloat16)
+
+    def cast_impl(self, source: Any, target: Any) -> Any:
+        if _is_held_as_integers(target):
+            return narrow(super().cast_impl(widen(source), tl.float32), target)
+        return super().cast_impl(widen(source), target)
+
+    def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
+        if rounding == ir.ROUNDING_MODE.RTZ:
+            return super().create_fp_to_fp(source, target, rounding)
+        return self.cast_impl(source, target)
+
+    def binary_op(self, first: Any, second: Any, operation: Any) -> Any:
+        return _in_float32(super().binary_op, (first, second), operation)
+
+    def unary_op(self, value: Any, operation: Any) -> Any:
+        return _in_float32(super().unary_op, (value,), operation)
+
+    def create_fma(self, *values: Any) -> Any:
+        return _in_float32(super().create_fma, values)
+
+    def create_maxnumf(self, first: Any, second: Any) -> Any:
+        return self.binary_op(first, second, np.fmax)
+
+    def create_minnumf(self, first: Any, second: Any) -> Any:
+        return self.binary_op(first, second, np.fmin)
+
+    def create_clampf(self, value: Any, lowest: Any, highest: Any, propagate_nan: Any) -> Any:
+        if propagate_nan == ir.PROPAGATE_NAN.NONE:
+            return self.create_minnumf(self.create_maxnumf(value, lowest), highest)
+        return self.create_minimumf(self.create_maximumf(value, lowest), highest)
+
+    def create_dot(self, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+        if total.dtype.scalar != tl.float32:
+            return super().create_dot(widen(a), widen(b), total, *precision)
+        return _multiply_add(widen(a).data, widen(b).data, total)
+
+    def create_dot_scaled(self, *arguments: Any) -> Any:
+        a, a_scales, _, b, b_scales, _, _, a_packs_k, b_packs_k, total = arguments
+        transposed = TensorHandle(b.data.swapaxes(-1, -2), b.dtype)
+        second = _decoded(transposed, b_scales, b_packs_k).swapaxes(-1, -2)
+        return _multiply_add(_decoded(a, a_scales, a_packs_k), second, total)
+
+
+def widen(handle: Any) -> Any:
+    if not _is_held_as_integers(handle.dtype):
+        return handle
+    return TensorHandle(_values(handle.dtype.scalar.name).take(handle.data), tl.float32)
+
+
+def narrow(handle: Any, target: Any) -> Any:
+    """To nearest even. FP8 saturates, as `cvt.rn.satfinite` does."""
+    dtype, values = _HELD_AS_INTEGERS[target.scalar.name], _as_tensor(handle.data)
+    if dtype.itemsize == 1:
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return TensorHandle(values.to(dtype).view(_unsigned(dtype)).numpy(), target.scalar)
+
+
+def _is_held_as_integers(dtype: Any) -> bool:
+    return dtype.scalar.name in _HELD_AS_INTEGERS
+
+
+def _in_float32(compute: Callable[..., Any], handles: tuple[Any, ...], *rest: Any) -> Any:
+    if not _is_held_as_integers(handles[0].dtype):
+        return compute(*handles, *rest)
+    result = compute(*map(widen, handles), *rest)
+    return result if result.data.dtype == np.bool_ else narrow(result, handles[0].dtype)
+
+
+def _multiply_add(a: Any, b: Any, total: Any) -> Any:
+    # torch keeps to the worker's one thread, which numpy's BLAS would not.
+    return TensorHandle((_as_tensor(a) @ _as_tensor(b)).numpy() + total.data, tl.float32)
+
+
+def _decoded(values: Any, scales: Any, packs_k: bool) -> Any:
+    """An operand of `dot_scaled`, with the summed dimension last."""
+    if values.dtype.scalar == tl.uint8:
+        packed = values.data if packs_k else values.data.swapaxes(-1, -2)
+        codes = np.stack([packed & 0xF, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+        data = _E2M1[codes] if packs_k else _E2M1[codes].swapaxes(-1, -2)
+    else:
+        data = widen(values).data
+    if scales is None:
+        return data
+    is_e8m0 = scales.dtype.scalar.is_int()
+    factors = _E8M0[scales.data.view(np.uint8)] if is_e8m0 else widen(scales).data
+    return data * factors.repeat(data.shape[-1] // factors.shape[-1], axis=-1)
+
+
+@functools.cache
+def _values(name: str) -> Any:
+    dtype = _HELD_AS_INTEGERS[name]
+    return torch.arange(256**dtype.itemsize).to(_unsigned(dtype)).view(dtype).float().numpy()
+
+
+def _unsigned(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint8 if dtype.itemsize == 1 else torch.uint16
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, np.float32, "CW"))

@@ -1,0 +1,184 @@
+"""Intercepting Triton launches, and compiling them for a GPU that is absent. Needs Triton."""
+
+import contextlib
+import functools
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import PTXASError
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from harness import compat
+from harness.compat.interpreter import interpret
+from harness.offline.accesses import remembered
+from harness.spec.generations import DEFAULT_TARGET, Generation
+
+_launch, _tune = JITFunction.run, Autotuner.run
+_MESSAGE_LENGTH = 600
+# The autotuner passes over a configuration that raises one of these.
+TOLERATED_ERRORS = (CompileTimeAssertionFailure, PTXASError)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]  # the constants, and options such as num_warps
+    grid: Any
+    prepare: Callable[[], object] = lambda: None  # an autotuning configuration's hook
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+    @property
+    def configuration(self) -> str:
+        """The settings that were passed by name."""
+        named = [f"{k}={v}" for k, v in self.kwargs.items() if isinstance(v, int | str)]
+        return ", ".join(named) or "default options"
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self._bound[0])
+
+    @property
+    def specialisation(self) -> str:
+        return repr(self._bound[1:])
+
+    @property
+    def programs(self) -> tuple[int, ...]:
+        return tuple(self.grid(self.arguments) if callable(self.grid) else self.grid)
+
+    def run(self) -> Any:
+        return _launch(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
+
+    def interpret(self) -> None:
+        tensors, description = [], []
+        for name, value in self.arguments.items():
+            for leaf in compat.leaves(value):
+                # A descriptor and a reinterpreted tensor hold theirs as `base`.
+                if isinstance(tensor := getattr(leaf, "base", leaf), Tensor):
+                    tensors.append((name, tensor))
+                if not isinstance(leaf, Tensor):
+                    description.append(_without_tensors(leaf))
+        grid = self.programs
+        call = self.kernel.fn, self.specialisation, repr(description), grid
+        with compat.unwatched():
+            remembered(
+                call, tensors, functools.partial(interpret, self.kernel, self.arguments, grid)
+            )
+
+    def compile(self, target: Generation) -> Any:
+        self.prepare()
+        with driver_for(target), compat.unwatched():
+            return _launch(self.kernel, *self.args, grid=self.grid, warmup=True, **self.kwargs)
+
+    @functools.cached_property
+    def _bound(self) -> Any:
+        self.prepare()
+        return _binder(self.kernel)(*self.args, **self.kwargs)
+
+
+@contextlib.contextmanager
+def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) -> Iterator[None]:
+    """Give `handle` each launch. Without `autotune`, it gets one for each configuration at once."""
+    collecting: list[list[Launch]] = []
+
+    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return _launch(kernel, *args, grid=grid, warmup=True, **kwargs)
+        one = Launch(kernel, args, kwargs, grid)
+        return collecting[0].append(one) if collecting else handle([one])
+
+    def offer_all(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        alternatives: list[Launch] = []
+        collecting.append(alternatives)
+        try:
+            for config in tuner.prune_configs(kwargs):
+                settings = {**kwargs, **config.all_kwargs()}
+                tuner.fn.run(*args, **settings)
+                if config.pre_hook and alternatives:
+                    prepare = functools.partial(config.pre_hook, {**tuner.nargs, **settings})
+                    alternatives[-1] = replace(alternatives[-1], prepare=prepare)
+        finally:
+            tuner.nargs = None
+            collecting.clear()
+        return handle(alternatives) if alternatives else None
+
+    with (
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(Autotuner, "run", _tune if autotune else offer_all),
+    ):
+        yield
+
+
+def explain(error: BaseException) -> str:
+    """The innermost cause and its line. Triton wraps it in the source of each function."""
+    line = ""
+    while True:
+        if isinstance(error, CompilationError) and error.src and hasattr(error.node, "lineno"):
+            line = f"\nat {error.src.splitlines()[error.node.lineno - 1].strip()}"
+        if error.__cause__ is None:
+            message = getattr(error, "error_message", None) or str(error)
+            return f"{type(error).__name__}: {message.strip()[:_MESSAGE_LENGTH]}{line}"
+        error = error.__cause__
+
+
+def ignore_interpreter_switch() -> None:
+    with mock.patch.object(triton.knobs, "propagate_env", False):
+        triton.knobs.runtime.interpret = False
+
+
+def gpu_target(generation: Generation) -> Any:
+    if generation.is_amd:
+        return GPUTarget("hip", generation.name, 64)
+    return GPUTarget("cuda", int(generation.name.removeprefix("sm")), 32)
+
+
+def driver_for(generation: Generation) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(generation))
+
+
+def resource_usage(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return subprocess.check_output(command, text=True)
+
+
+@dataclass(frozen=True)
+class _AbsentDriver:
+    generation: Generation
+
+    def get_current_target(self) -> Any:
+        return gpu_target(self.generation)
+
+    def get_current_device(self) -> str:
+        return self.generation.name  # a kernel keeps its builds by device
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+@functools.cache
+def _binder(kernel: Any) -> Any:
+    backend = make_backend(gpu_target(DEFAULT_TARGET))
+    return create_function_from_signature(kernel.signature, kernel.params, backend)
+
+
+def _without_tensors(value: Any) -> object:
+    if not hasattr(value, "base"):
+        return value
+    return {name: field for name, field in vars(value).items() if not isinstance(field, Tensor)}

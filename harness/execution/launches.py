@@ -1,0 +1,51 @@
+"""Triton launches: real on a GPU, and interpreted on a CPU."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from harness.compat.kernels import Launch
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def keep_kernels_compilable() -> None:
+    """Under TRITON_INTERPRET no kernel could be built. Call this before Triton is imported."""
+    if has_triton():
+        asked = os.environ.pop("TRITON_INTERPRET", None)
+        from harness.compat.kernels import ignore_interpreter_switch
+
+        ignore_interpreter_switch()
+        if asked is not None:  # a library may read it to decide that CPU tensors will do
+            os.environ["TRITON_INTERPRET"] = asked
+
+
+def running_kernels(
+    device: torch.device, seen: Callable[["Launch", Any], object] = lambda launch, compiled: None
+) -> contextlib.AbstractContextManager[object]:
+    """`seen` gets each launch and, on a GPU, its compiled kernel. The innermost context counts."""
+    if not has_triton():
+        return contextlib.nullcontext()
+    from harness.compat.kernels import intercepted
+
+    def run(alternatives: Sequence["Launch"]) -> Any:
+        launch = alternatives[0]
+        compiled = launch.run() if device.type == "cuda" else launch.interpret()
+        seen(launch, compiled)
+        return compiled
+
+    return intercepted(run, autotune=device.type == "cuda")
+
+
+def identity(launch: "Launch", compiled: Any) -> str:
+    """Launches that differ in this need a build each."""
+    return launch.specialisation if compiled is None else str(compiled.hash)

@@ -1,0 +1,1 @@
+"""What can be known of a call on a GPU that is absent."""

@@ -1,0 +1,111 @@
+"""The memory that an interpreted launch touches.
+
+Knowing it stops an overrun before it corrupts the heap. It also lets a launch that reads the same
+bytes as an earlier one repeat that one's writes, which saves most of the interpreter's time.
+"""
+
+import collections
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_REMEMBERED_BYTES = 256 << 20
+
+
+class Accesses:
+    """Buffers are the arguments' storages, each once, by their position."""
+
+    def __init__(self, tensors: Sequence[tuple[str, Tensor]]) -> None:
+        names = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors}
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for _, t in tensors}
+        self._names, self._starts = list(names.values()), list(names)
+        self.buffers = [
+            torch.empty(0, dtype=torch.uint8).set_(s).numpy() for s in storages.values()
+        ]
+        self.layout = tuple(
+            (self._starts.index(t.untyped_storage().data_ptr()), t.storage_offset(), t.dtype)
+            for _, t in tensors
+        )
+        self.was_read: set[int] = set()
+        self.written: dict[int, Any] = {}  # a mask of bytes
+        # Whether the launch can be repeated from this record.
+        self.complete = sum(map(len, self.buffers)) < _REMEMBERED_BYTES // 4
+
+    def read(self, addresses: Any, width: int) -> None:
+        if (index := self._locate("reads", addresses)) is not None:
+            self.was_read.add(index)
+
+    def write(self, addresses: Any, width: int) -> None:
+        if (index := self._locate("writes", addresses)) is not None and self.complete:
+            if index not in self.written:
+                self.written[index] = np.zeros(len(self.buffers[index]), dtype=bool)
+            offsets = (addresses - np.uint64(self._starts[index])).astype(np.int64).reshape(-1, 1)
+            self.written[index][offsets + np.arange(width)] = True
+
+    def update(self, addresses: Any, width: int) -> None:
+        self.read(addresses, width)
+        self.write(addresses, width)
+
+    def _locate(self, verb: str, addresses: Any) -> int | None:
+        if not addresses.size:
+            return None
+        first, last = (self._holding(int(end)) for end in (addresses.min(), addresses.max()))
+        if first is not None and first == last:
+            return first
+        if (first is None) != (last is None):
+            name = self._names[first or last or 0]
+            raise IndexError(f"the kernel {verb} outside the memory of its argument {name!r}")
+        self.complete = False  # the addresses may have come from a table of pointers
+        return None
+
+    def _holding(self, address: int) -> int | None:
+        spans = enumerate(zip(self._starts, self.buffers, strict=True))
+        return next((i for i, (start, held) in spans if 0 <= address - start < len(held)), None)
+
+
+class _Memory:
+    def __init__(self) -> None:
+        self._read_sets: dict[Hashable, set[frozenset[int]]] = collections.defaultdict(set)
+        self._writes: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._size = 0
+
+    def __call__(
+        self, call: Hashable, tensors: Sequence[tuple[str, Tensor]], run: Callable[[Accesses], None]
+    ) -> None:
+        """`call` is all that decides a launch but its tensors."""
+        accesses = Accesses(tensors)
+        buffers = accesses.buffers
+        if not accesses.complete:
+            run(accesses)
+            return
+        call = call, accesses.layout, tuple(map(len, buffers))
+        digests = [hashlib.sha256(buffer).digest() for buffer in buffers]
+
+        def key(read: frozenset[int]) -> Hashable:
+            return call, frozenset((index, digests[index]) for index in read)
+
+        for read in self._read_sets[call]:
+            if (writes := self._writes.get(key(read))) is not None:
+                for index, mask, values in writes:
+                    buffers[index][mask] = values
+                return
+        run(accesses)
+        if accesses.complete:
+            self._read_sets[call].add(read := frozenset(accesses.was_read))
+            self._keep(key(read), [(i, m, buffers[i][m]) for i, m in accesses.written.items()])
+
+    def _keep(self, key: Hashable, writes: list[tuple[int, Any, Any]]) -> None:
+        def size(kept: list[tuple[int, Any, Any]]) -> int:
+            return sum(mask.nbytes + values.nbytes for _, mask, values in kept)
+
+        self._writes[key] = writes
+        self._size += size(writes)
+        while self._size > _REMEMBERED_BYTES:
+            self._size -= size(self._writes.popitem(last=False)[1])
+
+
+remembered = _Memory()

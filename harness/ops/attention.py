@@ -1,0 +1,158 @@
+"""`attention`: f(query, keys, values, starts, lengths), over a cache, for prefill and decode."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.ops import layouts
+from harness.ops.base import OUTPUT, Expected, History, Op, Sample, Setting, Sizes, Work
+from harness.ops.families import FOR_ATTENTION, Family, Fill
+from harness.ops.patterns import Canvas
+from harness.ops.routing import route
+from harness.ops.variants import Variant
+from harness.oracle.attention import AttentionExpectation, Segment
+from harness.oracle.given import read, store
+from harness.spec.axes import BASE
+from harness.spec.formats import FLOAT16
+from harness.spec.recipes import Cast, ScaleRule
+
+# Decode factors: unlike, and no powers of two. The output's clips a few of the usual values.
+_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18, "output": 71 * 2.0**-19}
+_BOTH = ("bf16", "fp8_static")
+_TOKENS_FOR_EACH_DECODING_SEQUENCE = 32
+
+
+def _variant(name: str, *, quick: bool = False, **options: object) -> Variant:
+    return Variant(name, tuple(options.items()), recipes=_BOTH, quick=quick)
+
+
+def _fused(name: str, *, quick: bool, **options: object) -> Variant:
+    variant = _variant(name, quick=quick, output_scale=True, **options)
+    return replace(variant, recipes=("fp8_static",), needs_quantization=True)
+
+
+class Attention(Op):
+    name = "attention"
+    families = FOR_ATTENTION
+    leaves_unwritten = FOR_ATTENTION[-2:]
+    layouts = (layouts.TRANSPOSED,)
+    recipes = _BOTH
+    runs_for_targets = costly = True
+    default_options = (
+        ("causal", True),
+        ("heads", 6),
+        ("key_value_heads", 2),
+        ("head_size", 64),
+        ("slots", 200),
+        ("decode", False),
+        ("fp8_cache", True),
+        ("output_scale", False),
+    )
+    common_variants = (Variant(BASE), Variant("float16", dtype=FLOAT16, recipes=("fp8_static",)))
+    own_variants = (
+        _variant("non_causal", quick=True, causal=False),
+        replace(_variant("decode", quick=True, decode=True), shapes="dynamic"),
+        _variant("long_context", decode=True, slots=4096, heads=4, key_value_heads=1),
+        _variant("multi_head", heads=3, key_value_heads=3),
+        _variant("multi_query", heads=4, key_value_heads=1),
+        _variant("head_size_128", head_size=128),
+        _variant("head_size_80", head_size=80),
+        _fused("output_scale", quick=True),
+        _fused("output_scale_only", quick=False, fp8_cache=False),
+    )
+
+    def options(self, setting: Setting) -> dict[str, Any]:
+        options = super().options(setting)
+        return options | {"fp8_cache": options["fp8_cache"] and setting.recipe.quantizes}
+
+    def scales(self, setting: Setting) -> dict[str, float]:
+        options = self.options(setting)
+        wanted = ["key", "value"] * options["fp8_cache"] + ["output"] * options["output_scale"]
+        return {name: _SCALES[name] for name in wanted}
+
+    def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
+        options, tokens = self.options(setting), tokens or setting.token_counts[0]
+        tokens //= _TOKENS_FOR_EACH_DECODING_SEQUENCE if options["decode"] else 1
+        return Sizes(tokens, options["slots"], options["heads"] * options["head_size"])
+
+    def dynamic_dims(self, setting: Setting, args: Sequence[Any]) -> list[tuple[Tensor, int]]:
+        return [(tensor, 0) for tensor in (args if self.options(setting)["decode"] else args[:1])]
+
+    def draw(self, setting: Setting, family: Family, sizes: Sizes, rng: torch.Generator) -> Sample:
+        options = self.options(setting)
+        size, slots = options["head_size"], options["slots"]
+        counts, lengths = self._lengths(setting, family, sizes.tokens, rng)
+
+        def heads(fill: Fill, name: str, rows: int, count: int) -> Tensor:
+            cast = self._cast(setting, name)
+            matrix = fill(Canvas(rows, count * size, cast, setting.variant.dtype, rng))
+            return store(matrix.float(), cast).data.view(rows, count, size)
+
+        query = heads(family.input, "query", sizes.tokens, options["heads"])
+        caches = []
+        for name, fill in (("key", family.weight), ("value", family.grad_output)):
+            each = [heads(fill, name, slots, options["key_value_heads"]).float() for _ in lengths]
+            unfilled = (torch.arange(slots) >= lengths[:, None])[:, :, None, None]
+            dtype = getattr(torch, self._cast(setting, name).format.torch_name)
+            caches.append(torch.stack(each).masked_fill(unfilled, torch.nan).to(dtype))
+        starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        return Sample((query, *caches, starts.int(), lengths.int()), {})
+
+    def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
+        query, keys, values, starts, lengths = sample.args
+        options, scales = self.options(setting), self.scales(setting)
+
+        def decoded(name: str, filled: Tensor) -> Tensor:
+            matrix = read(filled, self._cast(setting, name).format) * scales.get(name, 1.0)
+            return matrix.transpose(0, 1).repeat_interleave(query.shape[1] // keys.shape[2], dim=0)
+
+        segments = [
+            Segment(
+                rows.double().transpose(0, 1),
+                decoded("key", keys[index, : lengths[index]]),
+                decoded("value", values[index, : lengths[index]]),
+            )
+            for index, rows in enumerate(query.split(starts.diff().tolist()))
+        ]
+        fused = self._cast(setting, "output") if options["output_scale"] else None
+        expectation = AttentionExpectation(
+            segments, options["causal"], setting.variant.dtype, fused
+        )
+        return Expected({OUTPUT: expectation}, dict)
+
+    def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]:
+        return sample.args[0].shape, getattr(torch, self._cast(setting, "output").format.torch_name)
+
+    def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
+        """Of the keys that queries really see, not of the cache's capacity."""
+        query, keys, _, starts, lengths = sample.args
+        counts, lengths = starts.diff().long(), lengths.long()
+        pairs = counts * lengths
+        if self.options(setting)["causal"]:
+            seeing = counts.minimum(lengths)
+            pairs = seeing * lengths - seeing * (seeing - 1) // 2
+        cached = 2 * int(lengths[counts > 0].sum()) * keys[0, 0].nbytes
+        written = query.numel() * self.output(setting, sample)[1].itemsize
+        return Work(4 * int(pairs.sum()) * sizes.outer, 0, query.nbytes + cached + written)
+
+    def _cast(self, setting: Setting, name: str) -> Cast:
+        if scale := self.scales(setting).get(name):
+            return replace(setting.recipe.input, static_scale=scale)
+        return Cast(setting.variant.dtype, ScaleRule.NONE)
+
+    def _lengths(
+        self, setting: Setting, family: Family, tokens: int, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Each sequence's queries and filled slots. One has no prefix, and one fills its cache."""
+        options = self.options(setting)
+        slots, counts = options["slots"], torch.ones(tokens, dtype=torch.int64)
+        if not options["decode"]:
+            counts = route(family, 4, tokens, 1, 0, rng)
+        lengths = (counts + torch.randint(slots, counts.shape, generator=rng) // 2).clamp(max=slots)
+        lengths[0], lengths[-1] = counts[0].clamp(max=slots), slots
+        if family.empty_caches:  # as the sequences that pad a captured batch have
+            lengths[1], lengths[2] = 0, counts[2].clamp(max=slots) // 2
+        return counts, lengths

@@ -1,0 +1,118 @@
+"""What the two GEMM ops share. Their operands are quantised already, and they have no backward."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.ops import families, layouts
+from harness.ops.base import Op, Setting
+from harness.ops.families import Fill
+from harness.ops.patterns import Canvas
+from harness.ops.variants import Variant
+from harness.oracle.gemm import GemmExpectation
+from harness.oracle.given import GivenOperand, store
+from harness.spec.recipes import Cast, ScaleRule
+from harness.subject import Scaled
+
+# CUTLASS and DeepGEMM promote every 128 products. cuBLAS does not say, so this leaves it room.
+_PROMOTED_EVERY = 512
+_ROLES = {
+    "forward": ("input", "weight"),
+    "input_gradient": ("grad_output", "weight"),
+    "weight_gradient": ("grad_output", "input"),
+}
+_PADDING = 16  # bytes or more, which keeps rows aligned
+BLOCK_RECIPES = ("fp8_block", "mxfp8", "nvfp4")
+
+INPUT_GRADIENT = Variant("input_gradient", (("product", "input_gradient"),), needs_backward=True)
+WEIGHT_GRADIENT = Variant(
+    "weight_gradient",
+    (("product", "weight_gradient"), ("bias", False)),
+    recipes=("bf16", "fp8_current", "fp8_rowwise", *BLOCK_RECIPES),
+    shapes="dynamic",
+    needs_backward=True,
+)
+PADDED = Variant("padded", (("padded", True),), recipes=("fp8_rowwise", *BLOCK_RECIPES))
+
+
+class GemmOp(Op):
+    families = families.FOR_KERNELS
+    layouts = (layouts.TRANSPOSED, layouts.TALL)
+    runs_for_targets = costly = True
+    default_options: tuple[tuple[str, object], ...] = (
+        ("product", "forward"),
+        ("fast_accumulation", False),
+    )
+
+    def adjust(self, setting: Setting) -> Setting:
+        """How the scales were chosen and the codes rounded no longer matters."""
+
+        def settled(cast: Cast) -> Cast:
+            rule = ScaleRule.AMAX if cast.rule is ScaleRule.DELAYED else cast.rule
+            return replace(cast, rule=rule, stochastic=False, hadamard=False)
+
+        accumulator = setting.accumulator
+        if not self.options(setting)["fast_accumulation"] and accumulator.step > 1:
+            accumulator = replace(accumulator, promoted_every=_PROMOTED_EVERY)
+        recipe = replace(setting.recipe.with_casts(settled), eager_reason=None)
+        return Setting(recipe, setting.variant, accumulator)
+
+    def roles(self, setting: Setting) -> tuple[str, str]:
+        return _ROLES[self.options(setting)["product"]]
+
+    def sums_over_tokens(self, setting: Setting) -> bool:
+        return bool(self.options(setting)["product"] == "weight_gradient")
+
+    def dynamic_dims(self, setting: Setting, args: Sequence[Any]) -> list[tuple[Tensor, int]]:
+        operands, dim = (args[:2], 1) if self.sums_over_tokens(setting) else (args[:1], 0)
+        return [(t, dim) for operand in operands for t in operand[:2] if t is not None]
+
+    def operands(self, setting: Setting, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """From a sample's flat arguments: the two operands, then whatever follows them."""
+        rule = setting.recipe.input.rule
+        count = 1 + (rule is not ScaleRule.NONE) + (setting.recipe.input.format.bits < 8)
+        return Scaled(*tensors[:count]), Scaled(*tensors[count : 2 * count]), *tensors[2 * count :]
+
+    def flatten(self, setting: Setting, a: Scaled, b: Scaled) -> tuple[Tensor, ...]:
+        tensors = [tensor for tensor in (*a, *b) if tensor is not None]
+        return tuple(map(_framed, tensors) if self.options(setting).get("padded") else tensors)
+
+    def product(
+        self, setting: Setting, a: Scaled, b: Scaled, bias: Tensor | None = None
+    ) -> GemmExpectation:
+        first, second = (setting.recipe.casts[role] for role in self.roles(setting))
+        return GemmExpectation(
+            GivenOperand(a, first),
+            GivenOperand(b, second),
+            torch.Size((len(a.data), len(b.data))),
+            setting.variant.dtype,
+            setting.accumulator,
+            None if bias is None else bias.double(),
+            setting.recipe.bfloat16_products,
+        )
+
+
+def draw_operand(
+    setting: Setting, role: str, fill: Fill, shape: tuple[int, int], rng: torch.Generator
+) -> Scaled:
+    cast = setting.recipe.casts[role]
+    return store(fill(Canvas(*shape, cast, setting.variant.dtype, rng)).float(), cast)
+
+
+def poisoned(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """NaN where the dtype has one. Packed FP4 gets its largest magnitude."""
+    if like.dtype == torch.uint8:
+        return like.new_full(shape, 0xFF)
+    return torch.full(shape, torch.nan).to(like.dtype)
+
+
+def _framed(tensor: Tensor) -> Tensor:
+    """A window into a larger tensor, whose other values must never be used."""
+    if tensor.dim() < 2:
+        return tensor
+    *groups, rows, columns = tensor.shape
+    frame = poisoned(tensor, (*groups, rows + 2, columns + 2 * _PADDING))
+    return frame[..., 1:-1, _PADDING:-_PADDING].copy_(tensor)

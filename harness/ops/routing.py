@@ -1,0 +1,20 @@
+"""How many rows each expert gets."""
+
+import torch
+from torch import Tensor
+
+from harness.ops.families import Family
+
+
+def route(
+    family: Family, experts: int, tokens: int, unit: int, turn: int, rng: torch.Generator
+) -> Tensor:
+    """Random multiples of `unit`. Each expert that the family uses gets some, while there are
+    enough. Where they are too many for one call, each `turn` reaches others.
+    """
+    everyone, units = torch.arange(experts), tokens // unit
+    used = everyone[slice(*family.experts)]
+    used = (used if len(used) else everyone).roll(-turn * units)[:units]
+    shares = torch.rand(len(used), generator=rng) ** 3  # so that some get very little
+    rest = torch.multinomial(shares, units, replacement=True, generator=rng)
+    return torch.cat([used, used[rest[len(used) :]]]).bincount(minlength=experts) * unit

@@ -1,0 +1,116 @@
+"""The verdict on attention, from a float64 softmax and the roundings that a kernel may make."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.oracle.limits import Limits
+from harness.oracle.rounding import round_nearest, spacing
+from harness.oracle.verdict import Result, Verdict, norm, shape_problem
+from harness.spec.formats import FLOAT32, Format
+from harness.spec.recipes import Cast
+
+_FLOAT32_ERROR = 2.0**-FLOAT32.mantissa_bits
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence, decoded. Each matrix is [heads, rows, size], with a key head for each head."""
+
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class AttentionExpectation:
+    segments: Sequence[Segment]
+    causal: bool
+    dtype: Format  # of the queries, and of the softmax's weights where they meet the values
+    output: Cast | None  # the static quantisation that is fused in
+
+    def judge(self, draws: Sequence[Result]) -> Verdict:
+        heads, _, size = self.segments[0].query.shape
+        shape = torch.Size((sum(part.query.shape[1] for part in self.segments), heads, size))
+        (draw,) = draws
+        if problem := shape_problem(draw, shape):
+            return Verdict(None, None, problem)
+        assert isinstance(draw, Tensor)
+        got = draw.double().flatten(1)
+        failures = []
+        for exact, typical, worst in self._forms():
+            limits = self._limits(exact, typical, worst)
+            grid = self.output.format if self.output else self.dtype
+            verdict = limits.judge(got, norm(spacing(limits.legal, grid)) / math.sqrt(12))
+            if not verdict.problem:
+                return verdict
+            failures.append((norm(got - limits.legal), verdict))
+        return min(failures, key=lambda failure: failure[0])[1]
+
+    def _limits(self, exact: Tensor, typical: Tensor, worst: Tensor) -> Limits:
+        def bracket(error: Tensor) -> tuple[Tensor, Tensor]:
+            return self._written(exact - error), self._written(exact + error)
+
+        if self.output is not None:
+            # Unfused, the result is rounded before it is cast. A code can move only where an
+            # error reaches a tie, and one that does moves a whole step, so none is typical.
+            typical = worst = worst + spacing(exact.abs() + worst, self.dtype) / 2
+        return Limits(
+            self._written(exact), self.dtype, typical=bracket(typical), worst=bracket(worst)
+        )
+
+    def _written(self, values: Tensor) -> Tensor:
+        if self.output is None:
+            return round_nearest(values, self.dtype)
+        assert self.output.static_scale is not None
+        scaled = (values / self.output.static_scale).clamp(-self.output.max, self.output.max)
+        return round_nearest(scaled, self.output.format)
+
+    def _forms(self) -> Iterator[tuple[Tensor, ...]]:
+        """The cache may be decoded to the queries' dtype, and the queries scaled in it."""
+        scale = self.segments[0].query.shape[2] ** -0.5
+        for early_scale in (1.0, scale, scale * math.log2(math.e)):
+            for cache in (FLOAT32, self.dtype):
+                parts = [
+                    self._attend(
+                        round_nearest(part.query * early_scale, self.dtype) * scale / early_scale,
+                        round_nearest(part.keys, cache),
+                        round_nearest(part.values, cache),
+                    )
+                    for part in self.segments
+                ]
+                yield tuple(
+                    torch.cat(pieces, dim=1).transpose(0, 1).flatten(1)
+                    for pieces in zip(*parts, strict=True)
+                )
+
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The exact result, a bound on its root mean square error, and one on any error."""
+        (_, rows, size), length = query.shape, keys.shape[1]
+        visible = torch.ones(rows, length, dtype=torch.bool)
+        if self.causal:
+            visible = visible.tril(length - rows)
+        scores = (query @ keys.mT).masked_fill(~visible, -torch.inf)
+        weights = scores.softmax(dim=-1).nan_to_num(0.0)
+        exact = weights @ values
+
+        # A weight is off by the error of its score: a float32 sum, scaled, less the largest.
+        magnitudes = query.abs() @ keys.abs().mT
+        drift = weights * _FLOAT32_ERROR * ((size + 8) * magnitudes + 4)
+        # It is then rounded, and perhaps summed in that form. A subnormal loses more.
+        rounding = (weights * 2.0**-self.dtype.mantissa_bits / 2).maximum(
+            visible * 2.0 ** (self.dtype.min_exponent - self.dtype.mantissa_bits) / 2
+        )
+        summing = _FLOAT32_ERROR * (length + 8) * (weights @ values.abs())
+
+        def at_worst(error: Tensor) -> Tensor:
+            return error @ values.abs() + error.sum(dim=-1, keepdim=True) * exact.abs()
+
+        # Roundings are independent, but equal weights all move the result the same way.
+        squares = rounding**2 / 3
+        random = (squares @ values**2).sqrt() + rounding.sum(dim=-1, keepdim=True) * exact.abs()
+        others = at_worst(drift) + summing
+        return exact, random + others, at_worst(rounding) + others

@@ -1,0 +1,78 @@
+"""The reference's kernels, as the ops `gemm`, `grouped_gemm` and `attention`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import quantcheck
+from quantcheck import Case, Scaled
+from reference_impl import hardware
+from reference_impl.kernels.attention import attention_op
+from reference_impl.kernels.gemm import gemm_op
+from reference_impl.kernels.grouped_gemm import grouped_gemm_op
+from reference_impl.kernels.tuning import has_triton
+from reference_impl.quantizers.fp8 import Float8Quantizer
+from reference_impl.recipes import Recipe
+
+_ROLES = {
+    "forward": ("input", "weight"),
+    "input_gradient": ("grad_output", "weight"),
+    "weight_gradient": ("grad_output", "input"),
+}
+_INTERPRETED = "sm90"  # whose kernels run where there is no GPU
+
+
+def gemm(case: Case, recipe: Recipe | None) -> quantcheck.Hooked:
+    (a_key, b_key), fast = _keys(case, recipe), case.options["fast_accumulation"]
+
+    def call(a: Scaled, b: Scaled, bias: Tensor | None) -> Any:
+        return gemm_op(_tensors(a), a_key, _tensors(b), b_key, case.dtype, bias, fast)
+
+    return _on_kernels(case, call)
+
+
+def grouped_gemm(case: Case, recipe: Recipe | None) -> quantcheck.Hooked:
+    (a_key, b_key), fast = _keys(case, recipe), case.options["fast_accumulation"]
+
+    def call(a: Scaled, b: Scaled, offsets: Tensor) -> Any:
+        return grouped_gemm_op(_tensors(a), a_key, _tensors(b), b_key, offsets, case.dtype, fast)
+
+    return _on_kernels(case, call)
+
+
+def attention(case: Case) -> quantcheck.Hooked:
+    scales = [case.scales.get(name) for name in ("key", "value", "output")]
+    dtype, top, causal = case.dtype, None, case.options["causal"]
+    if "output" in case.scales:
+        dtype, top = getattr(torch, case.recipe.input.format.torch_name), case.recipe.input.max
+
+    def call(query: Tensor, *cache: Tensor) -> Tensor:
+        output = query.new_empty(query.shape, dtype=dtype)
+        attention_op(query, *cache, output, causal, *scales, top)
+        return output
+
+    return _on_kernels(case, call)
+
+
+def _on_kernels(case: Case, call: Callable[..., Any]) -> quantcheck.Hooked:
+    if not has_triton():
+        raise quantcheck.Unsupported("triton is not installed")
+    generation = _INTERPRETED if case.generation == "cpu" else case.generation
+    return quantcheck.Hooked(call, context=functools.partial(hardware.targeting, generation))
+
+
+def _keys(case: Case, recipe: Recipe | None) -> list[str | None]:
+    if recipe is None:
+        return [None, None]
+    made = [
+        getattr(recipe.quantizers(torch.device("cpu")), r) for r in _ROLES[case.options["product"]]
+    ]
+    # Delayed scaling's quantisers hold state, and store what current scaling's do.
+    return [quantizer.key or Float8Quantizer(quantizer.format).key for quantizer in made]
+
+
+def _tensors(operand: Scaled) -> list[Tensor]:
+    return [tensor for tensor in operand if tensor is not None]

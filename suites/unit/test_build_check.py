@@ -1,0 +1,185 @@
+"""`build`, and the count of Triton builds, on an outside subject and on faults planted in it."""
+
+import pytest
+import torch
+
+import quantcheck
+from harness.expectations import load_expectations
+from harness.results.records import Row
+from suites.unit.helpers import (
+    ON_CPU,
+    ROOT,
+    assert_passes,
+    built,
+    check,
+    command,
+    failed_checks,
+    judge,
+    rows_in,
+    write,
+)
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+from examples import triton_subject as example  # noqa: E402
+
+KERNEL = "matmul_kernel"
+
+
+def with_settings(**settings):
+    return lambda case: (
+        lambda a, b, bias: example.launch(a.data, b.data, a.scales * b.scales, bias, **settings)
+    )
+
+
+def test_an_outside_subject_gets_a_verdict_from_the_command_line(tmp_path, monkeypatch):
+    source = (ROOT / "examples/triton_subject.py").read_text()
+    switch = 'import os\nos.environ["TRITON_INTERPRET"] = "1"\nimport torch\n'
+    subject = write(tmp_path / "mine.py", source.replace("import torch\n", switch))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    cell = ["--op", "gemm", "--recipe", "fp8_current", "--variant", "base", "--shapes", "dynamic"]
+    targets = ["--target", "H100", "--target", "sm100", "--target", "sm80"]
+    status, output = command(
+        "run", "--subject", subject, *cell, "--mode", "reduce-overhead", *targets, "--out", "out",
+        cwd=tmp_path,
+    )  # fmt: skip
+    assert status == 0, output
+    (row,) = map(Row.from_json, rows_in(tmp_path / "out").values())
+    assert (row.outcome, row.evidence, row.timing) == ("passed", "offline", None)
+    assert {found.evidence for found in row.checks} == {"offline"}
+    for target, instruction in (("sm90", "wgmma"), ("sm100", "tcgen05")):
+        found = check(row, "build", KERNEL, target)
+        assert found.binary.instructions[0].startswith(instruction)
+        assert 0 < found.binary.registers <= 255
+        assert (found.value, found.limit) == (found.binary.shared_bytes, 232_448)
+    assert check(row, "build", target="sm80").detail == "sm80 has no per-tensor FP8 GEMM"
+    assert check(row, "recompiles", KERNEL).value == 1
+    assert "Built without running, for sm90, sm100" in output
+
+
+@pytest.mark.parametrize(
+    ("settings", "target", "problem"),
+    [
+        ({"BLOCK_M": 16, "num_warps": 4}, "sm90", "on the tensor cores for it, saw mma.sync"),
+        ({"num_stages": 9}, "sm90", "at most 232448 bytes of shared memory, saw 294912"),
+        ({"num_stages": 5}, "sm89", "at most 101376 bytes of shared memory"),
+        ({"BLOCK_K": 16}, "sm90", "K >= 32"),
+        ({"BLOCK_M": 16, "num_warps": 4}, "sm89", None),
+    ],
+)
+def test_what_the_interpreter_accepts_and_a_gpu_would_not(settings, target, problem):
+    found = built(with_settings(**settings), "gemm", target=target)[KERNEL]
+    assert problem in found.problems[0] if problem else not found.problems
+
+
+def autotuned(*stages_and_steps):
+    configs = [
+        triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": k}, 8, stages)
+        for stages, k in stages_and_steps
+    ]
+    kernel = triton.autotune(configs, ["m"])(example.matmul_kernel)
+
+    def call(a, b, bias):
+        out = bias.new_empty(len(a.data), len(b.data))
+        kernel[(1, 1)](a.data, b.data, a.scales, bias, out, *out.shape, a.data.shape[1])
+
+    return lambda case: call
+
+
+def test_an_autotuned_launch_needs_one_configuration_that_fits_and_none_that_raises():
+    found = built(autotuned((9, 128), (3, 128)), "gemm")[KERNEL]
+    assert not found.problems
+    assert "unusable: [BLOCK_M=128" in found.note
+    assert built(autotuned((9, 128)), "gemm")[KERNEL].problems
+    assert built(autotuned((3, 128), (3, 16)), "gemm")[KERNEL].problems
+
+
+def test_a_subject_that_only_a_gpu_can_run_is_still_built_along_the_targets_path(tmp_path):
+    def builder(case):
+        if case.device.type == "cpu":
+            raise quantcheck.Unsupported("needs a GPU")
+
+        def call(a, b, bias):
+            assert a.data.is_cuda
+            hopper = torch.cuda.get_device_capability() == (9, 0)
+            with torch.cuda.device(a.data.device):
+                return with_settings(num_stages=9 if hopper else 3)(case)(a, b, bias)
+
+        return call
+
+    def run(*targets, entries=()):
+        return judge(builder, "gemm", shapes="static", targets=targets, entries=entries, **ON_CPU)
+
+    sound = run("sm100")
+    assert (sound.outcome, sound.reason) == ("skipped", "needs a GPU")
+    assert check(sound, "build", KERNEL, "sm100").outcome == "passed"
+    assert run("sm90", "sm100").reason.startswith("build (sm90, matmul_kernel)")
+    assert not torch.empty(1, device="meta").is_cuda
+
+    def entries(target):
+        text = f'[[xfail]]\ncheck = "build"\ntarget = "{target}"\nreason = "known"'
+        return load_expectations(write(tmp_path / "known.toml", text), {})
+
+    assert run("sm90", "sm100", entries=entries("H100")).outcome == "xfailed"
+    assert run("sm100", entries=entries("sm90")).outcome == "skipped"
+    assert run("sm100", entries=entries("sm100")).outcome == "xpassed"
+
+
+def test_a_call_that_needs_values_is_skipped_with_the_reason():
+    found = built(lambda case: lambda x: x * x.max().item(), "quantize")[None]
+    assert found.skipped
+    assert "cannot run on meta tensors" in found.note
+
+
+def test_a_bare_launch_is_judged_eagerly_and_skipped_under_the_compiler():
+    assert_passes(judge(with_settings(), "gemm", shapes="static", **ON_CPU))
+    row = judge(with_settings(), "gemm", mode="aot_eager", targets=["sm90"], **ON_CPU)
+    assert (row.outcome, check(row, "build", KERNEL, "sm90").outcome) == ("skipped", "passed")
+    assert "only in a custom_op" in row.reason
+
+
+@triton.jit
+def touch(values, constant: tl.constexpr):
+    tl.store(values, tl.load(values))
+
+
+@pytest.mark.parametrize(
+    ("constant", "failed"), [(lambda m: m, {"recompiles"}), (lambda m: m > 256, set())]
+)
+def test_a_build_for_each_token_count_fails_and_a_second_tile_size_does_not(constant, failed):
+    def call(x):
+        result = x.float()
+        touch[(1,)](result, constant(len(x)))
+        return result
+
+    row = judge(lambda case: call, "quantize", "bf16", shapes="dynamic")
+    assert failed_checks(row) == failed
+    assert check(row, "recompiles", "touch").value == 2 + len(failed)
+
+
+@triton.jit
+def accumulate(values, gain, steps, cast: tl.constexpr):
+    if cast:
+        gain = tl.cast(gain, tl.float32)
+    total = tl.zeros((16,), tl.float32)
+    for _ in range(steps):
+        total += tl.load(values + tl.arange(0, 16)) * gain
+    tl.store(values + tl.arange(0, 16), total)
+
+
+@pytest.mark.parametrize("cast", [True, False])
+def test_inductors_code_is_built_and_shows_a_float_argument_that_it_widens(cast):
+    def call(x):
+        result = x.float() * 3
+        accumulate[(1,)](result, 0.5, 2, cast)
+        return result
+
+    found = built(lambda case: call, "quantize", mode="default", **ON_CPU)
+    assert not found["accumulate"].problems
+    assert not found["inductor"].skipped, found["inductor"].note
+    if cast:
+        assert not found["inductor"].problems
+        assert found["inductor"].note.startswith("2 build(s)")
+    else:
+        assert "re-assigned to" in found["inductor"].problems[0]

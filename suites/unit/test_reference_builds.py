@@ -1,0 +1,55 @@
+"""Each of the reference's tile configurations builds for each generation that claims it."""
+
+import pytest
+import torch
+
+from harness.checks.build import watch_call
+from harness.spec.generations import GENERATIONS
+from harness.subject import find_implementation
+from reference_impl.kernels.tuning import TUNINGS
+from suites.subjects.reference import subject
+from suites.unit.helpers import trial_of
+
+pytest.importorskip("triton")
+
+# Between them, these reach every list of tiles and every kind of main loop.
+EVERYWHERE = [
+    ("gemm", "fp8_rowwise", "base"),
+    ("gemm", "fp8_rowwise", "fast_accumulation"),
+    ("gemm", "fp8_block", "base"),
+    ("gemm", "mxfp8", "base"),
+    ("gemm", "nvfp4", "base"),
+    ("grouped_gemm", "bf16", "weight_gradient"),
+    ("attention", "fp8_static", "output_scale"),
+    ("quantize", "fp8_rowwise", "columnwise"),
+]
+ON_THE_MAIN_TARGETS = [
+    ("grouped_gemm", "fp8_rowwise", "fast_accumulation"),
+    ("grouped_gemm", "fp8_block", "weight_gradient"),
+    ("attention", "bf16", "head_size_128"),
+    ("linear", "fp8_block", "ragged"),
+    ("linear", "nvfp4", "ragged"),
+]
+CASES = [(target, *case) for target in TUNINGS for case in EVERYWHERE] + [
+    (target, *case) for target in ("sm90", "sm100") for case in ON_THE_MAIN_TARGETS
+]
+
+
+@pytest.mark.parametrize(("target", "op", "recipe", "variant"), CASES)
+def test_every_configuration_builds(target, op, recipe, variant):
+    builder = find_implementation(subject, op, recipe).build
+    trial = trial_of(builder, op, recipe, variant, generation=target, device=torch.device("meta"))
+    audit, launches, stopped = watch_call(trial)
+    assert (audit.problems, stopped) == ([], None)
+    # gfx942 has no type for the values of the block recipes, so their twins run.
+    assert bool(launches) == (target != "gfx942" or recipe not in ("fp8_block", "mxfp8", "nvfp4"))
+    decoded = recipe in ("mxfp8", "nvfp4") and recipe not in GENERATIONS[target].recipes
+    for name, kernel_launches in launches.items():
+        for build in (build for alternatives in kernel_launches for build in alternatives):
+            assert not build.problem, build
+            assert build.native == ("gemm" in name and recipe != "bf16" and not decoded), build
+            assert target not in ("sm90", "sm100") or not build.binary.spilled_bytes, build
+
+
+def test_every_generation_with_fp8_has_kernels():
+    assert set(TUNINGS) == {name for name, known in GENERATIONS.items() if known.gemms}
