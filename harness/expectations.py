@@ -90,7 +90,7 @@ def _parse(
                 raise unknown(key, value, legal)
     if "match" in table and kind == "skip":
         raise UsageError("`match` selects failures, so it belongs in an xfail")
-    if "target" in table and kind == "skip" and values.get("check") != {"build"}:
+    if "target" in table and kind == "skip" and values.get("check") != frozenset({"build"}):
         raise UsageError('a skip with a `target` must have check = "build"')
     return Entry(
         origin=origin,

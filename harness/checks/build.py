@@ -100,7 +100,7 @@ def _judge_kernel(name: str, launches: list[list[Build]], target: Generation) ->
     return Finding(
         tensor=name,
         problems=list(dict.fromkeys(problems)),
-        value=worst and worst.shared_bytes,
+        value=worst.shared_bytes if worst else None,
         limit=target.chip.shared_memory,
         note=f"{len(builds)} build(s): {worst or 'no kernel'}{''.join(unusable)}",
         binary=worst,

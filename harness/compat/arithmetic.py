@@ -24,8 +24,8 @@ _HELD_AS_INTEGERS = MappingProxyType(
         "fp8e5b16": torch.float8_e5m2fnuz,
     }
 )
-_E2M1 = np.float32([sign * m for sign in (1, -1) for m in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-_E8M0 = np.float32([*(2.0 ** (byte - 127) for byte in range(255)), np.nan])
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+_E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
 
 class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
@@ -130,4 +130,4 @@ def _unsigned(dtype: torch.dtype) -> torch.dtype:
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, np.float32, "CW"))
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))

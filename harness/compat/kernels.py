@@ -12,7 +12,7 @@ from unittest import mock
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
+from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import PTXASError
@@ -21,12 +21,21 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from harness import compat
 from harness.compat.interpreter import interpret
 from harness.offline.accesses import remembered
+from harness.offline.forking import in_a_fork
 from harness.spec.generations import DEFAULT_TARGET, Generation
 
 _launch, _tune = JITFunction.run, Autotuner.run
 _MESSAGE_LENGTH = 600
-# The autotuner passes over a configuration that raises one of these.
-TOLERATED_ERRORS = (CompileTimeAssertionFailure, PTXASError)
+
+
+class BuildError(Exception):
+    def __init__(self, message: str, tolerated: bool = False) -> None:
+        super().__init__(message)
+        self.tolerated = tolerated  # the autotuner would pass over this configuration
+
+
+class _NotCached(BaseException):
+    pass
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,9 @@ class Launch:
     def compile(self, target: Generation) -> Any:
         self.prepare()
         with driver_for(target), compat.unwatched():
-            return _launch(self.kernel, *self.args, grid=self.grid, warmup=True, **self.kwargs)
+            return _compiled_apart(
+                lambda: _launch(self.kernel, *self.args, grid=self.grid, warmup=True, **self.kwargs)
+            )
 
     @functools.cached_property
     def _bound(self) -> Any:
@@ -123,6 +134,29 @@ def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) ->
         yield
 
 
+def _compiled_apart(build: Callable[[], Any]) -> Any:
+    """From the cache, which a forked process fills.
+
+    The compiler can abort. It also keeps the FP8 conversions of the first target that it meets,
+    so that after sm90 it would emit instructions that sm89 lacks.
+    """
+
+    def attempt() -> tuple[str, bool] | None:
+        try:
+            build()
+        except Exception as error:
+            return explain(error), isinstance(error, CompileTimeAssertionFailure | PTXASError)
+        return None
+
+    try:
+        with mock.patch.object(ASTSource, "make_ir", side_effect=_NotCached):
+            return build()
+    except _NotCached:
+        if failure := in_a_fork(attempt):
+            raise BuildError(*failure) from None
+    return build()
+
+
 def explain(error: BaseException) -> str:
     """The innermost cause and its line. Triton wraps it in the source of each function."""
     line = ""
@@ -131,7 +165,8 @@ def explain(error: BaseException) -> str:
             line = f"\nat {error.src.splitlines()[error.node.lineno - 1].strip()}"
         if error.__cause__ is None:
             message = getattr(error, "error_message", None) or str(error)
-            return f"{type(error).__name__}: {message.strip()[:_MESSAGE_LENGTH]}{line}"
+            kind = "" if isinstance(error, BuildError) else f"{type(error).__name__}: "
+            return f"{kind}{message.strip()[:_MESSAGE_LENGTH]}{line}"
         error = error.__cause__
 
 

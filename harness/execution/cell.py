@@ -60,7 +60,7 @@ def _built_only(
 ) -> Row:
     if all(finding.skipped for _, finding in findings):
         return Row(cell=trial.cell, outcome=Outcome.SKIPPED, reason=reason)
-    findings = [("numerics", *skipped(reason)), *findings]
+    findings = [("numerics", Finding(skipped=True, note=reason)), *findings]
     # An xfail that names no check is about running the cell, which did not happen.
     return conclude(trial.cell, Evidence.OFFLINE, findings, [e for e in entries if e.checks])
 

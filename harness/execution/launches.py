@@ -38,8 +38,11 @@ def running_kernels(
     from harness.compat.kernels import intercepted
 
     def run(alternatives: Sequence["Launch"]) -> Any:
-        launch = alternatives[0]
-        compiled = launch.run() if device.type == "cuda" else launch.interpret()
+        launch, compiled = alternatives[0], None
+        if device.type == "cuda":
+            compiled = launch.run()
+        else:
+            launch.interpret()
         seen(launch, compiled)
         return compiled
 

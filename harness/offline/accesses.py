@@ -83,7 +83,7 @@ class _Memory:
             run(accesses)
             return
         call = call, accesses.layout, tuple(map(len, buffers))
-        digests = [hashlib.sha256(buffer).digest() for buffer in buffers]
+        digests = [hashlib.sha256(buffer.data).digest() for buffer in buffers]
 
         def key(read: frozenset[int]) -> Hashable:
             return call, frozenset((index, digests[index]) for index in read)

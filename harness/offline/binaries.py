@@ -29,14 +29,15 @@ class Build:
 
 
 def judge_binary(configuration: str, build: Callable[[], Any], target: Generation) -> Build:
-    from harness.compat.kernels import TOLERATED_ERRORS, explain
+    from harness.compat.kernels import BuildError, explain
 
     assert target.chip is not None
     try:
         compiled = build()
     except Exception as error:
-        problem = f"expected it to compile, saw {shorten_paths(explain(error))}"
-        return Build(configuration, problem=problem, fatal=not isinstance(error, TOLERATED_ERRORS))
+        cause = f"expected it to compile, saw {shorten_paths(explain(error))}"
+        tolerated = isinstance(error, BuildError) and error.tolerated
+        return Build(configuration, problem=cause, fatal=not tolerated)
     binary, native = _describe(compiled), is_native(compiled, target)
     problem = None
     if binary.shared_bytes > target.chip.shared_memory:

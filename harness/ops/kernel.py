@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ops import families, layouts
 from harness.ops.base import Op, Setting
-from harness.ops.families import Fill
+from harness.ops.families import FOR_KERNELS, Family, Fill
+from harness.ops.layouts import TALL, TRANSPOSED, Layout
 from harness.ops.patterns import Canvas
 from harness.ops.variants import Variant
 from harness.oracle.gemm import GemmExpectation
@@ -39,8 +39,8 @@ PADDED = Variant("padded", (("padded", True),), recipes=("fp8_rowwise", *BLOCK_R
 
 
 class GemmOp(Op):
-    families = families.FOR_KERNELS
-    layouts = (layouts.TRANSPOSED, layouts.TALL)
+    families: tuple[Family, ...] = FOR_KERNELS
+    layouts: tuple[Layout, ...] = (TRANSPOSED, TALL)
     runs_for_targets = costly = True
     default_options: tuple[tuple[str, object], ...] = (
         ("product", "forward"),

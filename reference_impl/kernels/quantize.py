@@ -33,6 +33,8 @@ def quantize(
 
 
 def _tuning(quantizer: Quantizer, matrix: Tensor) -> Tuning | None:
+    if torch.compiler.is_compiling():  # a quantiser with state has no custom op to hide in
+        return None
     # A subclass may have rules of its own.
     if type(quantizer) not in BUILT_IN or not has_known_layout(quantizer):
         return None

@@ -34,7 +34,7 @@ def gemm(case: Case) -> Callable[..., Tensor]:
     if name == "bf16":
         return lambda a, b, bias: F.linear(a.data, b.data, bias)
     _require_kernel(case)
-    tall_blocks = case.options["product"] != "weight_gradient"
+    square_blocks = case.options["product"] != "weight_gradient"
 
     def older(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
         assert a.scales is not None
@@ -72,11 +72,9 @@ def gemm(case: Case) -> Callable[..., Tensor]:
         return data, scales.t().contiguous().t(), _Kind.BlockWise1x128, None
 
     def newer(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
-        (x, *of_x, x_swizzle), (w, *of_w, w_swizzle) = (
-            described(a, False),
-            described(b, tall_blocks),
-        )
-        return F.scaled_mm(x, w.t(), *of_x, *of_w, x_swizzle, w_swizzle, bias, output_dtype=dtype)
+        (x, *of_x), (w, *of_w) = described(a, False), described(b, square_blocks)
+        scaling: Any = *of_x[:2], *of_w[:2], of_x[2], of_w[2], bias, dtype
+        return F.scaled_mm(x, w.t(), *scaling)
 
     return older if name in ("fp8_current", "fp8_rowwise", "mxfp8") else newer
 

@@ -1,5 +1,6 @@
 """Running one cell in this process, or the command line in another, on a GPU if there is one."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -16,8 +17,10 @@ from harness.environment import detect
 from harness.execution.cell import run_cell
 from harness.execution.judging import judge_calls
 from harness.execution.trial import Trial
+from harness.offline.stand_in import GemmAudit
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
+from reference_impl import hardware
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
@@ -64,6 +67,21 @@ def built(builder, op, target="sm90", **options):
     """The build check alone, by kernel."""
     findings = build.run(trial_of(builder, op, **options), GENERATIONS[target])
     return {finding.tensor: finding for finding in findings}
+
+
+@contextlib.contextmanager
+def on_meta(generation):
+    """The reference takes that GPU's path. Its launches are listed by name, and not built."""
+    pytest.importorskip("triton")
+    from harness.compat.kernels import intercepted
+
+    launched = []
+    with (
+        hardware.targeting(generation),
+        intercepted(lambda alternatives: launched.append(alternatives[0].name), autotune=False),
+        GemmAudit(GENERATIONS[generation]) as audit,
+    ):
+        yield audit, launched
 
 
 def wrong_tensors(builder, op, recipe="fp8_current", variant="base", **options):

@@ -73,6 +73,20 @@ def test_what_the_interpreter_accepts_and_a_gpu_would_not(settings, target, prob
     assert problem in found.problems[0] if problem else not found.problems
 
 
+def test_one_target_does_not_change_the_build_for_the_next():
+    def call(x):
+        widen[(1,)](x.view(torch.float8_e4m3fn), result := torch.empty_like(x))
+        return result
+
+    for target in ("sm90", "sm89"):
+        assert not built(lambda case: call, "quantize", target=target)["widen"].problems
+
+
+@triton.jit
+def widen(codes, values):
+    tl.store(values + tl.arange(0, 512), tl.load(codes + tl.arange(0, 512)).to(tl.bfloat16))
+
+
 def autotuned(*stages_and_steps):
     configs = [
         triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": k}, 8, stages)

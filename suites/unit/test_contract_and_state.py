@@ -262,7 +262,10 @@ def test_a_scaled_gemm_is_native_only_on_a_gpu():
 @pytest.mark.parametrize("op", ["quantize", "linear"])
 def test_the_fnuz_formats_of_gfx942(op):
     cpu = {"generation": "gfx942", "device": torch.device("cpu")}
-    assert_passes(judge(reference.module if op == "linear" else reference.quantize, op, **cpu))
+    builder = reference.module if op == "linear" else reference.quantize
+    assert_passes(
+        judge(lambda case: builder(dataclasses.replace(case, generation="cpu")), op, **cpu)
+    )
     ocp = (
         fused()
         if op == "linear"

@@ -48,7 +48,11 @@ def test_the_quick_tier_runs_every_value_that_a_subject_has(source):
 def test_no_cell_is_planned_twice_and_none_is_dropped(tier):
     cells = [entry.cell for entry in planned(tier=tier)]
     assert len(cells) == len(set(cells))
-    assert {cell[:3] for cell in cells} == set(itertools.product(DEFAULT_SUBJECTS, OPS, RECIPES))
+    assert {cell[:3] for cell in cells} == {
+        (subject, op.name, recipe)
+        for subject, op in itertools.product(DEFAULT_SUBJECTS, OPS.values())
+        for recipe in op.recipes
+    }
 
 
 def test_the_full_tier_is_a_product_for_base_but_autotunes_once_on_a_cpu():
@@ -102,9 +106,9 @@ def test_a_named_cell_always_runs(tier):
 
 
 def test_a_variant_runs_in_a_recipe_that_the_subject_has():
-    assert {cell.recipe for cell in running(subject=["torch"], variant=["no_bias"])} == {
-        "fp8_static"
-    }
+    assert {
+        cell.recipe for cell in running(subject=["torch"], op=["linear"], variant=["no_bias"])
+    } == {"fp8_static"}
 
 
 @pytest.mark.parametrize(

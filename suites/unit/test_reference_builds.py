@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from benchmarks.kernels_vs_torch import pairs
 from harness.checks.build import watch_call
 from harness.spec.generations import GENERATIONS
 from harness.subject import find_implementation
 from reference_impl.kernels.tuning import TUNINGS
 from suites.subjects.reference import subject
-from suites.unit.helpers import trial_of
+from suites.unit.helpers import on_meta, trial_of
 
 pytest.importorskip("triton")
 
@@ -53,3 +54,11 @@ def test_every_configuration_builds(target, op, recipe, variant):
 
 def test_every_generation_with_fp8_has_kernels():
     assert set(TUNINGS) == {name for name, known in GENERATIONS.items() if known.gemms}
+
+
+def test_both_sides_of_the_gpu_benchmark_obey_hoppers_rules():
+    with on_meta("sm90") as (audit, launched):
+        for _, ours, theirs in pairs(256, torch.device("meta")):
+            got, expected = ours(), theirs()
+            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    assert (len(launched), audit.audited.total(), audit.problems) == (4, 3, [])

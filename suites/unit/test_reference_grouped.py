@@ -10,12 +10,10 @@ from torch.fx.experimental.sym_node import DynamicInt
 
 from harness.checks.custom_ops import CustomOpAudit
 from harness.execution.tape import Tape
-from harness.execution.watching import GemmWatcher
 from quantcheck import reference
 from quantcheck.reference import GroupedLinear, Linear, autocast
-from reference_impl import hardware
 from reference_impl.recipes import NAMED_RECIPES
-from suites.unit.helpers import DEVICE
+from suites.unit.helpers import DEVICE, on_meta
 
 K, N = 64, 96
 SPLITS = [37, 0, 130, 1]
@@ -314,16 +312,14 @@ def test_bad_input_names_the_rule(change, words, backend, fused):
     ("architecture", "recipe"),
     [("sm90", "fp8_rowwise"), ("sm90", "fp8_block"), ("sm100", "mxfp8"), ("sm100", "nvfp4")],
 )
-def test_ragged_groups_obey_cudas_layout_rules_on_meta_tensors(
-    architecture, recipe, fused, monkeypatch
-):
-    monkeypatch.setattr(hardware, "architecture", lambda device: architecture)
+def test_ragged_groups_obey_cudas_layout_rules_on_meta_tensors(architecture, recipe, fused):
     module = GroupedLinear(4, 128, 256, device="meta", use_grouped_tensor=fused).bfloat16()
     x = module.weight0.new_empty(sum(SPLITS), 128).requires_grad_()
-    with GemmWatcher(x.device) as gemms:
+    with on_meta(architecture) as (audit, launched):
         y = under(recipe, module)(x, torch.tensor(SPLITS, device="meta") if fused else SPLITS)
         y.backward(torch.empty_like(y))
-    assert gemms.path(hardware_has_gemm=True) == ("emulated" if fused else "native")
+    assert (bool(audit.audited), audit.problems) == (not fused, [])
+    assert sum(name.startswith("grouped") for name in launched) == 3 * fused
 
 
 def test_upstreams_names_and_defaults():

@@ -2,15 +2,15 @@ import dataclasses
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.spec.generations import GENERATIONS
 from quantcheck import reference
 from quantcheck.reference import Linear, autocast
-from reference_impl import gemm, hardware
+from reference_impl import gemm
 from reference_impl.autocast import active_recipe
 from reference_impl.recipes import NAMED_RECIPES
 from reference_impl.values import from_key
-from suites.unit.helpers import DEVICE
+from suites.unit.helpers import DEVICE, on_meta
 
 TRACEABLE = [name for name in NAMED_RECIPES if name not in ("fp8_delayed", "fp8_static")]
 
@@ -155,36 +155,16 @@ def test_swizzle_puts_each_scale_where_blackwell_reads_it():
     assert torch.equal(gemm.swizzle(scales), expected)
 
 
-class Gemms(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.scaled = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.scaled += "_scaled_mm" in str(func)
-        return func(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90", "sm100", "sm120", "gfx942"])
 @pytest.mark.parametrize("name", TRACEABLE)
-def test_each_generations_gemms_obey_cudas_layout_rules_on_meta_tensors(
-    architecture, name, monkeypatch
-):
-    from harness.spec.generations import GENERATIONS
-
-    monkeypatch.setattr(hardware, "architecture", lambda device: architecture)
+def test_each_generation_takes_torchs_gemm_where_it_has_one_and_obeys_its_rules(architecture, name):
     recipe, native = NAMED_RECIPES[name], name in GENERATIONS[architecture].recipes
     if native and architecture == "gfx942":
         recipe = dataclasses.replace(recipe, fnuz=True)
-    # torch's meta function refuses a partial 128-block, which its kernel takes.
-    tokens = 384 if name == "fp8_block" else 160
-    layer, x = layer_and_input(tokens, device="meta")
-    with Gemms() as gemms:
+    layer, x = layer_and_input(160, device="meta")
+    with on_meta(architecture) as (audit, launched):
         y, *grads = step(under(recipe, layer), layer, x)
-    assert [tuple(t.shape) for t in (y, *grads)] == [
-        (tokens, 256),
-        (tokens, 128),
-        (256, 128),
-        (256,),
-    ]
-    assert gemms.scaled == 3 * native
+    assert [tuple(t.shape) for t in (y, *grads)] == [(160, 256), (160, 128), (256, 128), (256,)]
+    assert (audit.audited.total(), audit.problems) == (3 * native, [])
+    by_kernel = not native and architecture not in ("sm80", "gfx942")
+    assert launched.count("gemm_kernel") == 3 * by_kernel

@@ -46,7 +46,7 @@ MANIFEST = Manifest(
     environment=Environment(
         device="cpu", device_name="a CPU", generation="cpu", python="3.11", platform="", versions={}
     ),
-    request=Request(tier="quick", expect=[]),
+    request=Request(tier="quick", expect=[], targets=[]),
     workers=1,
     sources={"mine": "my subject.py"},
     unmatched_expectations=[],
@@ -136,6 +136,10 @@ def test_a_stored_run_opens_whole(name):
     folder = ROOT / "results" / name
     run = load_run(folder)
     assert run.damaged_lines == []
-    assert {row.cell.id: json.loads(json.dumps(row.to_json())) for row in run.rows} == rows_in(
-        folder
-    )
+
+    def without_nulls(record):  # as which the fields that were added since then are read
+        text = json.dumps(record)
+        return json.loads(text, object_hook=lambda o: {k: v for k, v in o.items() if v is not None})
+
+    opened = {row.cell.id: row.to_json() for row in run.rows}
+    assert without_nulls(opened) == without_nulls(rows_in(folder))

@@ -15,9 +15,9 @@ from suites.unit.helpers import ON_GPU, ROOT, command, needs_gpu, rows_in, start
 
 EAGER = ["--op", "quantize", "--mode", "eager", "--variant", "base", "--no-bench"]
 STATIC = [*EAGER, "--shapes", "static"]
-# The reference's quantisers, after whatever `before` does.
+# The reference's quantisers without their kernels, after whatever `before` does.
 SUBJECT = """
-import ctypes, os, pathlib, signal, time, torch, quantcheck
+import ctypes, dataclasses, os, pathlib, signal, time, torch, quantcheck
 from suites.subjects import reference
 
 subject = quantcheck.Subject("mine")
@@ -26,7 +26,7 @@ subject = quantcheck.Subject("mine")
 def quantize(case):
     name = case.recipe.name
     {before}
-    return reference.quantize(case)
+    return reference.quantize(dataclasses.replace(case, generation="cpu"))
 """
 
 
