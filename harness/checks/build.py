@@ -3,14 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from harness.checks.base import Finding
+from harness.checks.base import Finding, skipped
 from harness.errors import Unsupported, describe
 from harness.execution.launches import has_triton
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
+from harness.offline.forking import NoAnswerError, in_a_fork
 from harness.offline.generated import build_generated_code
 from harness.offline.stand_in import META, GemmAudit, posing_as
 from harness.results.records import Binary
@@ -20,28 +21,47 @@ if TYPE_CHECKING:
     from harness.compat.kernels import Launch
 
 NAME = "build"
+_CANNOT = "the call cannot run on meta tensors"
 _INDUCTOR = "inductor"  # stands for a kernel's name, for all that Inductor generates
 
 
-def run(trial: Trial, target: Generation) -> list[Finding]:
-    return list(_findings(trial.standing_in(target, META)))
+@dataclass
+class Watched:
+    """What one call did on meta tensors."""
+
+    broken_rules: list[str] = field(default_factory=list)
+    note: str = ""
+    launches: dict[str, list[list[Build]]] = field(default_factory=dict)  # by kernel
+    stopped: str | None = None  # why it ended early
 
 
-def _findings(trial: Trial) -> Iterator[Finding]:
-    if lack := trial.generation.lacks(trial.setting.recipe, needed=trial.needs_gemm):
-        yield Finding(skipped=True, note=lack)
-        return
-    audit, launches, stopped = watch_call(trial)
-    if stopped and not audit.problems:
-        yield Finding(skipped=True, note=stopped)
+def run(own: Trial, target: Generation) -> list[Finding]:
+    trial = own.standing_in(target, META)
+    if lack := target.lacks(trial.setting.recipe, needed=trial.needs_gemm):
+        return skipped(lack)
+    if own.device.type == "cuda":  # where autograd refuses to run after a fork
+        return list(_findings(trial, watch_call(trial)))
+    if has_triton():
+        from harness.compat.kernels import warm_up
+
+        warm_up(target)
+    try:
+        # A library may remember which GPU it saw, or follow a meta tensor's null pointer.
+        watched = in_a_fork(lambda: watch_call(trial))
+    except NoAnswerError as error:
+        return skipped(f"{_CANNOT}: {error}")
+    return list(_findings(trial, watched))
+
+
+def _findings(trial: Trial, watched: Watched) -> Iterator[Finding]:
+    problems = [f"expected CUDA's rules to hold, saw {rule}" for rule in watched.broken_rules]
+    if watched.stopped and not problems:
+        yield Finding(skipped=True, note=watched.stopped)
     else:
-        problems = [
-            f"expected CUDA's rules to hold, saw {p}" for p in dict.fromkeys(audit.problems)
-        ]
-        yield Finding(problems=problems, value=len(problems), limit=0, note=_seen(audit, launches))
-    for name, kernel_launches in launches.items():
-        yield _judge_kernel(name, kernel_launches, trial.generation)
-    if trial.mode.inductor and not stopped and not audit.problems:
+        yield Finding(problems=problems, value=len(problems), limit=0, note=watched.note)
+    for name, launches in watched.launches.items():
+        yield _judge_kernel(name, launches, trial.generation)
+    if trial.mode.inductor and not watched.stopped and not problems:
         builds = build_generated_code(trial)
         if isinstance(builds, str):
             yield Finding(tensor=_INDUCTOR, skipped=True, note=builds)
@@ -49,8 +69,7 @@ def _findings(trial: Trial) -> Iterator[Finding]:
             yield _judge_kernel(_INDUCTOR, [[build] for build in builds], trial.generation)
 
 
-def watch_call(trial: Trial) -> tuple[GemmAudit, dict[str, list[list[Build]]], str | None]:
-    """Its GEMMs, the builds for each kernel's launches, and why it stopped early, if it did."""
+def watch_call(trial: Trial) -> Watched:
     target, audit = trial.generation, GemmAudit(trial.generation)
     launches: dict[str, list[list[Build]]] = {}
 
@@ -63,6 +82,7 @@ def watch_call(trial: Trial) -> tuple[GemmAudit, dict[str, list[list[Build]]], s
             known.append(builds)
 
     counts = trial.setting.token_counts[1:] if trial.shapes.varies else ()
+    stopped = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(posing_as(target))
         if has_triton():
@@ -77,10 +97,10 @@ def watch_call(trial: Trial) -> tuple[GemmAudit, dict[str, list[list[Build]]], s
                 with audit:
                     instance.step(staged)
         except Unsupported as reason:
-            return audit, launches, str(reason) or "unsupported"
+            stopped = str(reason) or "unsupported"
         except (Exception, SystemExit) as error:
-            return audit, launches, f"the call cannot run on meta tensors: {describe(error)}"
-    return audit, launches, None
+            stopped = f"{_CANNOT}: {describe(error)}"
+    return Watched(list(dict.fromkeys(audit.problems)), _seen(audit, launches), launches, stopped)
 
 
 def _judge_kernel(name: str, launches: list[list[Build]], target: Generation) -> Finding:

@@ -8,11 +8,12 @@ from typing import Any
 from harness.checks.base import Finding, skipped
 from harness.errors import shorten_paths
 from harness.execution.compiled import CallLog, Compiled
-from harness.execution.launches import identity, running_kernels
+from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
 from harness.ops.families import STEPS
 
 _GUARDS_SHOWN = 3
+_STEPS_THAT_BUILD = 2
 
 
 def applies(trial: Trial) -> bool:
@@ -29,7 +30,7 @@ def run(trial: Trial) -> list[Finding]:
         inputs = replace(trial.inputs, family=family, tokens=tokens)
 
         def note(launch: Any, compiled: Any, step: int = index) -> None:
-            first_needed[launch.name].setdefault(identity(launch, compiled), step)
+            first_needed[launch.name].setdefault(launch.request, step)
 
         with running_kernels(trial.device, note):
             trial.main.run(inputs)
@@ -40,8 +41,8 @@ def run(trial: Trial) -> list[Finding]:
 
 
 def _builds(kernel: str, steps: set[int], counts: Sequence[int]) -> Finding:
-    """Dynamo cannot see these. Tiles may change once with the size, but not with every size."""
-    budget = max(len(counts) - 1, 1)
+    """Dynamo cannot see these. A tile or an alignment may change once, but not with every size."""
+    budget = _STEPS_THAT_BUILD
     sequence = f"{len(STEPS)} steps with {', '.join(map(str, counts))} tokens"
     problem = f"expected a Triton build in at most {budget} of {sequence}, saw one in {len(steps)}"
     problems = [problem] if len(steps) > budget else []

@@ -44,6 +44,7 @@ class Launch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]  # the constants, and options such as num_warps
     grid: Any
+    tuned: frozenset[str] = frozenset()  # the settings that an autotuner chose
     prepare: Callable[[], object] = lambda: None  # an autotuning configuration's hook
 
     @property
@@ -62,7 +63,15 @@ class Launch:
 
     @property
     def specialisation(self) -> str:
+        """Launches that differ in this need a build each."""
         return repr(self._bound[1:])
+
+    @property
+    def request(self) -> str:
+        """The same, without what was tuned: an autotuner builds all its choices at once."""
+        arguments, kinds, options = self._bound
+        settings = {**dict(zip(arguments, kinds, strict=True)), **options}
+        return repr({name: value for name, value in settings.items() if name not in self.tuned})
 
     @property
     def programs(self) -> tuple[int, ...]:
@@ -104,11 +113,12 @@ class Launch:
 def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) -> Iterator[None]:
     """Give `handle` each launch. Without `autotune`, it gets one for each configuration at once."""
     collecting: list[list[Launch]] = []
+    tuned: set[str] = set()
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return _launch(kernel, *args, grid=grid, warmup=True, **kwargs)
-        one = Launch(kernel, args, kwargs, grid)
+        one = Launch(kernel, args, kwargs, grid, frozenset(tuned))
         return collecting[0].append(one) if collecting else handle([one])
 
     def offer_all(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,10 +137,14 @@ def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) ->
             collecting.clear()
         return handle(alternatives) if alternatives else None
 
-    with (
-        mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(Autotuner, "run", _tune if autotune else offer_all),
-    ):
+    def tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuned.update(name for config in tuner.configs for name in config.all_kwargs())
+        try:
+            return (_tune if autotune else offer_all)(tuner, *args, **kwargs)
+        finally:
+            tuned.clear()
+
+    with mock.patch.object(JITFunction, "run", launch), mock.patch.object(Autotuner, "run", tune):
         yield
 
 
@@ -168,6 +182,13 @@ def explain(error: BaseException) -> str:
             kind = "" if isinstance(error, BuildError) else f"{type(error).__name__}: "
             return f"{kind}{message.strip()[:_MESSAGE_LENGTH]}{line}"
         error = error.__cause__
+
+
+@functools.cache
+def warm_up(target: Generation) -> None:
+    """Hash Triton's own files here, or else each forked process would."""
+    triton.runtime.cache.triton_key()
+    make_backend(gpu_target(target)).hash()
 
 
 def ignore_interpreter_switch() -> None:

@@ -34,7 +34,7 @@ def run_cell(
         # On a GPU, launches are left alone wherever no check is watching them.
         interprets = trial.device.type == "cpu"
         try:
-            with running_kernels(trial.device) if interprets else contextlib.nullcontext():
+            with trial.noting_kernels() if interprets else contextlib.nullcontext():
                 findings = [] if cannot_run else _run_checks(trial, entries)
         except Unsupported as reason:
             cannot_run = str(reason) or "unsupported"

@@ -47,8 +47,3 @@ def running_kernels(
         return compiled
 
     return intercepted(run, autotune=device.type == "cuda")
-
-
-def identity(launch: "Launch", compiled: Any) -> str:
-    """Launches that differ in this need a build each."""
-    return launch.specialisation if compiled is None else str(compiled.hash)

@@ -1,5 +1,6 @@
 """One cell under test: what its checks share."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ import torch
 
 from harness.execution.compiled import Compiled
 from harness.execution.instance import Instance
-from harness.execution.launches import identity, running_kernels
+from harness.execution.launches import running_kernels
 from harness.ops import OPS
 from harness.ops.base import Op, Setting
 from harness.ops.inputs import Inputs
@@ -40,8 +41,7 @@ class Trial:
     generation: Generation
     targets: Sequence[Generation] = ()
     emulates: bool = False
-    # The Triton builds that an eager call needs.
-    kernels: frozenset[str] = field(default=frozenset(), init=False)
+    kernels: set[str] = field(default_factory=set, init=False)  # the Triton builds seen so far
     # A check that finds a fault lowers one of these, so that later checks can still judge.
     fullgraph: bool = field(default=True, init=False)
     compiles: bool = field(default=True, init=False)
@@ -92,12 +92,15 @@ class Trial:
         """The same cell for a GPU that is absent, with its tensors on `device`."""
         return replace(self, generation=target, device=device, targets=())
 
+    def noting_kernels(self) -> contextlib.AbstractContextManager[object]:
+        return running_kernels(
+            self.device, lambda launch, _: self.kernels.add(launch.specialisation)
+        )
+
     def run_eagerly(self) -> None:
-        """A first call, which also shows the kernels that the subject launches."""
-        seen = []
-        with running_kernels(self.device, lambda *launched: seen.append(identity(*launched))):
+        """A first call, which also shows whether the subject launches kernels."""
+        with self.noting_kernels():
             self.eager().run(self.inputs)
-        self.kernels = frozenset(seen)
 
     @functools.cached_property
     def setting(self) -> Setting:

@@ -1,5 +1,8 @@
 """`build`, and the count of Triton builds, on an outside subject and on faults planted in it."""
 
+import functools
+import signal
+
 import pytest
 import torch
 
@@ -144,6 +147,18 @@ def test_a_call_that_needs_values_is_skipped_with_the_reason():
     found = built(lambda case: lambda x: x * x.max().item(), "quantize")[None]
     assert found.skipped
     assert "cannot run on meta tensors" in found.note
+
+
+def test_a_crash_on_meta_tensors_or_a_remembered_gpu_does_not_reach_the_worker():
+    capability = functools.cache(lambda: torch.cuda.get_device_capability())
+
+    def remembering(x):
+        raise quantcheck.Unsupported(f"sm{capability()}")
+
+    for target, seen in (("sm90", "sm(9, 0)"), ("sm100", "sm(10, 0)")):
+        assert built(lambda case: remembering, "quantize", target, **ON_CPU)[None].note == seen
+    killed = built(lambda case: lambda x: signal.raise_signal(signal.SIGKILL), "quantize", **ON_CPU)
+    assert (killed[None].skipped, "aborted" in killed[None].note) == (True, True)
 
 
 def test_a_bare_launch_is_judged_eagerly_and_skipped_under_the_compiler():

@@ -40,8 +40,9 @@ CASES = [(target, *case) for target in TUNINGS for case in EVERYWHERE] + [
 def test_every_configuration_builds(target, op, recipe, variant):
     builder = find_implementation(subject, op, recipe).build
     trial = trial_of(builder, op, recipe, variant, generation=target, device=torch.device("meta"))
-    audit, launches, stopped = watch_call(trial)
-    assert (audit.problems, stopped) == ([], None)
+    watched = watch_call(trial)
+    assert (watched.broken_rules, watched.stopped) == ([], None)
+    launches = watched.launches
     # gfx942 has no type for the values of the block recipes, so their twins run.
     assert bool(launches) == (target != "gfx942" or recipe not in ("fp8_block", "mxfp8", "nvfp4"))
     decoded = recipe in ("mxfp8", "nvfp4") and recipe not in GENERATIONS[target].recipes
