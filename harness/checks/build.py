@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from harness.checks.base import Finding, skipped
 from harness.errors import Unsupported, describe
 from harness.execution.launches import has_triton
@@ -40,7 +42,7 @@ def run(own: Trial, target: Generation) -> list[Finding]:
     if lack := target.lacks(trial.setting.recipe, needed=trial.needs_gemm):
         return skipped(lack)
     if own.device.type == "cuda":  # where autograd refuses to run after a fork
-        return list(_findings(trial, watch_call(trial)))
+        return list(map(_unless_spoilt, _findings(trial, watch_call(trial))))
     if has_triton():
         from harness.compat.kernels import warm_up
 
@@ -69,6 +71,14 @@ def _findings(trial: Trial, watched: Watched) -> Iterator[Finding]:
             yield _judge_kernel(_INDUCTOR, [[build] for build in builds], trial.generation)
 
 
+def _unless_spoilt(finding: Finding) -> Finding:
+    """A worker on a GPU has compiled for it, and Triton keeps that generation's conversions."""
+    if not any("'cvt with .bf16.f16' requires" in problem for problem in finding.problems):
+        return finding
+    note = "Triton cannot build it after a newer GPU's kernels: rerun with CUDA_VISIBLE_DEVICES="
+    return Finding(tensor=finding.tensor, skipped=True, note=note)
+
+
 def watch_call(trial: Trial) -> Watched:
     target, audit = trial.generation, GemmAudit(trial.generation)
     launches: dict[str, list[list[Build]]] = {}
@@ -78,6 +88,8 @@ def watch_call(trial: Trial) -> Watched:
             judge_binary(launch.configuration, functools.partial(launch.compile, target), target)
             for launch in alternatives
         ]
+        if on_host := [name for name, tensor in alternatives[0].tensors if _is_pageable(tensor)]:
+            audit.problems.append(f"{alternatives[0].name}: {on_host[0]} must be on the GPU")
         if builds not in (known := launches.setdefault(alternatives[0].name, [])):
             known.append(builds)
 
@@ -101,6 +113,10 @@ def watch_call(trial: Trial) -> Watched:
         except (Exception, SystemExit) as error:
             stopped = f"{_CANNOT}: {describe(error)}"
     return Watched(list(dict.fromkeys(audit.problems)), _seen(audit, launches), launches, stopped)
+
+
+def _is_pageable(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.is_pinned()
 
 
 def _judge_kernel(name: str, launches: list[list[Build]], target: Generation) -> Finding:

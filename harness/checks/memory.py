@@ -20,11 +20,16 @@ _BAND = 1 << 14  # bytes, which keeps any alignment
 def problems(trial: Trial, inputs: Inputs) -> Iterator[str]:
     overruns: list[str] = []
 
-    def run_with(byte: int) -> dict[str, Any]:
+    def run_with(byte: int, bands: bool = True) -> dict[str, Any]:
         torch.manual_seed(0)
-        with _GuardedAllocations(trial.device, byte) as allocations:
-            instance = trial.eager()
-            results = instance.step(instance.stage(inputs))
+        try:
+            with _GuardedAllocations(trial.device, byte, bands) as allocations:
+                instance = trial.eager()
+                results = instance.step(instance.stage(inputs))
+        except RuntimeError as error:
+            if not bands or "not resizable" not in str(error):
+                raise
+            return run_with(byte, bands=False)  # a tensor between bands cannot grow
         overruns.extend(allocations.overruns())
         observed = instance.observe(inputs, results).results.items()
         return {name: trial.op.specified(trial.setting, inputs.sample, r) for name, r in observed}
@@ -56,9 +61,9 @@ class _GuardedAllocations(Watcher):
     )
     _FILLED = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"})
 
-    def __init__(self, device: torch.device, byte: int) -> None:
+    def __init__(self, device: torch.device, byte: int, bands: bool) -> None:
         super().__init__(device)
-        self._byte = byte
+        self._byte, self._bands = byte, bands
         self._guarded: list[tuple[str, Tensor]] = []
 
     def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
@@ -67,7 +72,7 @@ class _GuardedAllocations(Watcher):
             return result
         if name in self._UNFILLED:
             result.untyped_storage().fill_(self._byte)
-        if not result.numel() or result.device.type != self.device.type:
+        if not self._bands or not result.numel() or result.device.type != self.device.type:
             return result
         size = result.untyped_storage().nbytes()
         whole = torch.full((size + 2 * _BAND,), self._byte, dtype=torch.uint8, device=result.device)

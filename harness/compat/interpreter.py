@@ -18,12 +18,16 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from harness.compat.arithmetic import CorrectedBuilder, narrow, widen
-from harness.errors import Unsupported
-from harness.offline.accesses import Accesses
+from harness.errors import Unsupported, describe
+from harness.offline.accesses import Accesses, OverrunError
 
 
 class _Builder(CorrectedBuilder):
     accesses: Accesses
+
+    def create_int_to_ptr(self, *arguments: Any) -> Any:
+        self.accesses.makes_pointers = True
+        return super().create_int_to_ptr(*arguments)
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         self.accesses.read(*_addresses(pointers, mask))
@@ -50,16 +54,19 @@ def interpret(
     builder = interpreter.interpreter_builder
     with _interpreted_language(), np.errstate(all="ignore"):
         builder.accesses = accesses
-        constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
-        values = {n: v if n in constants else _argument(v) for n, v in arguments.items()}
+        values = {p.name: _argument(arguments[p.name], p) for p in kernel.params}
         sizes = (*grid, 1, 1)[:3]
         builder.set_grid_dim(*sizes)
         for program in itertools.product(*map(range, sizes)):
             builder.set_grid_idx(*program)
             try:
-                _rewritten(kernel.fn)(**values)
-            except NotImplementedError as error:
-                raise Unsupported(f"Triton cannot interpret {kernel.__name__}: {error}") from None
+                kernel(**values)
+            except (AssertionError, OverrunError):
+                raise
+            except Exception as error:
+                # It lacks libdevice, for one. Whether the kernel compiles is for `build` to say.
+                cause = describe(error).splitlines()[0]
+                raise Unsupported(f"Triton cannot interpret {kernel.__name__}: {cause}") from None
 
 
 @contextlib.contextmanager
@@ -76,6 +83,7 @@ def _interpreted_language() -> Iterator[None]:
 
     # It patches the modules that it finds among a function's globals.
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    callable_form = functools.cache(_callable_form)
     usual_ir, usual_dot = tl.dtype.to_ir, tl.dot_scaled
 
     def dot_scaled(*args: Any, **kwargs: Any) -> Any:
@@ -87,8 +95,9 @@ def _interpreted_language() -> Iterator[None]:
     for owner, name, value in (
         (builder, "__class__", _Builder),
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        (tl, "range", _range),
         (interpreter.ReduceOps, "sum", summed),
-        (JITFunction, "__call__", lambda self, *args, **kw: _rewritten(self.fn)(*args, **kw)),
+        (JITFunction, "__call__", lambda self, *args, **kw: callable_form(self.fn)(*args, **kw)),
         (JITFunction, "__get__", lambda self, tensor, _: functools.partial(self, tensor)),
         # Triton 3.6 fails on a format's name, under numpy 2.4, and on AMD's formats.
         (tl, "dot_scaled", dot_scaled),
@@ -102,15 +111,38 @@ def _interpreted_language() -> Iterator[None]:
         scope.restore()
 
 
+def _callable_form(function: Any) -> Any:
+    """The rewriter drops the function's closure."""
+    rewritten = _rewritten(function)
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    closure = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    names = {"range": _range, **rewritten.__globals__, **closure}
+    return types.FunctionType(rewritten.__code__, names, argdefs=rewritten.__defaults__)
+
+
 @functools.cache
 def _rewritten(function: Any) -> Any:
     return interpreter.FunctionRewriter(function).rewrite_ast()
 
 
-def _argument(value: Any) -> Any:
+def _range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
+    """A loop's variable is a tensor, as wide as its widest bound."""
+    bounds = tuple(bound for bound in (*bounds, step) if bound is not None)
+    wide = any(isinstance(b, tl.tensor) and b.dtype.primitive_bitwidth == 64 for b in bounds)
+    for value in range(*bounds):
+        yield tl.full((), value, tl.int64 if wide else tl.int32)
+
+
+def _argument(value: Any, parameter: Any) -> Any:
+    if parameter.is_constexpr:
+        return value
     if isinstance(value, bool | float):  # which would otherwise stay Python's
-        return interpreter.interpreter_semantic.to_tensor(value)
-    return interpreter._implicit_cvt(value)
+        converted = interpreter.interpreter_semantic.to_tensor(value)
+    else:
+        converted = interpreter._implicit_cvt(value)
+    if parameter.annotation_type and isinstance(value, int | float):
+        return converted.to(tl.str_to_ty(parameter.annotation_type, None))
+    return converted
 
 
 def _addresses(pointers: Any, mask: Any) -> tuple[Any, int]:

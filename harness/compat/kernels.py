@@ -62,6 +62,16 @@ class Launch:
         return dict(self._bound[0])
 
     @property
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        return [
+            (name, tensor)
+            for name, value in self.arguments.items()
+            for leaf in compat.leaves(value)
+            # A descriptor and a reinterpreted tensor hold theirs as `base`.
+            if isinstance(tensor := getattr(leaf, "base", leaf), Tensor)
+        ]
+
+    @property
     def specialisation(self) -> str:
         """Launches that differ in this need a build each."""
         return repr(self._bound[1:])
@@ -81,16 +91,10 @@ class Launch:
         return _launch(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
     def interpret(self) -> None:
-        tensors, description = [], []
-        for name, value in self.arguments.items():
-            for leaf in compat.leaves(value):
-                # A descriptor and a reinterpreted tensor hold theirs as `base`.
-                if isinstance(tensor := getattr(leaf, "base", leaf), Tensor):
-                    tensors.append((name, tensor))
-                if not isinstance(leaf, Tensor):
-                    description.append(_without_tensors(leaf))
         grid = self.programs
-        call = self.kernel.fn, self.specialisation, repr(description), grid
+        others = tuple(_identity(leaf) for leaf in compat.leaves(self.arguments))
+        call = self.kernel.fn, self.specialisation, others, grid
+        tensors = self.tensors
         with compat.unwatched():
             remembered(
                 call, tensors, functools.partial(interpret, self.kernel, self.arguments, grid)
@@ -191,6 +195,11 @@ def warm_up(target: Generation) -> None:
     make_backend(gpu_target(target)).hash()
 
 
+def has_allocator() -> bool:
+    allocation = triton.runtime._allocation
+    return not isinstance(allocation._allocator.get(), allocation.NullAllocator)
+
+
 def ignore_interpreter_switch() -> None:
     with mock.patch.object(triton.knobs, "propagate_env", False):
         triton.knobs.runtime.interpret = False
@@ -234,7 +243,11 @@ def _binder(kernel: Any) -> Any:
     return create_function_from_signature(kernel.signature, kernel.params, backend)
 
 
-def _without_tensors(value: Any) -> object:
-    if not hasattr(value, "base"):
-        return value
-    return {name: field for name, field in vars(value).items() if not isinstance(field, Tensor)}
+def _identity(value: Any) -> object:
+    """All that tells one argument from another, but for a tensor's memory."""
+    value = value.value if isinstance(value, triton.language.constexpr) else value
+    if isinstance(getattr(value, "base", None), Tensor):
+        return tuple(map(_identity, vars(value).values()))
+    if isinstance(value, JITFunction):
+        return value.fn
+    return None if isinstance(value, Tensor) else repr(value)

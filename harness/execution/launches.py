@@ -42,7 +42,12 @@ def running_kernels(
         if device.type == "cuda":
             compiled = launch.run()
         else:
-            launch.interpret()
+            try:
+                launch.interpret()
+            except AssertionError:  # the autotuner passes over a failed `static_assert`
+                if len(alternatives) == 1:
+                    raise
+                return run(alternatives[1:])
         seen(launch, compiled)
         return compiled
 

@@ -5,15 +5,19 @@ bytes as an earlier one repeat that one's writes, which saves most of the interp
 """
 
 import collections
+import ctypes
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 _REMEMBERED_BYTES = 256 << 20
+
+
+class OverrunError(IndexError):
+    pass
 
 
 class Accesses:
@@ -23,13 +27,16 @@ class Accesses:
         names = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors}
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for _, t in tensors}
         self._names, self._starts = list(names.values()), list(names)
+        # Not `Tensor.numpy`, after which a storage can never be resized.
         self.buffers = [
-            torch.empty(0, dtype=torch.uint8).set_(s).numpy() for s in storages.values()
+            np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(start), np.uint8)
+            for start, storage in storages.items()
         ]
         self.layout = tuple(
             (self._starts.index(t.untyped_storage().data_ptr()), t.storage_offset(), t.dtype)
             for _, t in tensors
         )
+        self.makes_pointers = False  # from integers, so they may lead anywhere
         self.was_read: set[int] = set()
         self.written: dict[int, Any] = {}  # a mask of bytes
         # Whether the launch can be repeated from this record.
@@ -56,10 +63,14 @@ class Accesses:
         first, last = (self._holding(int(end)) for end in (addresses.min(), addresses.max()))
         if first is not None and first == last:
             return first
-        if (first is None) != (last is None):
-            name = self._names[first or last or 0]
-            raise IndexError(f"the kernel {verb} outside the memory of its argument {name!r}")
-        self.complete = False  # the addresses may have come from a table of pointers
+        if None in (first, last) and not self.makes_pointers:
+            lowest = int(addresses.min())
+            # An overrun belongs to the argument that begins nearest below it.
+            below = [start for start in self._starts if start <= lowest] or [min(self._starts)]
+            index = first if first is not None else last
+            name = self._names[self._starts.index(max(below)) if index is None else index]
+            raise OverrunError(f"the kernel {verb} outside the memory of its argument {name!r}")
+        self.complete = False
         return None
 
     def _holding(self, address: int) -> int | None:

@@ -14,6 +14,7 @@ _MATRIX_INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|
 _FP8_DOT = re.compile(r"tt\.dot .*xf8E")
 _SCALED_DOT = re.compile(r"tt\.dot_scaled .*")
 _AMD_REGISTER_BYTES = 4
+_TENSOR_MEMORY_COLUMNS = 512  # on the generations that have any
 _described: dict[str, Binary] = {}
 
 
@@ -29,7 +30,7 @@ class Build:
 
 
 def judge_binary(configuration: str, build: Callable[[], Any], target: Generation) -> Build:
-    from harness.compat.kernels import BuildError, explain
+    from harness.compat.kernels import BuildError, explain, has_allocator
 
     assert target.chip is not None
     try:
@@ -45,6 +46,13 @@ def judge_binary(configuration: str, build: Callable[[], Any], target: Generatio
             f"expected at most {target.chip.shared_memory} bytes of shared memory, "
             f"saw {binary.shared_bytes}"
         )
+    elif (columns := getattr(compiled.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
+        problem = (
+            f"expected at most {_TENSOR_MEMORY_COLUMNS} columns of tensor memory, saw {columns}"
+        )
+    elif getattr(compiled.metadata, "global_scratch_size", 0) and not has_allocator():
+        cause = "expected triton.set_allocator to have been called, since it needs scratch memory"
+        return Build(configuration, binary, native, cause, fatal=True)
     elif _claims_tensor_cores(compiled, target) and not native:
         seen = ", ".join(binary.instructions) or "no matrix instruction"
         problem = f"expected its low-precision product on the tensor cores for it, saw {seen}"

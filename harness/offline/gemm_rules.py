@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from harness.spec.generations import Generation
 from harness.spec.recipes import Gemm
@@ -73,13 +74,10 @@ def scaled_mm(arguments: Mapping[str, Any], target: Generation) -> Iterator[str]
     yield from problems
     if gemm is not None and gemm not in target.gemms:
         yield f"{target.name} has no {gemm} GEMM"
-    if gemm is Gemm.ROW and (
-        out_dtype.itemsize == 1 or (target.is_amd and out_dtype != torch.bfloat16)
-    ):
-        yield f"a row-wise GEMM cannot write {out_dtype}"
-    # cuBLAS takes any pair on sm90. Elsewhere, the row-wise kernels are CUTLASS's or ROCm's.
-    if gemm is Gemm.ROW and "e5m2" in str(b.dtype) and Gemm.BLOCK_128 not in target.gemms:
-        yield f"a row-wise GEMM's second operand must be E4M3 on {target.name}"
+    if gemm is Gemm.BLOCK_128 and arguments["use_fast_accum"]:
+        yield "128-blocks have no fast accumulation"
+    if gemm is Gemm.ROW:
+        yield from _rowwise(b.dtype, out_dtype, target)
 
 
 def scaled_grouped_mm(arguments: Mapping[str, Any], target: Generation) -> Iterator[str]:
@@ -93,6 +91,18 @@ def scaled_grouped_mm(arguments: Mapping[str, Any], target: Generation) -> Itera
     gemm = Gemm.ROW if arguments["scale_a"].dtype == torch.float32 else Gemm.MX
     if gemm not in target.grouped_gemms:
         yield f"{target.name} has no grouped {gemm} GEMM"
+
+
+def _rowwise(second: torch.dtype, out_dtype: torch.dtype, target: Generation) -> Iterator[str]:
+    """Only sm90 has cuBLAS's kernel. The others have CUTLASS's or ROCm's, which take less."""
+    by_cublas = Gemm.BLOCK_128 in target.gemms
+    allowed = [torch.bfloat16] if target.is_amd else [*_SIXTEEN_BIT]
+    if by_cublas or (not target.is_amd and TorchVersion(torch.__version__) >= "2.12"):
+        allowed.append(torch.float32)
+    if out_dtype not in allowed:
+        yield f"a row-wise GEMM cannot write {out_dtype} on {target.name}"
+    if "e5m2" in str(second) and not by_cublas:
+        yield f"a row-wise GEMM's second operand must be E4M3 on {target.name}"
 
 
 def _layout(which: str, order: str, operand: Tensor, rows: Tensor) -> Iterator[str]:

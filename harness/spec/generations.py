@@ -126,7 +126,7 @@ _DECLARED = (
         aliases=("sm100a", "sm103", "b200", "b300"),
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX, Gemm.NVFP4),
-        grouped_gemms=(Gemm.ROW, Gemm.MX),
+        grouped_gemms=(Gemm.MX,),
         peak=Peak("B200", 7.7, 2250, 4500, 9000),
         chip=Chip(148, 232_448, r"tcgen05.*kind::(f8f6f4|mxf)"),
     ),

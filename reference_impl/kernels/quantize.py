@@ -40,4 +40,6 @@ def _tuning(quantizer: Quantizer, matrix: Tensor) -> Tuning | None:
         return None
     if matrix.dtype not in _INPUT_DTYPES or type(matrix) not in (Tensor, torch.nn.Parameter):
         return None
+    if not matrix.numel():  # no program would write its scale
+        return None
     return tuning_for(matrix, FP8_FORMATS[getattr(quantizer, "format", "e4m3")].dtype)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import quantcheck
+from harness.checks import build
+from harness.checks.base import Finding
 from harness.expectations import load_expectations
 from harness.results.records import Row
 from suites.unit.helpers import (
@@ -88,6 +90,52 @@ def test_one_target_does_not_change_the_build_for_the_next():
 @triton.jit
 def widen(codes, values):
     tl.store(values + tl.arange(0, 512), tl.load(codes + tl.arange(0, 512)).to(tl.bfloat16))
+
+
+def test_on_a_gpu_that_spoilt_build_is_a_skip():
+    spoilt = Finding(problems=["error   : Feature 'cvt with .bf16.f16' requires .target sm_90"])
+    assert build._unless_spoilt(spoilt).skipped
+    assert build._unless_spoilt(Finding(problems=["K >= 32"])).problems
+
+
+@triton.jit
+def copy_by_descriptor(values):
+    descriptor = tl.make_tensor_descriptor(values, [64, 64], [64, 1], [64, 64])
+    descriptor.store([0, 0], descriptor.load([0, 0]))
+
+
+@pytest.mark.parametrize("allocator", [False, True])
+def test_a_descriptor_made_in_the_kernel_needs_an_allocator(allocator):
+    def call(x):
+        if allocator:
+            triton.set_allocator(lambda size, *_: x.new_empty(size, dtype=torch.int8))
+        copy_by_descriptor[(1,)](x)
+
+    found = built(lambda case: call, "quantize", **ON_CPU)["copy_by_descriptor"]
+    assert ("set_allocator" in "".join(found.problems)) != allocator
+
+
+@triton.jit
+def three_accumulators(a, out, steps):
+    x = tl.load(a + tl.arange(0, 128)[:, None] * 16 + tl.arange(0, 16)[None, :])
+    columns = tl.arange(0, 16)[:, None] * 256 + tl.arange(0, 256)[None, :]
+    first = tl.zeros((128, 256), tl.float32)
+    second, third = first + 1, first + 2
+    for step in range(steps):
+        first = tl.dot(x, tl.load(a + columns + step * 16), first)
+        second = tl.dot(x, tl.load(a + columns + step * 32), second)
+        third = tl.dot(x, tl.load(a + columns + step * 48), third)
+    tile = tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 256)[None, :]
+    tl.store(out + tile, first * second * third)
+
+
+def test_too_much_tensor_memory_and_an_argument_left_on_the_host():
+    def call(x):
+        three_accumulators[(1,)](x, torch.empty(128, 256), 4, num_warps=8)
+
+    found = built(lambda case: call, "quantize", "sm100")
+    assert "out must be on the GPU" in found[None].problems[0]
+    assert "512 columns of tensor memory, saw 768" in found["three_accumulators"].problems[0]
 
 
 def autotuned(*stages_and_steps):

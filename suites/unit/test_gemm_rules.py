@@ -60,6 +60,8 @@ def older(a=A, b=B, out_dtype=torch.bfloat16, **rest):
         ("sm90", {"scale_a": meta(M, 1)}, "fit no kind"),
         ("sm90", BLOCK | {"scale_a": meta(M, 3)}, "fit no kind"),
         ("sm90", {"scale_a": torch.ones(())}, "must be on the GPU"),
+        ("sm90", BLOCK | {"use_fast_accum": True}, "no fast accumulation"),
+        ("sm90", ROW | {"out_dtype": E4M3}, "row-wise GEMM cannot write"),
         ("sm90", MX, "sm90 has no MXFP8 GEMM"),
         ("sm100", BLOCK, "sm100 has no 128-block FP8 GEMM"),
         ("sm100", MX | {"scale_a": meta(M, 9, dtype=E8M0)}, "fit no kind"),
@@ -110,7 +112,7 @@ def grouped(columns=N, offsets=torch.int32):
         ("sm90", {}, None),
         ("sm90", {"columns": 24}, "multiples of 16"),
         ("sm90", {"offsets": torch.int64}, "int32"),
-        ("sm89", {}, "sm89 has no grouped"),
+        ("sm100", {}, "sm100 has no grouped row-wise"),
     ],
 )
 def test_scaled_grouped_mm(target, changes, rule):

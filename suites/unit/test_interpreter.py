@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness.errors import Unsupported
 from harness.execution.launches import running_kernels
 from harness.oracle.given import read
 from harness.spec import formats
@@ -12,6 +13,8 @@ from harness.spec.generations import GENERATIONS
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+
+from triton.language.extra import libdevice  # noqa: E402
 
 from harness.compat import interpreter, kernels  # noqa: E402
 
@@ -128,6 +131,60 @@ def test_an_overrun_is_stopped_and_named(short, verb):
     tensors[short] = torch.zeros(31)
     with pytest.raises(IndexError, match=f"{verb} outside .* '{('source', 'target')[short]}'"):
         convert[(1,)](*tensors, 32, 32)
+
+
+@triton.jit
+def fetch(source, target, index: tl.int64, through_integer: tl.constexpr):
+    if through_integer:
+        source = tl.load(source).to(target.dtype)
+    tl.store(target, tl.load(source + index * 65536 * 65536 // (1 << 32)))
+
+
+def test_an_access_wholly_outside_is_stopped_unless_it_follows_a_table_of_pointers():
+    values, target = torch.arange(4.0), torch.zeros(1)
+    with pytest.raises(IndexError, match="reads outside"):
+        fetch[(1,)](values, target, 4, False)
+    for expected in (3, 7):
+        values[3] = expected
+        fetch[(1,)](torch.tensor([values.data_ptr()]), target, 3, True)
+        assert target.item() == expected
+    assert target.untyped_storage().resizable()
+
+
+def multiplying_by(factor):
+    factor = tl.constexpr(factor)
+
+    @triton.jit
+    def activation(x):
+        return x * factor
+
+    return activation
+
+
+@triton.jit
+def styled(target, gain, activation: tl.constexpr, steps: tl.constexpr):
+    tl.static_assert(steps > 1)
+    total = 0.0
+    for step in range(steps):
+        total += activation(step.to(tl.float32)) * gain
+    tl.store(target, total)
+
+
+def test_closures_loop_variables_numpy_scalars_and_a_configuration_that_asserts():
+    tuned = triton.autotune([triton.Config({"steps": n}) for n in (1, 3)], [])(styled)
+    for factor in (2, 3):
+        tuned[(1,)](target := torch.zeros(1), np.float64(0.5), multiplying_by(factor))
+        assert target.item() == 1.5 * factor
+
+
+@triton.jit
+def squash(values):
+    tl.store(values, libdevice.tanh(tl.load(values)))
+
+
+def test_what_the_interpreter_lacks_is_a_skip():
+    with pytest.raises(Unsupported, match="cannot interpret squash"):
+        squash[(1,)](torch.zeros(1))
 
 
 @triton.jit

@@ -135,6 +135,11 @@ def test_a_write_into_a_guard_band():
     assert "one after a torch.bfloat16 (192, 512)" in failures(row)["contract"]
 
 
+def test_a_workspace_may_grow_despite_the_guard_bands():
+    growing = kernels.gemm(result=lambda y: y.new_empty(16).resize_(y.shape).copy_(y))
+    assert_passes(cell(growing, "gemm", variant="no_bias"))
+
+
 def naive_softmax(scores):
     return (scores.exp() / scores.exp().sum(dim=-1, keepdim=True)).nan_to_num(0.0)
 
