@@ -76,7 +76,9 @@ def gemm(case: Case) -> Callable[..., Tensor]:
         scaling: Any = *of_x[:2], *of_w[:2], of_x[2], of_w[2], bias, dtype
         return F.scaled_mm(x, w.t(), *scaling)
 
-    return older if name in ("fp8_current", "fp8_rowwise", "mxfp8") else newer
+    multiply = older if name in ("fp8_current", "fp8_rowwise", "mxfp8") else newer
+    # Both operators want a row-major first operand.
+    return lambda a, b, bias: multiply(Scaled(a.data.contiguous(), *a[1:]), b, bias)
 
 
 def grouped_gemm(case: Case) -> Callable[..., Tensor]:
