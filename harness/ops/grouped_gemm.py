@@ -49,7 +49,7 @@ class GroupedGemm(GemmOp):
     def draw(self, setting: Setting, family: Family, sizes: Sizes, rng: torch.Generator) -> Sample:
         tokens, inner, outer = sizes
         options, axis = self.options(setting), int(self.sums_over_tokens(setting))
-        unit = max(_SMALLEST_GROUP, axis * setting.recipe.input.block[1])
+        unit = min(max(_SMALLEST_GROUP, axis * setting.recipe.input.block[1]), tokens)
         spare = unit * (tokens > unit and (axis or options.get("padded", False)))
         turn = self.families.index(family) if family in self.families else 0
         unit = 1 if setting.variant.ragged else unit

@@ -46,6 +46,15 @@ def test_plain_pytorch_passes(op, recipe, variant):
     assert_passes(cell(getattr(kernels, op)(), op, recipe, variant))
 
 
+@pytest.mark.parametrize("op", ["gemm", "grouped_gemm", "attention"])
+def test_every_variant_can_be_drawn_in_the_recipes_that_the_tiers_give_it(op):
+    for variant in OPS[op].variants.values():
+        for recipe in variant.recipes if variant.name not in ("base", "many_experts") else ():
+            trial = trial_of(None, op, recipe, variant.name, **ON_CPU)
+            shape, _ = trial.op.output(trial.setting, trial.inputs.sample)
+            assert shape.numel(), (variant.name, recipe)
+
+
 def guessing_the_orientation(operand):
     square = operand.scales.shape[0] == operand.scales.shape[1]
     return operand._replace(scales=operand.scales.t()) if square else operand
