@@ -12,6 +12,7 @@ from harness.errors import Unsupported, describe
 from harness.execution.judging import Draws, Verdicts, call_repeatedly, confirmed, judge_steps
 from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
+from harness.offline.accesses import OverrunError
 from harness.ops.base import OUTPUT
 from harness.ops.inputs import Inputs
 from harness.ops.layouts import PLAIN
@@ -40,6 +41,8 @@ def _for_target(own: Trial, target: Generation) -> list[Finding]:
     other_formats = trial.setting.recipe != own.setting.recipe
     try:
         trial.run_eagerly()
+    except OverrunError as error:
+        return [Finding(problems=[f"expected a result, saw {describe(error)}"])]
     except Exception as error:
         reason = f"it does not run on a CPU in {target.name}'s formats: {describe(error)}"
         return skipped(reason) if other_formats else []

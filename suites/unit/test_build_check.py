@@ -235,6 +235,19 @@ def test_a_build_for_each_token_count_fails_and_a_second_tile_size_does_not(cons
     assert check(row, "recompiles", "touch").value == 2 + len(failed)
 
 
+def test_an_overrun_on_a_targets_path_fails_for_that_target():
+    def builder(case):
+        def call(x):
+            if case.generation == "sm100":
+                widen[(1,)](x.new_zeros(512, dtype=torch.float8_e4m3fn), x.new_empty(511))
+            return x.float()
+
+        return call
+
+    row = judge(builder, "quantize", "bf16", shapes="static", targets=["sm90", "sm100"], **ON_CPU)
+    assert row.reason.startswith("numerics (sm100): expected a result, saw OverrunError")
+
+
 @triton.jit
 def accumulate(values, gain, steps, cast: tl.constexpr):
     if cast:
