@@ -79,7 +79,7 @@ def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
 
 
 def grid(run: Run) -> tuple[list[str], dict[GridKey, dict[str, list[Row]]]]:
-    """The modes, and the rows under each. Lines that hold nothing but skips are left out."""
+    """The modes, and the rows under each. Lines on which nothing was checked are left out."""
     lines: dict[GridKey, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     subjects = list(run.manifest.sources)
     for row in sorted(run.rows, key=lambda row: subjects.index(row.cell.subject)):
@@ -87,7 +87,7 @@ def grid(run: Run) -> tuple[list[str], dict[GridKey, dict[str, list[Row]]]]:
     shown = {
         key: by_mode
         for key, by_mode in lines.items()
-        if any(worst(rows) is not Outcome.SKIPPED for rows in by_mode.values())
+        if any(r.outcome is not Outcome.SKIPPED or r.checks for rs in by_mode.values() for r in rs)
     }
     used = {mode for by_mode in shown.values() for mode in by_mode}
     return [mode for mode in MODES if mode in used], shown
