@@ -61,7 +61,8 @@ def _figure(timed: pd.DataFrame) -> str:
     if timed["backward_us"].notna().any():
         panels["backward_us"] = "backward latency (µs)"
     if timed["forward_flops"].any():
-        panels["gflops"] = "throughput, both passes (GFLOP/s)"
+        passes = ", both passes" * ("backward_us" in panels)
+        panels["gflops"] = f"throughput{passes} (GFLOP/s)"
     else:
         panels["gbytes"] = "throughput (GB/s)"
     labels = list(dict.fromkeys(timed["label"]))
