@@ -13,7 +13,7 @@ from harness.errors import Unsupported, describe
 from harness.execution.launches import has_triton
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
-from harness.offline.forking import NoAnswerError, in_a_fork
+from harness.offline.forking import NoAnswerError, autograd_survives_a_fork, in_a_fork
 from harness.offline.generated import build_generated_code
 from harness.offline.stand_in import META, GemmAudit, posing_as
 from harness.results.records import Binary
@@ -41,8 +41,8 @@ def run(own: Trial, target: Generation) -> list[Finding]:
     trial = own.standing_in(target, META)
     if lack := target.lacks(trial.setting.recipe, needed=trial.needs_gemm):
         return skipped(lack)
-    if own.device.type == "cuda":  # where autograd refuses to run after a fork
-        return list(map(_unless_spoilt, _findings(trial, watch_call(trial))))
+    if trial.inputs.sample.grads and not autograd_survives_a_fork():
+        return _findings(trial, watch_call(trial))
     if has_triton():
         from harness.compat.kernels import warm_up
 
@@ -52,10 +52,14 @@ def run(own: Trial, target: Generation) -> list[Finding]:
         watched = in_a_fork(lambda: watch_call(trial))
     except NoAnswerError as error:
         return skipped(f"{_CANNOT}: {error}")
-    return list(_findings(trial, watched))
+    return _findings(trial, watched)
 
 
-def _findings(trial: Trial, watched: Watched) -> Iterator[Finding]:
+def _findings(trial: Trial, watched: Watched) -> list[Finding]:
+    return list(map(_unless_spoilt, _judge(trial, watched)))
+
+
+def _judge(trial: Trial, watched: Watched) -> Iterator[Finding]:
     problems = [f"expected CUDA's rules to hold, saw {rule}" for rule in watched.broken_rules]
     if watched.stopped and not problems:
         yield Finding(skipped=True, note=watched.stopped)

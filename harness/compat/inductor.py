@@ -1,7 +1,7 @@
 """The Triton kernels that Inductor would emit for an absent GPU. Needs Triton.
 
 Inductor caches what it learns of a device, and torch without CUDA may abort on a fake CUDA
-tensor, so this belongs in a process that is thrown away.
+tensor, so emitting belongs in a process that is thrown away.
 """
 
 import contextlib
@@ -61,7 +61,10 @@ def absent_gpu(target: Generation, properties: Any) -> Iterator[None]:
         config.patch(settings),
     ):
         _triton.has_triton.cache_clear()
-        yield
+        try:
+            yield
+        finally:
+            _triton.has_triton.cache_clear()
 
 
 def recording_backend(graphs: list[torch.fx.GraphModule]) -> Callable[..., Any]:

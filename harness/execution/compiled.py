@@ -37,7 +37,7 @@ class Compiled:
         self._built = self._run = 0
         self.calls: list[CallLog] = []
         self._compiled = torch.compile(
-            _in_a_frame_of_its_own(function),
+            in_a_frame_of_its_own(function),
             backend=self._backend,
             fullgraph=fullgraph,
             dynamic=None if shapes.varies else False,
@@ -74,7 +74,7 @@ class Compiled:
         return counted
 
 
-def _in_a_frame_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
+def in_a_frame_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and what it learnt about shapes, by code object and its name."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,13 @@
 """Work that would spoil the worker, done in a copy of it that is thrown away."""
 
+import functools
 import multiprocessing
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
+
+import torch
 
 _R = TypeVar("_R")
 _SECONDS = 300
@@ -36,3 +39,18 @@ def in_a_fork(work: Callable[[], _R]) -> _R:
         process.join()
         receiver.close()
     return result
+
+
+@functools.cache
+def autograd_survives_a_fork() -> bool:
+    """Not once it has started its device threads, as torch's CUDA builds do even without a GPU."""
+
+    def differentiates() -> bool:
+        try:
+            with torch.enable_grad():
+                torch.ones((), requires_grad=True).backward()
+        except RuntimeError:
+            return False
+        return True
+
+    return differentiates() and in_a_fork(differentiates)

@@ -1,16 +1,18 @@
 """Building the code that Inductor would emit for a target, in a forked process."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
-from harness import compat
 from harness.errors import describe
+from harness.execution.compiled import in_a_frame_of_its_own
 from harness.execution.launches import has_triton
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
-from harness.offline.forking import NoAnswerError, in_a_fork
+from harness.offline.forking import autograd_survives_a_fork, in_a_fork
 from harness.offline.stand_in import device_properties, posing_as
+from harness.spec.generations import Generation
 
 # The modes and shapes of one case share its builds, which are of the first token count.
 _built: dict[object, list[Build] | str] = {}
@@ -24,38 +26,43 @@ def build_generated_code(trial: Trial) -> list[Build] | str:
         return f"this build of torch emits no code for {trial.generation.name}"
     key = trial.builder, trial.op, trial.setting, trial.cell.fallback, trial.generation
     if key not in _built:
-        try:
-            _built[key] = in_a_fork(lambda: _attempt(trial))
-        except NoAnswerError as error:
-            _built[key] = _cannot(str(error))
+        _built[key] = _attempt(lambda: _build_apart(trial))
     return _built[key]
 
 
-def _attempt(trial: Trial) -> list[Build] | str:
+def _build_apart(trial: Trial) -> list[Build] | str:
+    if trial.inputs.sample.grads and not autograd_survives_a_fork():
+        graphs = _trace(trial)
+        return in_a_fork(lambda: _attempt(lambda: _build(graphs, trial.generation)))
+    return in_a_fork(lambda: _attempt(lambda: _build(_trace(trial), trial.generation)))
+
+
+def _attempt(build: Callable[[], list[Build] | str]) -> list[Build] | str:
     try:
-        return _build(trial)
+        return build()
     except (Exception, SystemExit) as error:
-        return _cannot(describe(error))
+        return f"torch {torch.__version__} cannot emit it here: {describe(error)}"
 
 
-def _cannot(cause: str) -> str:
-    return f"torch {torch.__version__} cannot emit it here: {cause}"
-
-
-def _build(trial: Trial) -> list[Build]:
+def _trace(trial: Trial) -> list[torch.fx.GraphModule]:
     from harness.compat import inductor, kernels
 
     target, graphs = trial.generation, list[torch.fx.GraphModule]()
-    compat.reset_compiler()
     with posing_as(target), inductor.absent_gpu(target, device_properties(target)):
         instance = trial.eager()
-        backend = inductor.recording_backend(graphs)
-        instance.call = torch.compile(instance.call, backend=backend, dynamic=False)
+        backend, call = inductor.recording_backend(graphs), in_a_frame_of_its_own(instance.call)
+        instance.call = torch.compile(call, backend=backend, dynamic=False)
         with kernels.intercepted(lambda alternatives: None, autotune=False):
             instance.step(instance.stage(trial.inputs))
-        emitted = [item for graph in graphs for item in inductor.emitted_kernels(graph).items()]
-        compile_kernel = functools.partial(inductor.compile_kernel, target=target)
+    return graphs
+
+
+def _build(graphs: list[torch.fx.GraphModule], target: Generation) -> list[Build]:
+    from harness.compat import inductor
+
+    with posing_as(target), inductor.absent_gpu(target, device_properties(target)):
         return [
-            judge_binary(name, functools.partial(compile_kernel, kernel), target)
-            for name, kernel in emitted
+            judge_binary(name, functools.partial(inductor.compile_kernel, kernel, target), target)
+            for graph in graphs
+            for name, kernel in inductor.emitted_kernels(graph).items()
         ]

@@ -10,7 +10,9 @@ import quantcheck
 from harness.checks import build
 from harness.checks.base import Finding
 from harness.expectations import load_expectations
+from harness.offline import generated
 from harness.results.records import Row
+from suites.subjects import torchao
 from suites.unit.helpers import (
     ON_CPU,
     ROOT,
@@ -246,6 +248,17 @@ def test_an_overrun_on_a_targets_path_fails_for_that_target():
 
     row = judge(builder, "quantize", "bf16", shapes="static", targets=["sm90", "sm100"], **ON_CPU)
     assert row.reason.startswith("numerics (sm100): expected a result, saw OverrunError")
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_both_passes_are_built_whether_or_not_autograd_can_fork(forks, monkeypatch):
+    if not forks:
+        for module in (build, generated):
+            monkeypatch.setattr(module, "autograd_survives_a_fork", lambda: False)
+    found = built(lambda case: torchao.linear(case), "linear", mode="default")
+    assert "3 call(s) of _scaled_mm" in found[None].note
+    assert not found["inductor"].skipped, found["inductor"].note
+    assert (found["inductor"].problems, bool(found["inductor"].binary)) == ([], True)
 
 
 @triton.jit
