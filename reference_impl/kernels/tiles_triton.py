@@ -63,9 +63,7 @@ def plan(a: Operand, fast_accumulation: bool, tuning: Tuning) -> tuple[tuple[Til
     if scaling is Scaling.BLOCK_128:
         return tuning.two_sums, "block_128"
     if scaling in tuning.native_blocks:
-        # FP4 rows that are no multiple of 16 bytes load slowly, and spill in the larger tiles.
-        aligned = data_of(a).shape[-1] % 16 == 0
-        return tuning.microscaled[0 if aligned else -1 :], scaling.value
+        return tuning.microscaled, scaling.value
     if scaling in (Scaling.MX, Scaling.NVFP4):
         return tuning.decoding, f"decode_{scaling.value}"
     if tuning.short_accumulator and not fast_accumulation:

@@ -45,11 +45,12 @@ _HOPPER = Tuning(
     attention=(Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 2)),
     short_accumulator=True,
 )
+# Larger tiles spill in the epilogue under Triton 3.8.
 _BLACKWELL = replace(
     _HOPPER,
-    fp8=(Tile(256, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
+    fp8=(Tile(128, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     two_sums=(Tile(128, 64, 128, 8, 4), Tile(64, 64, 128, 4, 4)),
-    microscaled=(Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 4)),
+    microscaled=(Tile(128, 128, 128, 8, 4),),
     attention=(Tile(128, 64, 0, 8, 3, registers=255), Tile(16, 64, 0, 4, 2)),
     native_blocks=frozenset({Scaling.MX, Scaling.NVFP4}),
     short_accumulator=False,

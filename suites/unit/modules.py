@@ -17,8 +17,9 @@ SHOWN_BY = {
 
 
 def clamped_swiglu(u, v):
-    c = u.clamp(max=7)
-    return c * torch.sigmoid(1.702 * c) * (v.clamp(-7, 7) + 1)
+    # From torch 2.14, `clamp` alone passes no gradient at exactly the limit.
+    c = torch.where(u <= 7, u, 7.0)
+    return c * torch.sigmoid(1.702 * c) * (torch.where(v.abs() <= 7, v, v.clamp(-7, 7)) + 1)
 
 
 def in_float32(function):
