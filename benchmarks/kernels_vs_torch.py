@@ -80,8 +80,8 @@ def _attention(tokens: int, device: torch.device) -> Pair:
         return output
 
     def unfused() -> Tensor:
-        by_head = (tensor.transpose(1, 2) for tensor in (query, keys, values))
-        output = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+        q, k, v = (tensor.transpose(1, 2) for tensor in (query, keys, values))
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         cast = _compiled_cast() if device.type == "cuda" else _cast
         return cast(output[0].transpose(0, 1), scale)
 

@@ -29,7 +29,7 @@ class Accesses:
         self._names, self._starts = list(names.values()), list(names)
         # Not `Tensor.numpy`, after which a storage can never be resized.
         self.buffers = [
-            np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(start), np.uint8)
+            np.frombuffer(memoryview((ctypes.c_uint8 * storage.nbytes()).from_address(start)), "u1")
             for start, storage in storages.items()
         ]
         self.layout = tuple(
