@@ -76,10 +76,13 @@ def launch(
     tile = max(rule.width, 64)
     grid = triton.cdiv(rows, tile), triton.cdiv(columns, tile)
     given = Source(matrix, *matrix.stride()), rows, columns, *copies, Rule(*map(tl.constexpr, rule))
+    options = {"num_warps": tile // 16}
+    if rule.kind == "delayed" and tuning.delayed_registers:
+        options["maxnreg"] = tuning.delayed_registers
     with on_device_of(matrix):
         if measures:
             amax_kernel[grid](*given, tile)
-        quantize_kernel[grid](*given, *_state(quantizer, matrix), tile, num_warps=tile // 16)
+        quantize_kernel[grid](*given, *_state(quantizer, matrix), tile, **options)
     return [copy for copy in made if copy is not None]
 
 

@@ -30,6 +30,7 @@ class Tuning:
     decoding: tuple[Tile, ...]  # MX and NVFP4 blocks, decoded to bfloat16
     microscaled: tuple[Tile, ...] = ()  # and on the instructions for them
     attention: tuple[Tile, ...]  # queries by keys. `k` is not used
+    delayed_registers: int | None = None  # as a tile's, for delayed scaling's quantiser
     native_blocks: frozenset[Scaling] = frozenset()
     short_accumulator: bool = False  # its FP8 instructions sum in fewer bits than float32 has
     casts_through_float16: bool = False  # which truncates, so values are rounded beforehand
@@ -43,6 +44,7 @@ _HOPPER = Tuning(
     wide=(Tile(128, 256, 64, 8, 4), Tile(64, 128, 64, 4, 4)),
     decoding=(Tile(128, 128, 64, 8, 3),),
     attention=(Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 2)),
+    delayed_registers=128,
     short_accumulator=True,
 )
 # Larger tiles spill in the epilogue under Triton 3.8.

@@ -28,6 +28,7 @@ ON_THE_MAIN_TARGETS = [
     ("grouped_gemm", "fp8_rowwise", "fast_accumulation"),
     ("grouped_gemm", "fp8_block", "weight_gradient"),
     ("attention", "bf16", "head_size_128"),
+    ("linear", "fp8_delayed", "base"),
     ("linear", "fp8_block", "ragged"),
     ("linear", "nvfp4", "ragged"),
 ]
