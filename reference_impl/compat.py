@@ -48,6 +48,12 @@ def at_a_fixed_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
 def without_guards(*sizes: object) -> contextlib.AbstractContextManager[object]:
     """For a throwaway tensor: allocating one makes the graph depend on which sizes are 1."""
     for size in sizes:

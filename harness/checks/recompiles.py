@@ -56,9 +56,8 @@ def _graphs(trial: Trial, counts: Sequence[int]) -> Finding:
     built = sum(call.graphs_built for call in calls)
     # A dimension of one block has size 1, on which Dynamo always specialises.
     budget = trial.shapes.graph_budget + (trial.setting.variant.one_block and trial.shapes.marked)
-    if (
-        trial.caches_weights
-    ):  # one for each value of the flag, and one for the call that makes the cache
+    # One for each value of the flag, and one for the call that makes the cache.
+    if trial.caches_weights:
         budget = 2 * budget + 1
     sequence = f"{len(calls)} calls with {', '.join(map(str, counts))} tokens"
     problems = []

@@ -1,6 +1,5 @@
 """One forward and one backward function, reached through custom ops or, eagerly, directly."""
 
-import contextlib
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from reference_impl.compat import without_autocast
 from reference_impl.custom_op.plan import Packed, Plan, Reader, plan_for
 from reference_impl.custom_op.spec import spec_like
 from reference_impl.tensor import QuantizedTensor
@@ -98,7 +98,7 @@ class CustomOp(Generic[_Args, _Saved]):
         """
         packed = pack(self.args_plan, args)
         inputs = [None if slot is None else packed.tensors[slot] for slot in packed.differentiable]
-        with _without_autocast(packed.tensors[0]):
+        with without_autocast(packed.tensors[0].device):
             if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
                 return list(_Eager.apply(self, args, stashes, epilogue, *inputs))
             with torch.no_grad():
@@ -107,11 +107,11 @@ class CustomOp(Generic[_Args, _Saved]):
     def run_backward(self, saved: _Saved, grad_outputs: Sequence[Tensor]) -> Gradients:
         # A sum's order, and so its last bit, would otherwise depend on who made the gradient.
         saved.grad_outputs = [gradient.contiguous() for gradient in grad_outputs]
-        with _without_autocast(saved.grad_outputs[0]):
+        with without_autocast(saved.grad_outputs[0].device):
             return self.backward(saved)
 
     def _forward_kernel(self, tensors: list[Tensor], sizes: list[int], layout: str) -> list[Tensor]:
-        with _without_autocast(tensors[0]):
+        with without_autocast(tensors[0].device):
             outputs, new, _ = self._results(self.forward, tensors, sizes, layout)
         return _unshared([*outputs, *(tensor.contiguous().view(-1) for tensor in new)], tensors)
 
@@ -253,10 +253,3 @@ def _unshared(results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
             results[index] = result.clone()
         taken.add(address)
     return results
-
-
-def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
-    device_type = like.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()

@@ -1,11 +1,11 @@
 """a @ b.T + bias for [M, K] and [N, K], in any recipe, rounded once."""
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from reference_impl.compat import without_autocast
 from reference_impl.kernels import operands
 from reference_impl.kernels.operands import Operand, data_of, decoded
 
@@ -39,12 +39,6 @@ def float32_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T on float32 matrices, which `torch.autocast` must not narrow."""
     with without_autocast(a.device):
         return a @ b.mT
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 @torch.library.custom_op("quantcheck::gemm", mutates_args=())
