@@ -30,6 +30,8 @@ _QUICK_COMPILES = (
     ("default", "dynamic"),
     ("aot_eager", "auto"),
     ("max-autotune", "static"),
+    ("regional", "static"),
+    ("full", "static"),
 )
 _PLAIN = NO_FALLBACK, BASE
 
@@ -43,7 +45,11 @@ def full_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
                 triples = _base(subject, op, named, on_gpu=on_gpu)
             else:
                 triples = _changed(subject, op, change, named)
-            cells += [Cell(subject.name, op.name, *triple, *change) for triple in triples]
+            cells += [
+                Cell(subject.name, op.name, recipe, mode, shapes, *change)
+                for recipe, mode, shapes in triples
+                if mode in op.modes or ("op" in named and "mode" in named)
+            ]
     return cells
 
 
@@ -113,13 +119,14 @@ def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
         return Cell(subject.name, op.name, recipe, mode, shapes, *_PLAIN)
 
     recipes = _implemented(subject, op)
-    repeated = [pair for pair in _QUICK_COMPILES if not MODES[pair[0]].autotunes]
+    compiles = [pair for pair in _QUICK_COMPILES if pair[0] in op.modes]
+    repeated = [pair for pair in compiles if not MODES[pair[0]].autotunes]
     if op.costly:  # each recipe once
         compiled = [cell(recipe, *pair) for recipe, pair in zip(recipes, repeated, strict=False)]
         eager = [recipe for recipe in op.recipes if recipe not in recipes[: len(compiled)]]
     else:
-        pairs = itertools.chain(_QUICK_COMPILES, itertools.cycle(repeated))
-        count = max(len(recipes), len(_QUICK_COMPILES)) if recipes else 0
+        pairs = itertools.chain(compiles, itertools.cycle(repeated))
+        count = max(len(recipes), len(compiles)) if recipes else 0
         compiled = [cell(recipes[index % len(recipes)], *next(pairs)) for index in range(count)]
         eager = list(op.recipes)
     yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in eager)
@@ -136,6 +143,7 @@ def _quick_changes(subject: Subject) -> Iterator[Cell]:
             recipes = _declaring(subject, op, fallback, variant, usual)
             if recipes and variant.quick and (fallback, name) != _PLAIN:
                 mode = EAGER if fallback == NO_FALLBACK else AOT_EAGER
+                mode = MODES["default"] if op.needs_a_pass else mode
                 candidates.setdefault((fallback, name), []).append(
                     Cell(
                         subject.name,
@@ -174,6 +182,6 @@ def _declaring(
         if (found := find_implementation(subject, op.name, recipe))
         and variant.name in found.variants
         and fallback in found.fallbacks
-        and variant.applies_to(RECIPES[recipe])
+        and op.has_variant(RECIPES[recipe], variant)
         and FALLBACKS[fallback].applies_to(RECIPES[recipe], variant.name)
     ]

@@ -143,9 +143,11 @@ def _unsupported(cell: Cell, loaded: LoadedSubject, found: Implementation | None
         return f"{loaded.absent[0]} is not installed"
     if cell.recipe not in OPS[cell.op].recipes:
         return f"{cell.op} has no recipe {cell.recipe}"
+    if cell.mode not in OPS[cell.op].modes:
+        return f"{cell.op} has no mode {cell.mode}"
     if found is None:
         return f"{cell.subject} does not implement {cell.op} in this recipe"
-    if variant is None or not variant.applies_to(RECIPES[cell.recipe]):
+    if variant is None or not OPS[cell.op].has_variant(RECIPES[cell.recipe], variant):
         return f"{cell.op} in {cell.recipe} has no variant {cell.variant}"
     if cell.fallback != NO_FALLBACK and not (
         OPS[cell.op].has_fallback(cell.fallback, variant)

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from harness.errors import UsageError
 from harness.spec.axes import BASE, NO_FALLBACK
@@ -56,6 +56,30 @@ class Case:
     dtype: torch.dtype
     generation: str  # the device's, or the target's that `device` stands in for
     native: bool  # whether the device has a GEMM for this recipe
+    # For `train_step`: give it the model's modules by name, so that the harness sees their values.
+    probe: Callable[[Mapping[str, torch.nn.Module]], None]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A post-grad pass, and what it should do to a call's graphs.
+
+    `run` changes a graph in place and returns its number of matches. `nodes` gives the count
+    before and after for each operator, or for each predicate on a node. `misses` says why the
+    last run matched no more, and `options` are the Inductor settings that the pass needs.
+    """
+
+    run: Callable[[torch.fx.Graph], int]
+    _: KW_ONLY
+    matches: int | None = None  # `attention_quant` has its own
+    nodes: Mapping[Any, tuple[int, int]] = field(default_factory=dict)
+    misses: Callable[[], Iterable[str]] = tuple
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Tracer(Protocol):
+    def __call__(self, *, mode: Any, dynamic: bool | None, backend: Any) -> Callable[..., Any]:
+        """A step that traces itself, and compiles with `backend(graph, example_inputs)`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +90,8 @@ class Hooked:
     `after_backward` runs before the harness reads the gradients. Each pass runs inside a fresh
     `context()`. The other two report on the subject: delayed scaling's raw histories by operand,
     and what its debug hooks saw in this step.
+
+    Inductor's modes run the `rewrite`, and `regional` and `full` call what `trace` returns.
     """
 
     call: Callable[..., Any]
@@ -75,6 +101,8 @@ class Hooked:
     context: Callable[[], AbstractContextManager[object]] = nullcontext
     amax_histories: Callable[[], Mapping[str, torch.Tensor]] | None = None
     operands_seen: Callable[[], Sequence[torch.Tensor]] | None = None
+    rewrite: Rewrite | None = None
+    trace: Tracer | None = None
 
 
 Builder = Callable[[Case], Callable[..., Any] | Hooked]

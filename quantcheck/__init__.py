@@ -4,10 +4,21 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from harness import __version__
+from harness.assertions import assert_rewrites
 from harness.errors import Unsupported
-from harness.subject import Case, Hooked, Quantized, Scaled, Subject
+from harness.subject import Case, Hooked, Quantized, Rewrite, Scaled, Subject
 
-__all__ = ["Case", "Hooked", "Quantized", "Scaled", "Subject", "Unsupported", "__version__"]
+__all__ = [
+    "Case",
+    "Hooked",
+    "Quantized",
+    "Rewrite",
+    "Scaled",
+    "Subject",
+    "Unsupported",
+    "__version__",
+    "assert_rewrites",
+]
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -15,6 +15,7 @@ _R = TypeVar("_R")
 _T = TypeVar("_T", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+leaves = _pytree.tree_leaves
 
 
 def eager_only(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -80,7 +81,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     declared = operator._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-    return _pytree.tree_leaves(written)
+    return leaves(written)
 
 
 def scaled_mm(

@@ -9,6 +9,7 @@ from harness.checks import (
     numerics,
     recompiles,
     state,
+    structure,
 )
 from harness.checks.base import Check
 
@@ -23,11 +24,12 @@ CHECKS = (
     Check(
         "capture",
         capture.run,
-        lambda trial: trial.mode.cuda_graphs,
+        lambda trial: trial.mode.cuda_graphs or trial.mode.traces,
         when_skipped=lambda trial: trial.compile_with(cuda_graphs=False),
     ),
     Check("numerics", numerics.run),
     Check("recompiles", recompiles.run, recompiles.applies),
+    Check("structure", structure.run, structure.applies),
     Check("state", state.run),
     Check("contract", contract.run),
 )

@@ -1,6 +1,6 @@
 """`capture`: the call is recorded as a CUDA graph, and its replays are right.
 
-On a CPU, a tape of the aot_eager form stands in for the graph, as offline evidence.
+On a CPU, a tape of the compiled graph, run op by op, stands in for it, as offline evidence.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import torch
 from harness import compat
 from harness.checks.base import Finding, counted, skipped
 from harness.errors import describe
+from harness.execution.graphed import GraphReplay
 from harness.execution.instance import Instance, Observation
 from harness.execution.judging import judge_calls, problems
 from harness.execution.tape import Replay
@@ -39,11 +40,14 @@ def run(trial: Trial) -> list[Finding]:
     found = _host_reads(trial, replay)
     if found:
         note = ""
+    elif on_gpu and trial.mode.traces:
+        found = _judge_replays(trial, GraphReplay(trial.main, trial.inputs).run)
+        note = "the whole step was recorded once, then replayed on new inputs and weights"
     elif on_gpu:
         found, note = _on_gpu(trial), "recorded once, then replayed on new inputs and weights"
     else:
         found = _judge_replays(trial, replay.run)
-        note = "simulated: the aot_eager form was taped, then replayed on new inputs and weights"
+        note = "simulated: the graph was taped op by op, then replayed on new inputs and weights"
     if found and on_gpu:
         trial.compile_with(cuda_graphs=False)
     return counted(found, note, evidence)

@@ -4,7 +4,7 @@ from harness import compat
 from harness.checks.base import Finding, skipped
 from harness.checks.fallback import names_its_reason
 from harness.errors import describe
-from harness.execution.compiled import Compiled
+from harness.execution.compiled import Logged
 from harness.execution.trial import Trial
 from harness.spec.axes import NO_FALLBACK
 
@@ -16,11 +16,12 @@ def run(trial: Trial) -> list[Finding]:
         if not compat.is_graph_break(error):
             return _does_not_compile(trial, error)
         return broke(trial, error)
-    assert isinstance(trial.main.call, Compiled)
+    assert isinstance(trial.main.call, Logged)
     if not trial.main.call.calls[-1].graphs_run:
         problem = "expected a compiled graph to run, but the call stayed eager"
         return [Finding(problems=[problem], limit=0)]
-    return [Finding(value=0, limit=0, note="one graph under fullgraph=True, and it ran")]
+    how = "for the whole step" if trial.mode.traces else "under fullgraph=True"
+    return [Finding(value=0, limit=0, note=f"one graph {how}, and it ran")]
 
 
 def broke(trial: Trial, error: Exception) -> list[Finding]:

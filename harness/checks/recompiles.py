@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.checks.base import Finding, skipped
 from harness.errors import shorten_paths
-from harness.execution.compiled import CallLog, Compiled
+from harness.execution.compiled import CallLog, Logged
 from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
 from harness.ops.families import STEPS
@@ -50,7 +50,7 @@ def _builds(kernel: str, steps: set[int], counts: Sequence[int]) -> Finding:
 
 
 def _graphs(trial: Trial, counts: Sequence[int]) -> Finding:
-    assert isinstance(trial.main.call, Compiled)
+    assert isinstance(trial.main.call, Logged)
     # Earlier checks called this instance too, and their values count as well.
     calls = trial.main.call.calls
     built = sum(call.graphs_built for call in calls)

@@ -63,8 +63,9 @@ def run(trial: Trial) -> list[Finding]:
 
 
 def _record(trial: Trial, usual: Inputs) -> _Sequence:
-    sequence = _Sequence(instance := trial.build())
-    trains = bool(usual.sample.grads)
+    # Tracing a step again takes long, and its recipes have no state to start afresh.
+    sequence = _Sequence(instance := trial.main if trial.mode.traces else trial.build())
+    trains = bool(usual.sample.grads) and not trial.op.whole_step
     caches = trial.caches_weights
     for index, family in enumerate(STEPS):
         step = replace(usual, family=family)

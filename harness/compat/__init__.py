@@ -6,12 +6,14 @@ The modules beside this one need Triton, which is optional.
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.sym_node import DynamicInt
@@ -35,18 +37,64 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None, *, cuda_graphs: bool
-) -> Callable[..., Any]:
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    *,
+    cuda_graphs: bool,
+    options: Mapping[str, Any] = MappingProxyType({}),
+) -> Any:
     """What `torch.compile` does with a graph in an Inductor mode, or in aot_eager for None."""
-    backend: Any = torch._dynamo.lookup_backend("inductor" if mode else "aot_eager")
-    settings = {}
-    if mode is not None:
-        options = dict(importlib.import_module("torch._inductor").list_mode_options(mode))
-        if not cuda_graphs:
-            options.pop("triton.cudagraphs", None)
-        settings["config_patches"] = options
-    compiled: Callable[..., Any] = backend(graph, inputs, **settings)
-    return compiled
+    if mode is None:
+        backend = _rewriting_backend(options) if options else "aot_eager"
+        return torch._dynamo.lookup_backend(backend)(graph, list(inputs))
+    patches = dict(importlib.import_module("torch._inductor").list_mode_options(mode)) | {**options}
+    if not cuda_graphs:
+        patches.pop("triton.cudagraphs", None)
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(graph, list(inputs), config_patches=patches)
+
+
+def _rewriting_backend(options: Mapping[str, Any]) -> Any:
+    """The graph that Inductor would hand to its custom pass, run op by op after that pass."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._inductor import config, decomposition
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+
+    def rewrite(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        view_to_reshape(graph)
+        options["post_grad_custom_post_pass"](graph.graph)
+        graph.recompile()
+        return make_boxed_func(graph.forward)
+
+    backend = aot_autograd(fw_compiler=rewrite, decompositions=decomposition.select_decomp_table())
+    return config.patch(dict(options))(backend)  # type: ignore[attr-defined]
+
+
+def selects(key: Any, node: torch.fx.Node) -> bool:
+    """`key` is an operator, with or without its overload, or a predicate on a node."""
+    key = getattr(key, "_opoverload", key)  # of a `custom_op`
+    if not isinstance(key, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return bool(key(node))
+    wraps = getattr(node.target, "__name__", "").startswith("auto_functionalized")
+    target = node.args[0] if wraps else node.target
+    return key in (node.target, target, getattr(target, "overloadpacket", None))
+
+
+def spoken(key: Any) -> str:
+    return key.__name__ if isinstance(key, FunctionType) else str(getattr(key, "_opoverload", key))
+
+
+def copy_with_marks(tensor: Tensor) -> Tensor:
+    """With its strides, and with the dimensions that were marked dynamic."""
+    copy = (
+        tensor.new_empty_strided(tensor.shape, tensor.stride()) if all(tensor.stride()) else tensor
+    )
+    if copy is not tensor:
+        copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+        vars(copy).update(vars(tensor))
+    return copy
 
 
 def reset_compiler() -> None:

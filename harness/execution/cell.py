@@ -142,7 +142,9 @@ def _path(trial: Trial) -> str | None:
                 instance.step(instance.stage(trial.inputs))
     except (Exception, SystemExit):
         return None  # a check has reported it
-    return watcher.path(hardware_has_gemm=instance.case.native)
+    return watcher.path(
+        hardware_has_gemm=instance.case.native, has_plain_layers=trial.op.whole_step
+    )
 
 
 @contextlib.contextmanager

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 from harness import compat
+from harness.execution.rewriting import PassRun, WatchedPass
 from harness.spec.axes import Mode, Shapes
+from harness.subject import Rewrite
 
+DynamicDims = Callable[[Sequence[Any]], Sequence[tuple[torch.Tensor, int]]]
 _serial = itertools.count()
 
 
@@ -21,7 +24,14 @@ class CallLog:
     failed_guards: Sequence[str]
 
 
-class Compiled:
+class Logged:
+    """A compiled call, in any mode."""
+
+    def __init__(self) -> None:
+        self.calls: list[CallLog] = []
+
+
+class Compiled(Logged):
     def __init__(
         self,
         function: Callable[..., Any],
@@ -29,13 +39,16 @@ class Compiled:
         shapes: Shapes,
         *,
         fullgraph: bool,
-        cuda_graphs: bool,
-        dynamic_dims: Callable[[Sequence[Any]], Sequence[tuple[torch.Tensor, int]]],
+        cuda_graphs: bool = False,
+        dynamic_dims: DynamicDims = lambda args: (),
+        rewrite: Rewrite | None = None,
     ) -> None:
+        super().__init__()
+        self._pass = rewrite and WatchedPass(rewrite)
+        self._compilations: list[int] = []  # how many runs of the pass came before each
         self._mode, self._shapes, self._cuda_graphs = mode, shapes, cuda_graphs
         self._function, self._dynamic_dims = function, dynamic_dims
         self._built = self._run = 0
-        self.calls: list[CallLog] = []
         self._compiled = torch.compile(
             in_a_frame_of_its_own(function),
             backend=self._backend,
@@ -49,6 +62,7 @@ class Compiled:
         for tensor, dim in self._dynamic_dims(given) if self._shapes.marked else ():
             compat.mark_dynamic(tensor, dim)
         built, run, guards = self._built, self._run, set(compat.failed_guards())
+        runs = len(self._pass.runs) if self._pass else 0
         torch.compiler.cudagraph_mark_step_begin()
         try:
             output = self._compiled(*args, **kwargs)
@@ -58,13 +72,22 @@ class Compiled:
             output = self._function(*given, **kwargs)  # `recompiles` reports it from the log
         failed = []
         if self._built > built:
+            self._compilations.append(runs)
             failed = [guard for guard in compat.failed_guards() if guard not in guards]
         self.calls.append(CallLog(self._built - built, self._run - run, failed))
         return output
 
+    def pass_runs(self) -> list[list[PassRun]]:
+        """For each call that compiled, with those of its backward pass, which come later."""
+        runs = self._pass.runs if self._pass else []
+        return [runs[a:b] for a, b in itertools.pairwise([*self._compilations, len(runs)])]
+
     def _backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         mode = self._mode.name if self._mode.inductor else None
-        compiled = compat.compile_graph(graph, inputs, mode, cuda_graphs=self._cuda_graphs)
+        options = self._pass.options if self._pass else {}
+        compiled = compat.compile_graph(
+            graph, inputs, mode, cuda_graphs=self._cuda_graphs, options=options
+        )
         self._built += 1
 
         def counted(*args: Any) -> Any:

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from harness import compat
+from harness.execution.probes import Probes
 from harness.ops.base import Sample
 from harness.ops.inputs import Inputs
-from harness.subject import Case, Hooked
+from harness.subject import Case, Hooked, Quantized
 
 # Each output and gradient by name. A subject may return anything, or leave a gradient unset.
 Results = dict[str, Any]
@@ -40,8 +41,8 @@ class Staged:
 
 
 class Instance:
-    def __init__(self, case: Case, hooks: Hooked, call: Callable[..., Any]) -> None:
-        self.case, self.hooks, self.call = case, hooks, call
+    def __init__(self, case: Case, hooks: Hooked, call: Callable[..., Any], probes: Probes) -> None:
+        self.case, self.hooks, self.call, self._probes = case, hooks, call, probes
         self._last_step: Observation | None = None
 
     def run(self, inputs: Inputs) -> Observation:
@@ -56,7 +57,8 @@ class Instance:
         tensors = tuple(place(arg, device) for arg in sample.args)
         grads = {name: place(grad, device) for name, grad in sample.grads.items()}
         args, kwargs = inputs.op.arguments(inputs.setting, sample, tensors, cached=inputs.cached)
-        tensors[0].requires_grad_(bool(grads) and inputs.setting.variant.input_grad)
+        if grads and tensors[0].is_floating_point():
+            tensors[0].requires_grad_(inputs.setting.variant.input_grad)
         return Staged(inputs, tensors, grads, args, kwargs)
 
     @torch.no_grad()
@@ -80,11 +82,16 @@ class Instance:
             call = functools.partial(self.hooks.around, call)
         with torch.set_grad_enabled(staged.inputs.trains), contextlib.ExitStack() as stack:
             stack.enter_context(self.hooks.context())
+            stack.enter_context(self._probes.recording())
             if setting.variant.autocast:
                 stack.enter_context(torch.autocast(self.case.device.type, setting.dtype))
             returned = call(*staged.args, **staged.kwargs)
         names = staged.inputs.op.outputs(setting)
-        outputs = compat.leaves(returned) if len(names) > 1 else [returned]
+        outputs = (
+            compat.leaves(returned, lambda x: isinstance(x, Quantized))
+            if len(names) > 1
+            else [returned]
+        )
         if len(outputs) != len(names):
             raise TypeError(f"the call must return {', '.join(names)}, not {len(outputs)} values")
         return dict(zip(names, outputs, strict=True))
@@ -102,7 +109,7 @@ class Instance:
             and output.shape == grad.shape
         ]
         if pairs:
-            with self.hooks.context():
+            with self.hooks.context(), self._probes.recording():
                 torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
 
     def gradients(self, staged: Staged) -> Results:
@@ -112,7 +119,7 @@ class Instance:
         if self.hooks.after_backward:
             with self.hooks.context():
                 self.hooks.after_backward()
-        results: Results = {}
+        results: Results = self._probes.take()
         for name, tensor in self._differentiable(staged).items():
             results[f"grad_{name}"], tensor.grad = tensor.grad, None
             if (main_grad := getattr(tensor, "main_grad", None)) is not None:

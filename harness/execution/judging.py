@@ -13,7 +13,7 @@ import torch
 
 from harness import compat
 from harness.execution.instance import Observation, raw_bytes
-from harness.ops.base import History
+from harness.ops.base import History, Probed
 from harness.ops.families import GAUSSIAN, UNLIKE_BLOCKS
 from harness.ops.inputs import Inputs
 from harness.oracle.verdict import Verdict
@@ -101,11 +101,13 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     results = {name: [draw.results[name] for draw in draws] for name in draws[0].results}
     digests = {name: _digest(tensors) for name, tensors in results.items()}
     digests[_AMAXES] = b"".join(digests.values())
-    context = inputs, tuple(sorted(history.items()))
+    # With probes, what is expected of one result depends on the others.
+    probes = {name: seen for name, seen in draws[0].results.items() if isinstance(seen, Probed)}
+    context = inputs, tuple(sorted(history.items())), *(digests[name] for name in probes)
     keys = {name: (context, name, digest) for name, digest in digests.items()}
     found = {name: _remembered[keys[name]] for name in names if keys[name] in _remembered}
     if len(found) < len(names):
-        expected = inputs.op.expect(inputs.setting, inputs.sample, history)
+        expected = inputs.op.expect(inputs.setting, replace(inputs.sample, probes=probes), history)
         # A chain's amaxes depend on the legal results that its search finds.
         for name in results if _AMAXES in names else [n for n in names if n not in found]:
             found[name] = expected.tensors[name].judge(results[name])

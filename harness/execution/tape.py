@@ -103,6 +103,9 @@ class Replay:
         with self.tape.recording():
             return self._instance.step(self._staged)
 
+    def _replay(self) -> None:
+        self.tape.replay()
+
     @torch.no_grad()
     def run(self, inputs: Inputs) -> Observation:
         sample = inputs.sample
@@ -111,5 +114,5 @@ class Replay:
         values = compat.tensors_in((sample.args, dict(sample.grads)))
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
-        self.tape.replay()
+        self._replay()
         return self._instance.observe(inputs, self._results)

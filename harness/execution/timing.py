@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from harness.execution.compiled import Compiled
+from harness.execution.compiled import Logged
 from harness.execution.trial import Trial
 from harness.results.records import Timing
 
@@ -39,10 +39,13 @@ def measure(trial: Trial) -> Timing | None:
         del output
 
     call = instance.call
-    if isinstance(call, Compiled) and any(log.graphs_built for log in call.calls[-len(forward) :]):
+    if isinstance(call, Logged) and any(log.graphs_built for log in call.calls[-len(forward) :]):
         return None
     trained = bool(staged.grads)
     work = trial.op.work(trial.setting, trial.inputs.sizes, trial.inputs.sample)
+    if trial.op.whole_step:  # a traced step has no moment between its two passes
+        forward, trained = [a + b for a, b in zip(forward, backward, strict=True)], False
+        work = work._replace(forward_flops=work.forward_flops + work.backward_flops)
     return Timing(
         forward_us=round(statistics.median(forward) * 1e6, 1),
         backward_us=round(statistics.median(backward) * 1e6, 1) if trained else None,

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
+from harness.errors import Unsupported
 from harness.execution.compiled import Compiled
 from harness.execution.instance import Instance
 from harness.execution.launches import running_kernels
+from harness.execution.probes import Probes
+from harness.execution.stepping import TracedStep
 from harness.ops import OPS
 from harness.ops.base import Op, Setting
 from harness.ops.inputs import Inputs
@@ -101,6 +104,8 @@ class Trial:
         """A first call, which also shows whether the subject launches kernels."""
         with self.noting_kernels():
             self.eager().run(self.inputs)
+        if self.mode.traces:
+            self.main  # noqa: B018  (raises Unsupported for a subject that cannot trace)
 
     @functools.cached_property
     def setting(self) -> Setting:
@@ -136,35 +141,53 @@ class Trial:
     @functools.cached_property
     def traced(self) -> Instance:
         """The compiler's graph run op by op, which a dispatch mode can watch."""
-        instance = self.build(mode=AOT_EAGER, shapes=STATIC)
+        instance = self.build(shapes=STATIC, op_by_op=True)
         instance.run(self.inputs)
         return instance
+
+    @functools.cached_property
+    def unrewritten(self) -> Instance:
+        """As `main`, without the subject's graph pass."""
+        return self.build(rewrites=False)
 
     def eager(self, inputs: Inputs | None = None) -> Instance:
         return self.build(inputs, mode=EAGER)
 
     def build(
-        self, inputs: Inputs | None = None, mode: Mode | None = None, shapes: Shapes | None = None
+        self,
+        inputs: Inputs | None = None,
+        mode: Mode | None = None,
+        shapes: Shapes | None = None,
+        *,
+        op_by_op: bool = False,
+        rewrites: bool = True,
     ) -> Instance:
         """A fresh instance, with parameters shaped for `inputs`."""
-        case, mode = self._case(inputs or self.inputs), mode or self.mode
+        mode, shapes = mode or self.mode, shapes or self.shapes
+        probes = Probes(self.op.probed_layers(self.setting))
+        case = self._case(inputs or self.inputs, probes)
         built = self.builder(case)
         hooks = built if isinstance(built, Hooked) else Hooked(built)
         if not callable(hooks.call):
             raise TypeError(f"the builder must return a callable, not {type(hooks.call).__name__}")
         call: Callable[..., Any] = hooks.call
-        if mode.compiled:
+        if mode.traces:
+            if hooks.trace is None:
+                raise Unsupported(f"mode {mode.name} needs Hooked(..., trace=...)")
+            call = TracedStep(hooks.trace, mode, shapes, probes, op_by_op=op_by_op)
+        elif mode.compiled:
             call = Compiled(
                 call,
-                mode,
-                shapes or self.shapes,
+                AOT_EAGER if op_by_op else mode,
+                shapes,
                 fullgraph=self.fullgraph,
                 cuda_graphs=self.cuda_graphs,
                 dynamic_dims=functools.partial(self.op.dynamic_dims, self.setting),
+                rewrite=hooks.rewrite if rewrites and mode.inductor else None,
             )
-        return Instance(case, hooks, call)
+        return Instance(case, hooks, call, probes)
 
-    def _case(self, inputs: Inputs) -> Case:
+    def _case(self, inputs: Inputs, probes: Probes) -> Case:
         recipe, options = self.setting.recipe, self.op.options(self.setting)
         params = {
             name: torch.nn.Parameter(value.to(self.device, copy=True))
@@ -189,4 +212,5 @@ class Trial:
             dtype=self.setting.stored_dtype,
             generation=self.generation.name,
             native=self.device.type != "cpu" and self.generation.has_gemm(recipe),
+            probe=probes,
         )

@@ -8,6 +8,11 @@ import torch
 from harness import compat
 
 _BUILT_IN = ("aten", "prims", "prim", "profiler")
+PLAIN_GEMMS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"})
+
+
+def is_scaled_gemm(name: str) -> bool:
+    return name.startswith("_scaled_") and "mm" in name
 
 
 class Watcher(compat.DispatchMode):
@@ -51,7 +56,6 @@ class Watcher(compat.DispatchMode):
 class GemmWatcher(Watcher):
     """Tells a call that multiplies on low-precision tensor cores from one that emulates them."""
 
-    _PLAIN = frozenset({"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"})
     # Products with a matrix this small transform an operand, as the Hadamard rotation does.
     _TRANSFORM_SIZE = 32
 
@@ -61,8 +65,8 @@ class GemmWatcher(Watcher):
 
     def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__
-        self._scaled |= name.startswith("_scaled_") and "mm" in name
-        if name in self._PLAIN:
+        self._scaled |= is_scaled_gemm(name)
+        if name in PLAIN_GEMMS:
             self._plain |= max(compat.tensors_in(args)[-1].shape[-2:]) > self._TRANSFORM_SIZE
         return operator(*args, **kwargs)
 
@@ -71,9 +75,9 @@ class GemmWatcher(Watcher):
         self._scaled |= native
         self._emulating_kernel |= multiplies and not native
 
-    def path(self, *, hardware_has_gemm: bool) -> str | None:
+    def path(self, *, hardware_has_gemm: bool, has_plain_layers: bool) -> str | None:
         """None where the GEMM is compiled code of the subject's own, which cannot be seen into."""
-        if self._plain or not hardware_has_gemm:
+        if not hardware_has_gemm or (self._plain and not (has_plain_layers and self._scaled)):
             return "emulated"
         # A kernel beside native GEMMs may only transform an operand.
         return "native" if self._scaled else "emulated" if self._emulating_kernel else None

@@ -8,10 +8,12 @@ import torch
 from harness.errors import describe
 from harness.execution.compiled import in_a_frame_of_its_own
 from harness.execution.launches import has_triton
+from harness.execution.stepping import TracedStep
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
 from harness.offline.forking import autograd_survives_a_fork, in_a_fork
 from harness.offline.stand_in import device_properties, posing_as
+from harness.spec.axes import STATIC
 from harness.spec.generations import Generation
 
 # The modes and shapes of one case share its builds, which are of the first token count.
@@ -24,7 +26,8 @@ def build_generated_code(trial: Trial) -> list[Build] | str:
         return "triton is not installed"
     if trial.generation.is_amd != bool(torch.version.hip):
         return f"this build of torch emits no code for {trial.generation.name}"
-    key = trial.builder, trial.op, trial.setting, trial.cell.fallback, trial.generation
+    cut = trial.mode.traces, trial.mode.whole
+    key = trial.builder, trial.op, trial.setting, trial.cell.fallback, trial.generation, cut
     if key not in _built:
         _built[key] = _attempt(lambda: _build_apart(trial))
     return _built[key]
@@ -49,9 +52,14 @@ def _trace(trial: Trial) -> list[torch.fx.GraphModule]:
 
     target, graphs = trial.generation, list[torch.fx.GraphModule]()
     with posing_as(target), inductor.absent_gpu(target, device_properties(target)):
-        instance = trial.eager()
-        backend, call = inductor.recording_backend(graphs), in_a_frame_of_its_own(instance.call)
-        instance.call = torch.compile(call, backend=backend, dynamic=False)
+        if trial.mode.traces:
+            instance = trial.build(shapes=STATIC, op_by_op=True)
+            assert isinstance(instance.call, TracedStep)
+            graphs = instance.call.regions
+        else:
+            instance = trial.eager()
+            backend, call = inductor.recording_backend(graphs), in_a_frame_of_its_own(instance.call)
+            instance.call = torch.compile(call, backend=backend, dynamic=False)
         with kernels.intercepted(lambda alternatives: None, autotune=False):
             instance.step(instance.stage(trial.inputs))
     return graphs

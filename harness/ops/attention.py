@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ops import layouts
 from harness.ops.base import OUTPUT, Expected, History, Op, Sample, Setting, Sizes, Work
 from harness.ops.families import FOR_ATTENTION, Family, Fill
+from harness.ops.layouts import TRANSPOSED, Layout
 from harness.ops.patterns import Canvas
 from harness.ops.routing import route
 from harness.ops.variants import Variant
-from harness.oracle.attention import AttentionExpectation, Segment
+from harness.oracle.attention import AttentionExpectation, Encoding, Segment
 from harness.oracle.given import read, store
 from harness.spec.axes import BASE
 from harness.spec.formats import FLOAT16
 from harness.spec.recipes import Cast, ScaleRule
 
-# Decode factors: unlike, and no powers of two. The output's clips a few of the usual values.
-_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18, "output": 71 * 2.0**-19}
+# Decode factors: unlike, and no powers of two.
+_CACHE_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18}
 _BOTH = ("bf16", "fp8_static")
 _TOKENS_FOR_EACH_DECODING_SEQUENCE = 32
 
@@ -38,10 +38,11 @@ class Attention(Op):
     name = "attention"
     families = FOR_ATTENTION
     leaves_unwritten = FOR_ATTENTION[-2:]
-    layouts = (layouts.TRANSPOSED,)
-    recipes = _BOTH
+    layouts: tuple[Layout, ...] = (TRANSPOSED,)
+    recipes: tuple[str, ...] = _BOTH
     runs_for_targets = costly = True
-    default_options = (
+    output_scale = 71 * 2.0**-19  # which clips a few of the usual values
+    default_options: tuple[tuple[str, object], ...] = (
         ("causal", True),
         ("heads", 6),
         ("key_value_heads", 2),
@@ -52,7 +53,7 @@ class Attention(Op):
         ("output_scale", False),
     )
     common_variants = (Variant(BASE), Variant("float16", dtype=FLOAT16, recipes=("fp8_static",)))
-    own_variants = (
+    own_variants: tuple[Variant, ...] = (
         _variant("non_causal", quick=True, causal=False),
         replace(_variant("decode", quick=True, decode=True), shapes="dynamic"),
         _variant("long_context", decode=True, slots=4096, heads=4, key_value_heads=1),
@@ -70,8 +71,8 @@ class Attention(Op):
 
     def scales(self, setting: Setting) -> dict[str, float]:
         options = self.options(setting)
-        wanted = ["key", "value"] * options["fp8_cache"] + ["output"] * options["output_scale"]
-        return {name: _SCALES[name] for name in wanted}
+        output = {"output": self.output_scale} if options["output_scale"] else {}
+        return (_CACHE_SCALES if options["fp8_cache"] else {}) | output
 
     def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
         options, tokens = self.options(setting), tokens or setting.token_counts[0]
@@ -102,7 +103,14 @@ class Attention(Op):
         return Sample((query, *caches, starts.int(), lengths.int()), {})
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
-        query, keys, values, starts, lengths = sample.args
+        expectation = self.attended(setting, sample)
+        if scale := self.scales(setting).get("output"):
+            encoding = Encoding(self._cast(setting, "output"), scale)
+            expectation = replace(expectation, output=encoding)
+        return Expected({OUTPUT: expectation}, dict)
+
+    def attended(self, setting: Setting, sample: Sample) -> AttentionExpectation:
+        query, keys, values, starts, lengths = sample.args[:5]
         options, scales = self.options(setting), self.scales(setting)
 
         def decoded(name: str, filled: Tensor) -> Tensor:
@@ -117,18 +125,14 @@ class Attention(Op):
             )
             for index, rows in enumerate(query.split(starts.diff().tolist()))
         ]
-        fused = self._cast(setting, "output") if options["output_scale"] else None
-        expectation = AttentionExpectation(
-            segments, options["causal"], setting.variant.dtype, fused
-        )
-        return Expected({OUTPUT: expectation}, dict)
+        return AttentionExpectation(segments, options["causal"], setting.variant.dtype)
 
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]:
         return sample.args[0].shape, getattr(torch, self._cast(setting, "output").format.torch_name)
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         """Of the keys that queries really see, not of the cache's capacity."""
-        query, keys, _, starts, lengths = sample.args
+        query, keys, _, starts, lengths = sample.args[:5]
         counts, lengths = starts.diff().long(), lengths.long()
         pairs = counts * lengths
         if self.options(setting)["causal"]:

@@ -13,7 +13,9 @@ from harness.ops.families import Family
 from harness.ops.layouts import LAYOUTS, Layout
 from harness.ops.layouts import Sizes as Sizes
 from harness.ops.variants import Variant
+from harness.oracle.llama import Probed as Probed
 from harness.oracle.verdict import Expectation
+from harness.spec.axes import DYNAMO_MODES
 from harness.spec.fallbacks import Fallback
 from harness.spec.generations import Accumulator, Generation
 from harness.spec.recipes import RECIPES, Recipe
@@ -76,6 +78,7 @@ class Sample:
     args: tuple[Tensor, ...]
     params: Mapping[str, Tensor]
     grads: Mapping[str, Tensor] = field(default_factory=dict)  # of the outputs, by name
+    probes: Mapping[str, Probed] = field(default_factory=dict)  # what they saw, once it has run
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ class Op(ABC):
     costly: bool = False  # so the quick tier compiles only some of its recipes
     layouts: tuple[Layout, ...] = LAYOUTS
     recipes: tuple[str, ...] = tuple(RECIPES)
+    modes: tuple[str, ...] = DYNAMO_MODES
+    whole_step: bool = False  # a call may run its own backward pass, and has no other use
+    needs_a_pass: bool = False  # which should have as many `matches` as the op says
     # Whether a target's formats and kernels are also judged, on the CPU.
     runs_for_targets: bool = False
     common_variants: tuple[Variant, ...] = variants.COMMON
@@ -112,6 +118,19 @@ class Op(ABC):
 
     def has_fallback(self, name: str, variant: Variant) -> bool:
         return name in self.fallbacks
+
+    def has_variant(self, recipe: Recipe, variant: Variant) -> bool:
+        return variant.applies_to(recipe)
+
+    def matches(self, setting: Setting) -> int:
+        return 0
+
+    def quantized_layers(self, setting: Setting) -> list[str]:
+        """Of a whole model: the modules whose three GEMMs must all be quantised."""
+        return []
+
+    def probed_layers(self, setting: Setting) -> list[str]:
+        return []
 
     def options(self, setting: Setting) -> dict[str, Any]:
         return dict((*self.default_options, *setting.variant.options))

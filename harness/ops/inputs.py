@@ -55,5 +55,5 @@ def _draw(inputs: Inputs) -> Sample:
     return Sample(
         (view(sample.args[0]), *sample.args[1:]),
         sample.params,
-        {name: view(grad) if name == OUTPUT else grad for name, grad in sample.grads.items()},
+        {name: view(g) if name == OUTPUT and g.dim() else g for name, g in sample.grads.items()},
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,25 +26,43 @@ class Segment:
     values: Tensor
 
 
+class Encoding(NamedTuple):
+    cast: Cast
+    decode: Tensor | float  # for all values, or for each of [tokens, heads * size]
+
+
 @dataclass(frozen=True)
 class AttentionExpectation:
     segments: Sequence[Segment]
     causal: bool
     dtype: Format  # of the queries, and of the softmax's weights where they meet the values
-    output: Cast | None  # the static quantisation that is fused in
+    output: Encoding | None = None  # the quantisation that follows
+    rows: int | None = None  # only so many tokens are returned
+
+    @property
+    def shape(self) -> torch.Size:
+        heads, _, size = self.segments[0].query.shape
+        tokens = self.rows or sum(part.query.shape[1] for part in self.segments)
+        return torch.Size((tokens, heads, size))
+
+    def magnitudes(self) -> tuple[Tensor, Tensor]:
+        """The least and the most that each value's may be, once it is rounded."""
+        forms = [
+            (exact.abs(), self._once_rounded(exact, worst)) for exact, _, worst in self._forms()
+        ]
+        least = torch.stack([size - error for size, error in forms]).amin(dim=0).clamp(min=0)
+        return least, torch.stack([size + error for size, error in forms]).amax(dim=0)
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
-        heads, _, size = self.segments[0].query.shape
-        shape = torch.Size((sum(part.query.shape[1] for part in self.segments), heads, size))
         (draw,) = draws
-        if problem := shape_problem(draw, shape):
+        if problem := shape_problem(draw, self.shape):
             return Verdict(None, None, problem)
         assert isinstance(draw, Tensor)
         got = draw.double().flatten(1)
         failures = []
         for exact, typical, worst in self._forms():
             limits = self._limits(exact, typical, worst)
-            grid = self.output.format if self.output else self.dtype
+            grid = self.output.cast.format if self.output else self.dtype
             verdict = limits.judge(got, norm(spacing(limits.legal, grid)) / math.sqrt(12))
             if not verdict.problem:
                 return verdict
@@ -57,17 +76,19 @@ class AttentionExpectation:
         if self.output is not None:
             # Unfused, the result is rounded before it is cast. A code can move only where an
             # error reaches a tie, and one that does moves a whole step, so none is typical.
-            typical = worst = worst + spacing(exact.abs() + worst, self.dtype) / 2
+            typical = worst = self._once_rounded(exact, worst)
         return Limits(
             self._written(exact), self.dtype, typical=bracket(typical), worst=bracket(worst)
         )
 
+    def _once_rounded(self, exact: Tensor, error: Tensor) -> Tensor:
+        return error + spacing(exact.abs() + error, self.dtype) / 2
+
     def _written(self, values: Tensor) -> Tensor:
         if self.output is None:
             return round_nearest(values, self.dtype)
-        assert self.output.static_scale is not None
-        scaled = (values / self.output.static_scale).clamp(-self.output.max, self.output.max)
-        return round_nearest(scaled, self.output.format)
+        cast, decode = self.output
+        return round_nearest((values / decode).clamp(-cast.max, cast.max), cast.format)
 
     def _forms(self) -> Iterator[tuple[Tensor, ...]]:
         """The cache may be decoded to the queries' dtype, and the queries scaled in it."""
@@ -83,7 +104,7 @@ class AttentionExpectation:
                     for part in self.segments
                 ]
                 yield tuple(
-                    torch.cat(pieces, dim=1).transpose(0, 1).flatten(1)
+                    torch.cat(pieces, dim=1).transpose(0, 1).flatten(1)[: self.rows]
                     for pieces in zip(*parts, strict=True)
                 )
 

@@ -39,6 +39,8 @@ class Mode:
     inductor: bool = True
     cuda_graphs: bool = False
     autotunes: bool = False
+    traces: bool = False  # the subject traces a whole step, and Dynamo has no part
+    whole: bool = False  # and hands all of it to Inductor
     # Runs what costs a graph each: variants, fallbacks and unusual layouts.
     thorough: bool = False
 
@@ -57,9 +59,13 @@ _MODES = (
     Mode("default", thorough=True),
     Mode("reduce-overhead", cuda_graphs=True),
     Mode("max-autotune", cuda_graphs=True, autotunes=True),
+    Mode("regional", traces=True, thorough=True),
+    Mode("full", traces=True, whole=True, thorough=True),
 )
 MODES = MappingProxyType({mode.name: mode for mode in _MODES})
 EAGER, AOT_EAGER = MODES["eager"], MODES["aot_eager"]
+DYNAMO_MODES = tuple(mode.name for mode in _MODES if not mode.traces)
+TRACED_MODES = (EAGER.name, *(mode.name for mode in _MODES if mode.traces))
 
 _SHAPES = (
     Shapes("static", graph_budget=1, varies=False),

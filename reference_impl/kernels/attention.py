@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from reference_impl.kernels.gemm import float32_product
+from reference_impl.kernels.static import static_nvfp4
 from reference_impl.kernels.tuning import tuning_for
+from reference_impl.quantizers.nvfp4 import RUN
 
 _LARGEST_KERNEL_HEAD = 128
 
 
-@torch.library.custom_op("quantcheck::attention", mutates_args=("output",))
-def attention_op(
+def attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -27,9 +28,15 @@ def attention_op(
     value_scale: Tensor | None,
     output_scale: Tensor | None,
     output_max: float | None,
+    output_block_scale: Tensor | None = None,
 ) -> None:
-    """The scales are decode factors. An FP8 output saturates at `output_max`, or its format's."""
-    _require_shapes(query, keys, values, starts, lengths, output)
+    """The scales are decode factors. An FP8 output saturates at `output_max`, or its format's.
+
+    With an `output_block_scale` to fill, [tokens, heads, size / 16], the output is packed NVFP4.
+    The result is rounded to the queries' dtype first, so fusing a quantiser changes no bit.
+    """
+    require_shapes(query, keys, values, starts, lengths)
+    _require_output(query, output, output_block_scale)
     scaled = {
         "key": (keys, key_scale),
         "value": (values, value_scale),
@@ -37,17 +44,29 @@ def attention_op(
     }
     for name, (tensor, scale) in scaled.items():
         _require_scale(name, tensor, scale, query.dtype)
-    top = output_max or torch.finfo(output.dtype).max
+    rounded = output if output_block_scale is None else output_block_scale
+    top = output_max or torch.finfo(rounded.dtype).max
     arguments = query, keys, values, starts, lengths, causal, key_scale, value_scale
-    tuning = tuning_for(query, query.dtype, keys.dtype, values.dtype, output.dtype)
+    tuning = tuning_for(query, query.dtype, keys.dtype, values.dtype, rounded.dtype)
     if tuning is not None and query.shape[2] <= _LARGEST_KERNEL_HEAD:
         from reference_impl.kernels.attention_triton import launch
 
-        launch(*arguments, output, output_scale, top, tuning)
-    elif output_scale is None:
-        output.copy_(twin(*arguments))
+        launch(*arguments, output, output_scale, output_block_scale, top, tuning)
+        return
+    result = twin(*arguments).to(query.dtype)
+    if output_scale is None:
+        output.copy_(result)
+    elif output_block_scale is None:
+        output.copy_((result.float() * output_scale.reciprocal()).clamp(-top, top))
     else:
-        output.copy_((twin(*arguments) * output_scale.reciprocal()).clamp(-top, top))
+        data, scales = static_nvfp4(result.flatten(1), output_scale)
+        output.copy_(data.view(output.shape))
+        output_block_scale.copy_(scales.view(output_block_scale.shape))
+
+
+attention_op = torch.library.custom_op(
+    "quantcheck::attention", attention, mutates_args=("output", "output_block_scale")
+)
 
 
 def twin(
@@ -89,14 +108,11 @@ def _filled(cache: Tensor, scale: Tensor | None, filled: Tensor) -> Tensor:
     return torch.where(filled[:, None, None], decoded, 0.0).transpose(0, 1)[:, None]
 
 
-def _require_shapes(
-    query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, output: Tensor
+def require_shapes(
+    query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor
 ) -> None:
-    if query.dim() != 3 or output.shape != query.shape:
-        raise ValueError(
-            f"query and output must both be [tokens, heads, size], not {tuple(query.shape)} "
-            f"and {tuple(output.shape)}"
-        )
+    if query.dim() != 3:
+        raise ValueError(f"query must be [tokens, heads, size], not {tuple(query.shape)}")
     if keys.dim() != 4 or values.shape != keys.shape or keys.shape[3] != query.shape[2]:
         raise ValueError(
             f"the caches must both be [sequences, slots, heads, {query.shape[2]}], not "
@@ -108,6 +124,23 @@ def _require_shapes(
         if vector.shape != (size,) or vector.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"{name} must hold {size} integers, not {vector.dtype} {tuple(vector.shape)}"
+            )
+
+
+def _require_output(query: Tensor, output: Tensor, block_scale: Tensor | None) -> None:
+    *rows, size = query.shape
+    wanted = {"output": (output, size, output.dtype)}
+    if block_scale is not None:
+        if size % RUN:
+            raise ValueError(f"an NVFP4 output needs a head size in blocks of {RUN}, not {size}")
+        wanted = {
+            "output": (output, size // 2, torch.uint8),
+            "output_block_scale": (block_scale, size // RUN, torch.float8_e4m3fn),
+        }
+    for name, (tensor, width, dtype) in wanted.items():
+        if (tensor.shape, tensor.dtype) != ((*rows, width), dtype):
+            raise ValueError(
+                f"{name} must be {dtype} {(*rows, width)}, not {tensor.dtype} {tuple(tensor.shape)}"
             )
 
 

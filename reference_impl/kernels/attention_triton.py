@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reference_impl.kernels.casts_triton import to_fp8
+from reference_impl.kernels.casts_triton import divide, nvfp4_block_scales, to_e2m1, to_fp8
 from reference_impl.kernels.launch_triton import autotuned, bucket, on_device_of
 from reference_impl.kernels.tuning import Tuning
 
@@ -38,6 +38,7 @@ def launch(
     value_scale: Tensor | None,
     output: Tensor,
     output_scale: Tensor | None,
+    block_scale: Tensor | None,
     output_max: float,
     tuning: Tuning,
 ) -> None:
@@ -55,6 +56,7 @@ def launch(
             Heads(keys, key_scale, *keys.stride()),
             Heads(values, value_scale, *values.stride()),
             Heads(output, output_scale, 0, *output.stride()),
+            Heads(block_scale, None, 0, *(output if block_scale is None else block_scale).stride()),
             starts.contiguous(),
             lengths.contiguous(),
             tokens,
@@ -78,6 +80,7 @@ def attention_kernel(
     keys: Heads,
     values: Heads,
     output: Heads,
+    block_scale: Heads,
     starts: tl.tensor,
     lengths: tl.tensor,
     tokens: tl.tensor,
@@ -149,13 +152,33 @@ def attention_kernel(
     factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0)
     if values.scale is not None:
         factor *= tl.load(values.scale)
-    destination = _pointers(output, 0, start + token, head, PADDED_SIZE)
-    DTYPE: tl.constexpr = output.data.dtype.element_ty
+    result = (total * factor[:, None]).to(q.dtype)
     if output.scale is not None:
-        scaled = total * (factor / tl.load(output.scale))[:, None]
-        tl.store(destination, to_fp8(scaled, DTYPE, OUTPUT_MAX, ROUND_FIRST), inside)
-    else:
-        tl.store(destination, (total * factor[:, None]).to(DTYPE), inside)
+        encode = divide(1.0, tl.load(output.scale))
+        result = result.to(tl.float32)
+        if block_scale.data is None:
+            result = to_fp8(result * encode, output.data.dtype.element_ty, OUTPUT_MAX, ROUND_FIRST)
+        else:
+            runs = tl.reshape(result, (BLOCK_M, PADDED_SIZE // 16, 16))
+            amax = tl.max(tl.abs(runs).to(tl.int32, bitcast=True), 2).to(tl.float32, bitcast=True)
+            encode, stored = nvfp4_block_scales(amax, encode, ROUND_FIRST)
+            _store(block_scale, start + token, head, stored, token < count, SIZE // 16)
+            result = to_e2m1(tl.reshape(runs * encode[:, :, None], result.shape), None)
+    WIDTH: tl.constexpr = SIZE if block_scale.data is None else SIZE // 2
+    _store(output, start + token, head, result, token < count, WIDTH)
+
+
+@triton.jit
+def _store(
+    heads: Heads,
+    rows: tl.tensor,
+    head: tl.tensor,
+    tile: tl.tensor,
+    wanted: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    inside = wanted[:, None] & (tl.arange(0, tile.shape[1]) < WIDTH)[None, :]
+    tl.store(_pointers(heads, 0, rows, head, tile.shape[1]), tile, inside)
 
 
 @triton.jit

@@ -1,10 +1,15 @@
 """The casts between float32 and the narrow formats, inside a kernel."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from reference_impl import formats
+
 # Adding this to a small magnitude, and taking it away, rounds to a whole number, ties to even.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
+FLOAT32_MAX = tl.constexpr(formats.FLOAT32_MAX)
 
 
 @triton.jit
@@ -37,6 +42,20 @@ def to_e2m1(values: tl.tensor, chances: tl.tensor) -> tl.tensor:
     codes = index | ((values.to(tl.int32, bitcast=True) >> 28) & 8)
     low, high = tl.split(tl.reshape(codes, (values.shape[0], values.shape[1] // 2, 2)))
     return (low | (high << 4)).to(tl.uint8)
+
+
+@triton.jit
+def nvfp4_block_scales(amax: tl.tensor, tensor_encode: tl.tensor, ROUND_FIRST: tl.constexpr) -> Any:
+    """Each block's encode factor, and the E4M3 scale that is stored for it."""
+    stored = to_fp8(amax * (tensor_encode * (1 / 6)), tl.float8e4nv, 448.0, ROUND_FIRST)
+    decode = stored.to(tl.float32) * divide(1.0, tensor_encode)
+    return tl.minimum(divide(1.0, decode), FLOAT32_MAX), stored
+
+
+@triton.jit
+def divide(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not on a GPU."""
+    return tl.div_rn(tl.full(denominator.shape, NUMERATOR, tl.float32), denominator)
 
 
 @triton.jit

@@ -11,7 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from reference_impl import formats
-from reference_impl.kernels.casts_triton import from_e8m0, to_e2m1, to_fp8
+from reference_impl.kernels.casts_triton import (
+    FLOAT32_MAX,
+    divide,
+    from_e8m0,
+    nvfp4_block_scales,
+    to_e2m1,
+    to_fp8,
+)
 from reference_impl.kernels.launch_triton import on_device_of
 from reference_impl.kernels.tuning import Tuning
 from reference_impl.quantizers import nvfp4
@@ -20,7 +27,6 @@ from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.quantizers.fp8 import Float8Quantizer, StaticQuantizer
 from reference_impl.quantizers.mx import MXQuantizer
 
-_FLOAT32_MAX = tl.constexpr(formats.FLOAT32_MAX)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _NEGATED = tl.constexpr(nvfp4.NEGATED)
 
@@ -256,24 +262,22 @@ def _scales(amax: tl.tensor, copy: Copy, rule: Rule, state: tl.tensor) -> Any:
             encode = (encode.to(tl.int32, bitcast=True) & _INFINITY_BITS).to(
                 tl.float32, bitcast=True
             )
-        stored = _divide(1.0, encode)
+        stored = divide(1.0, encode)
     elif rule.kind == "delayed":
         encode = amax + tl.load(state)
-        stored = _divide(1.0, encode)
+        stored = divide(1.0, encode)
     elif rule.kind == "static":
         stored = amax + tl.cast(state, tl.float32)
-        encode = _divide(1.0, stored)
+        encode = divide(1.0, stored)
     elif rule.kind == "nvfp4":
         tensor_amax = tl.load(copy.amax).to(tl.float32, bitcast=True)
-        tensor_encode = _fit(tensor_amax, rule.max * 6, _FLOAT32_MAX)
-        decode = _divide(1.0, tensor_encode)
+        tensor_encode = _fit(tensor_amax, rule.max * 6, FLOAT32_MAX)
+        decode = divide(1.0, tensor_encode)
         first = (tl.program_id(0) == 0) & (tl.program_id(1) == 0)
         tl.store(
             copy.tensor_scale, tl.where(tensor_amax == float("inf"), tensor_amax, decode), first
         )
-        ideal = amax * (tensor_encode * (1 / 6))
-        stored = to_fp8(ideal, copy.scales.dtype.element_ty, rule.max, rule.round_first)
-        encode = tl.minimum(_divide(1.0, stored.to(tl.float32) * decode), _FLOAT32_MAX)
+        encode, stored = nvfp4_block_scales(amax, tensor_encode, rule.round_first)
     else:
         if rule.kind == "mx_floor":
             biased = tl.maximum((amax.to(tl.int32, bitcast=True) >> 23) - rule.max_exponent, 0)
@@ -313,12 +317,6 @@ def _store_scales(
 @triton.jit
 def _fit(amax: tl.tensor, TARGET: tl.constexpr, ON_OVERFLOW: tl.constexpr) -> tl.tensor:
     """The factor that takes `amax` to the target. It is 1 for zero and for infinity."""
-    factor = _divide(TARGET, amax)
+    factor = divide(TARGET, amax)
     factor = tl.where(factor == float("inf"), ON_OVERFLOW, factor)
     return tl.where((amax == 0) | (amax == float("inf")), 1.0, factor)
-
-
-@triton.jit
-def _divide(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `/` is not on a GPU."""
-    return tl.div_rn(tl.full(denominator.shape, NUMERATOR, tl.float32), denominator)

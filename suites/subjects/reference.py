@@ -18,7 +18,7 @@ from reference_impl.kernels.quantize_op import quantize_op
 from reference_impl.quantizers.base import QuantizedMatrix
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import NAMED_RECIPES, Recipe
-from suites.subjects import reference_kernels
+from suites.subjects import reference_kernels, reference_passes
 from suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
 from suites.subjects.te_modules import Adapter, one_process_group
 
@@ -125,6 +125,15 @@ def grouped_gemm(case: quantcheck.Case) -> quantcheck.Hooked:
 subject.implements(
     "attention", recipes=("bf16", "fp8_static"), variants=ATTENTION_VARIANTS, emulates=True
 )(reference_kernels.attention)
+subject.implements(
+    "train_step",
+    recipes=("fp8_current", "fp8_rowwise", "mxfp8"),
+    variants=reference_passes.TRAINING_VARIANTS,
+    emulates=True,
+)(reference_passes.train_step)
+subject.implements(
+    "attention_quant", recipes=("fp8_static", "nvfp4"), variants=reference_passes.FUSION_VARIANTS
+)(reference_passes.attention_quant)
 
 
 def _targeting(case: quantcheck.Case) -> Callable[[], contextlib.AbstractContextManager[object]]:

@@ -1,0 +1,1 @@
+"""A small Llama 3, for the graph passes to work on."""

@@ -1,0 +1,1 @@
+"""Graph passes: `training` on a traced step, and `inference` inside Inductor."""

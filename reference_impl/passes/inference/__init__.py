@@ -1,0 +1,1 @@
+"""Post-grad passes for serving, and their manager."""

@@ -1,0 +1,62 @@
+"""Removing the reshapes and slices that change nothing, and would hide a pattern."""
+
+import torch
+from torch import fx
+
+from reference_impl.passes import compat
+from reference_impl.passes.inference.base import InductorPass
+
+_aten = torch.ops.aten
+# By operator: the argument that equals the result whenever their shapes are equal.
+_PASSES_ON = {_aten.reshape.default: 0, _aten.slice.Tensor: 0, _aten.slice_scatter.default: 1}
+
+
+class NoOpEliminationPass(InductorPass):
+    """Sizes count as equal only if they are for every input, and never by a traced example."""
+
+    def apply(self, graph: fx.Graph) -> int:
+        count = 0
+        for node in list(graph.nodes):
+            if node.target in _PASSES_ON:
+                shortened = _skip_inner_reshape(node)
+                count += _remove_if_identity(node) or shortened
+        return count
+
+
+def _skip_inner_reshape(node: fx.Node) -> bool:
+    inner = node.args[0]
+    if not isinstance(inner, fx.Node) or not node.target is inner.target is _aten.reshape.default:
+        return False
+    node.update_arg(0, inner.args[0])
+    if not inner.users:
+        node.graph.erase_node(inner)
+    return True
+
+
+def _remove_if_identity(node: fx.Node) -> bool:
+    source = node.args[_PASSES_ON[node.target]]
+    assert isinstance(source, fx.Node)
+    result, given = node.meta["val"], source.meta["val"]
+    if result.dtype != given.dtype or not compat.always_equal(result.shape, given.shape):
+        return False
+    if node.target is _aten.slice_scatter.default and not _may_stand_in(source, node):
+        return False
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+    return True
+
+
+def _may_stand_in(source: fx.Node, copy: fx.Node) -> bool:
+    """A scatter makes a new tensor with its base's strides, which a caller would notice."""
+    same_strides = compat.always_equal(source.meta["val"].stride(), copy.meta["val"].stride())
+    return same_strides and not _is_seen_outside(copy)
+
+
+def _is_seen_outside(node: fx.Node) -> bool:
+    """It is returned, or copied into an input, perhaps through views."""
+    return any(
+        user.op == "output"
+        or compat.mutates(user)
+        or (getattr(user.target, "is_view", False) and _is_seen_outside(user))
+        for user in node.users
+    )

@@ -1,0 +1,137 @@
+"""Which converted module each node of a traced step came from.
+
+Regions and chains are found from these stamps, since what an FP8 layer decomposes into changes
+from one release to the next.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+from torch.autograd.graph import Node as AutogradNode
+from torch.fx import traceback
+
+
+class Gemm(StrEnum):
+    FORWARD = "forward"
+    INPUT_GRADIENT = "input gradient"
+    WEIGHT_GRADIENT = "weight gradient"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What a converted module promises. One of your own says so in an attribute `quantization`."""
+
+    kind: str
+    emulated: bool
+    gemms: tuple[Gemm, ...] = tuple(Gemm)  # those that its recipe quantises
+
+
+class Provenance(NamedTuple):
+    module: str
+    kind: str
+    emulated: bool
+    call: int  # a module may run more than once
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a converted module."""
+
+    module: str
+    quantization: Quantization
+    needed: tuple[Gemm, ...]  # by `requires_grad`
+    weight: str
+
+
+def provenance(node: fx.Node) -> Provenance | None:
+    stamp = node.meta.get("custom", {}).get("quantization")
+    return stamp and Provenance(*stamp)
+
+
+def quantization_of(module: nn.Module) -> Quantization | None:
+    from torchao.float8.float8_linear import Float8Linear
+    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+
+    if isinstance(declared := getattr(module, "quantization", None), Quantization):
+        return declared
+    if isinstance(module, MXFP8Linear):
+        gemms = tuple(Gemm)[: 2 if module.wgrad_with_hp else 3]
+        return Quantization("mxfp8_linear", module.kernel_preference.name == "EMULATED", gemms)
+    if isinstance(module, Float8Linear):
+        config = module.config
+        # torchao has a GEMM's two operands either both cast or both not.
+        casts = (
+            config.cast_config_input,
+            config.cast_config_grad_output,
+            config.cast_config_grad_output_for_grad_weight,
+        )
+        gemms = tuple(
+            gemm
+            for gemm, cast in zip(Gemm, casts, strict=True)
+            if cast.scaling_type.name != "DISABLED"
+        )
+        return Quantization("float8_linear", config.emulate, gemms)
+    return None
+
+
+@contextlib.contextmanager
+def stamping(model: nn.Module) -> Iterator[list[Call]]:
+    """While tracing, stamp the forward and backward nodes of each converted module's calls."""
+    calls: list[Call] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(traceback.preserve_node_meta())
+        for name, module in model.named_modules():
+            if quantization := quantization_of(module):
+                stamper = _Stamper(name, quantization, calls)
+                stack.enter_context(stamper.active)
+                # Innermost, so that the work of other hooks is not taken for the module's.
+                stack.callback(module.register_forward_pre_hook(stamper.enter).remove)
+                stack.callback(module.register_forward_hook(stamper.leave, prepend=True).remove)
+        yield calls
+
+
+class _Stamper:
+    def __init__(self, name: str, quantization: Quantization, calls: list[Call]) -> None:
+        self._name, self._quantization, self._calls = name, quantization, calls
+        self.active = contextlib.ExitStack()
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        weight = module.weight
+        assert isinstance(weight, Tensor)
+        if not args:
+            raise TypeError(f"{self._name} must be given its input as a positional argument")
+        wanted = True, args[0].requires_grad, weight.requires_grad
+        needed = tuple(gemm for gemm, wants in zip(Gemm, wanted, strict=True) if wants)
+        self._index = len(self._calls)
+        self._calls.append(
+            Call(self._name, self._quantization, needed, f"{self._name}.weight".lstrip("."))
+        )
+        self._begin(self._index, backward=False)
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        self.active.close()
+        index = self._index
+        for step in _autograd_nodes(output, args):
+            step.register_prehook(lambda *_: self._begin(index, backward=True))
+            step.register_hook(lambda *_: self.active.close())
+
+    def _begin(self, call: int, *, backward: bool) -> None:
+        stamp = self._name, self._quantization.kind, self._quantization.emulated, call, backward
+        self.active.enter_context(traceback.annotate({"quantization": stamp}))
+
+
+def _autograd_nodes(output: Tensor, inputs: tuple[Any, ...]) -> set[AutogradNode]:
+    """Those that one call added: from its output back to its inputs and parameters."""
+    earlier = {None, *(x.grad_fn for x in inputs if isinstance(x, Tensor))}
+    found, waiting = set(), [output.grad_fn]
+    while waiting:
+        step = waiting.pop()
+        if step is not None and step not in earlier | found and step.next_functions:
+            found.add(step)
+            waiting.extend(following for following, _ in step.next_functions)
+    return found

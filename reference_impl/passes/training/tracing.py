@@ -1,0 +1,122 @@
+"""Forward, loss and backward as one graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from reference_impl.passes import compat
+from reference_impl.passes.graphs import placeholders, results
+from reference_impl.passes.training.provenance import Call, provenance, stamping
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Joint:
+    """`graph(rows, *state, x, last)` gives `(output, *gradients)`.
+
+    With a loss, `last` is the targets and the output is the loss. Without one, as in an inner
+    stage of a pipeline, `last` is the output's gradient.
+    """
+
+    graph: fx.GraphModule
+    calls: Sequence[Call]
+    trained: Sequence[str]  # the parameters whose gradients come first
+    has_input_gradient: bool  # which then comes last
+    has_loss: bool
+    shapes: compat.Shapes
+
+    @property
+    def gradients(self) -> dict[str, fx.Node]:
+        return dict(zip(self.trained, results(self.graph)[1:], strict=False))
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def trace(
+    module: nn.Module, loss: Loss | None, args: Sequence[Tensor], *, dynamic: bool = False
+) -> Joint:
+    """`args` is the input and, with a loss, the targets. `dynamic` frees their first dimension."""
+    state, shapes = state_of(module), compat.Shapes()
+    fakes = [shapes.fake(tensor) for tensor in state.values()]
+    fakes += [shapes.fake(tensor, dynamic=dynamic) for tensor in args]
+    trained: list[str] = []
+
+    def step(rows: int, *flat: Tensor) -> tuple[Tensor, ...]:
+        named, (x, *targets) = dict(zip(state, flat, strict=False)), flat[len(state) :]
+        output = torch.func.functional_call(module, named, (x,))
+        output = output if loss is None else loss(output, *targets)
+        with traceback.annotate({"output_gradient": True}):
+            seed = torch.empty_like(output) if loss is None else None
+        wanted = {name: t for name, t in {**named, "": x}.items() if t.requires_grad}
+        if not wanted:
+            raise ValueError("nothing requires a gradient, so there is no step to trace")
+        found = torch.autograd.grad(output, list(wanted.values()), seed, allow_unused=True)
+        gradients = {name: g for name, g in zip(wanted, found, strict=True) if g is not None}
+        trained.extend(filter(None, gradients))
+        return output.detach(), *gradients.values()
+
+    rows = shapes.rows = fakes[len(state)].shape[0]
+    # On another thread, the backward pass would be traced without its stamps.
+    with shapes.mode, torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with stamping(module) as calls:
+            graph = make_fx(step)(rows, *fakes)
+        _refuse_changes_to_inputs(graph, ["", *state, "the input", "the targets"])
+        if any(map(compat.mutates, graph.graph.nodes)):
+            graph = _functional(graph, [rows, *(fake.detach() for fake in fakes)])
+    placeholders(graph)[0].meta["val"] = rows
+    if loss is None:
+        _take_the_output_gradient(graph)
+    _tidy(graph)
+    has_input_gradient = len(results(graph)) > 1 + len(trained)
+    return Joint(graph, calls, trained, has_input_gradient, loss is not None, shapes)
+
+
+def _refuse_changes_to_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
+    for node, name in zip(placeholders(graph), names, strict=False):
+        if compat.is_written(node, graph):
+            raise ValueError(f"the step changes {name} in place, which a traced step cannot do")
+
+
+def _functional(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """A write through a view has no user, so no cut of the graph would see it."""
+    with traceback.preserve_node_meta(), torch.no_grad():
+        return make_fx(torch.func.functionalize(fx.Interpreter(graph).run))(*inputs)
+
+
+def _take_the_output_gradient(module: fx.GraphModule) -> None:
+    graph = module.graph
+    seed = next(
+        node
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.empty_like.default)
+        if node.meta.get("custom", {}).get("output_gradient")
+    )
+    with graph.inserting_after(placeholders(module)[-1]):
+        given = graph.placeholder("output_gradient")
+    given.meta["val"] = seed.meta["val"]
+    seed.replace_all_uses_with(given)
+
+
+def _tidy(module: fx.GraphModule) -> None:
+    """Drop detaches and dead code, and do each piece of a module's work once.
+
+    A layer with per-tensor scales then casts its output gradient once for both of its GEMMs.
+    """
+    graph, seen = module.graph, dict[object, fx.Node]()
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.detach.default:
+            node.replace_all_uses_with(node.args[0])
+        elif (stamp := provenance(node)) and compat.is_repeatable(node):
+            key = stamp.call, node.target, repr((node.args, node.kwargs))
+            if seen.setdefault(key, node) is not node:
+                node.replace_all_uses_with(seen[key])
+    graph.eliminate_dead_code()
+    graph.set_codegen(fx.graph.CodeGen())
+    module.recompile()

@@ -1,0 +1,124 @@
+"""Strict validation: each GEMM that a converted module owes is there, and really in FP8."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from reference_impl.passes import compat
+from reference_impl.passes.graphs import ancestors, reachable, tensors_of
+from reference_impl.passes.training.provenance import Call, Gemm, provenance
+from reference_impl.passes.training.tracing import Joint
+
+_SCALED = frozenset({"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"})
+# By name: where the first of the two operands stands.
+_GEMMS = {**dict.fromkeys([*_SCALED, "mm", "bmm", "_grouped_mm"], 0), "addmm": 1, "baddbmm": 1}
+_REDUCTIONS = frozenset({"max", "amax", "aminmax", "linalg_vector_norm"})
+_SHAPE_ONLY = ("sym_", "new_", "empty_like", "zeros_like", "ones_like", "full_like")
+_FP8_COMPUTE = "fp8_compute"
+
+
+class IncompleteChainError(ValueError):
+    """A converted module lacks part of a scale, cast and GEMM chain."""
+
+
+def is_fp8_compute(node: fx.Node) -> bool:
+    """As `validate` found. Once a graph is cut, an emulated GEMM no longer shows it."""
+    return _FP8_COMPUTE in node.meta
+
+
+def validate(joint: Joint) -> None:
+    """Raises with every fault, and marks the GEMMs that it has found sound."""
+    if not joint.calls:
+        raise IncompleteChainError("the step calls no converted module")
+    own: dict[int, set[fx.Node]] = defaultdict(set)
+    for node in joint.graph.graph.nodes:
+        if stamp := provenance(node):
+            own[stamp.call].add(node)
+    faults = [
+        f"{call.module} ({call.quantization.kind}): {fault}"
+        for index, call in enumerate(joint.calls)
+        for fault in _faults(call, own[index], joint.gradients.get(call.weight))
+    ]
+    if faults:
+        raise IncompleteChainError("\n".join(dict.fromkeys(faults)))
+
+
+def _faults(call: Call, own: set[fx.Node], weight_gradient: fx.Node | None) -> Iterator[str]:
+    toward_weight = ancestors(filter(None, [weight_gradient]), lambda node: not _is_gemm(node))
+    found: dict[Gemm, list[fx.Node]] = defaultdict(list)
+    for node in filter(_is_gemm, own):
+        stamp = provenance(node)
+        backward = Gemm.WEIGHT_GRADIENT if node in toward_weight else Gemm.INPUT_GRADIENT
+        found[backward if stamp and stamp.backward else Gemm.FORWARD].append(node)
+    for gemm in call.needed:
+        if not found[gemm]:
+            yield f"its {gemm} GEMM is missing"
+        for node in found[gemm] if gemm in call.quantization.gemms else ():
+            if fault := _fault(node, own, emulated=call.quantization.emulated):
+                yield f"its {gemm} GEMM {fault}"
+            else:
+                node.meta[_FP8_COMPUTE] = gemm
+
+
+def _fault(gemm: fx.Node, own: set[fx.Node], *, emulated: bool) -> str | None:
+    first = _GEMMS[compat.name_of(gemm)]
+    for which, operand in zip(("first", "second"), gemm.args[first:], strict=False):
+        assert isinstance(operand, fx.Node)
+        # Values reach an operand only through a cast, or through a reduction into its scale.
+        sources = ancestors([operand], lambda n: n in own and not _ends_a_data_path(n))
+        casts = [node for node in sources if node in own and _holds_fp8(node)]
+        if not casts or any(node not in own and _is_wide(node) for node in sources):
+            dtype = str(tensors_of(operand)[0].dtype).removeprefix("torch.")
+            return f"falls back to {dtype}: its {which} operand is never cast to FP8"
+        scales = list(filter(_measures, own & ancestors(casts, own.__contains__)))
+        if not scales:
+            return f"casts its {which} operand with no scale"
+        if not _scales_reach(gemm, scales, own):
+            return f"never undoes the scale of its {which} operand"
+    if (compat.name_of(gemm) in _SCALED) == emulated:
+        ran, meant = ("natively", "emulated") if emulated else ("by emulation", "native")
+        return f"runs {ran}, though the module is {meant}"
+    return None
+
+
+def _scales_reach(gemm: fx.Node, scales: list[fx.Node], own: set[fx.Node]) -> bool:
+    """Beside the data: into the GEMM, or into what is then done with its product."""
+
+    def beside_the_data(node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user in own and not _is_only_fp8(user)]
+
+    product = reachable([gemm], lambda node: own & node.users.keys())
+    return not product.isdisjoint(reachable(scales, beside_the_data))
+
+
+def _is_gemm(node: fx.Node) -> bool:
+    return compat.name_of(node) in _GEMMS
+
+
+def _measures(node: fx.Node) -> bool:
+    """A reduction, or a fused kernel that returns both data and scales."""
+    return compat.name_of(node) in _REDUCTIONS or (_holds_fp8(node) and not _is_only_fp8(node))
+
+
+def _ends_a_data_path(node: fx.Node) -> bool:
+    return _holds_fp8(node) or _measures(node) or compat.name_of(node).startswith(_SHAPE_ONLY)
+
+
+def _holds_fp8(node: fx.Node) -> bool:
+    return any(_is_fp8_data(tensor.dtype) for tensor in tensors_of(node))
+
+
+def _is_only_fp8(node: fx.Node) -> bool:
+    return _holds_fp8(node) and all(_is_fp8_data(tensor.dtype) for tensor in tensors_of(node))
+
+
+def _is_wide(node: fx.Node) -> bool:
+    """Floating-point data of 16 bits or more. A constant is no data."""
+    wide = (t.is_floating_point() and t.itemsize > 1 for t in tensors_of(node))
+    return node.op != "get_attr" and any(wide)
+
+
+def _is_fp8_data(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu
