@@ -1,5 +1,6 @@
 """The command line. It imports torch only once a command runs, so that `--help` is quick."""
 
+import importlib
 import io
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from harness.runner.options import EXECUTION, SELECTION, Flag, request_from
 from harness.runner.signals import terminate_like_ctrl_c
 from harness.spec.generations import GENERATIONS, find_generation
 
+_LLAMA = "suites.serving.command"  # which needs the reference, so the harness only names it
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -86,3 +88,32 @@ def list_cells(generation: str | None, **values: Any) -> None:
     planner = Planner(request_from(values))
     for line in listing(planner, target or GENERATIONS[detect().generation]):
         click.echo(line)
+
+
+def _text(name: str, purpose: str) -> Callable[[_F], _F]:
+    kind = click.Path(path_type=Path)
+    return click.option(name, required=True, type=kind, metavar="FILE", help=purpose)
+
+
+def _count(name: str, default: int, least: int, purpose: str) -> Callable[[_F], _F]:
+    kind = click.IntRange(min=least)
+    return click.option(name, default=default, type=kind, show_default=True, help=purpose)
+
+
+@main.command()
+@click.argument("model")
+@_text("--calibrate", "The text that sets the static scales.")
+@_text("--evaluate", "Another text, for the perplexity and the prompts.")
+@_count("--window", 256, 4, "Tokens in each window of text. A prompt is half a window.")
+@_count("--windows", 16, 1, "How many to take from the start of each text.")
+@_count("--new-tokens", 32, 2, "How many to decode after each prompt.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), metavar="DIR", help="The default is a new folder."
+)
+def llama(**values: Any) -> None:
+    """Compare a Llama checkpoint in bfloat16, in FP8, and in FP8 with fused attention.
+
+    MODEL is a name on the Hugging Face hub, or a folder. Exits with 1 if a layer was not fused or
+    decoding recompiled, and 2 for bad input.
+    """
+    sys.exit(importlib.import_module(_LLAMA).run(**values))

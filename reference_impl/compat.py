@@ -49,10 +49,16 @@ def at_a_fixed_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if autocast_dtype(device) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def without_guards(*sizes: object) -> contextlib.AbstractContextManager[object]:

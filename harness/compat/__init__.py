@@ -164,12 +164,14 @@ def is_higher_order(operator: object) -> bool:
 
 @functools.cache
 def is_composite(operator: Operator) -> bool:
-    """Made of other operators. Inside a custom op, these reach a mode whole."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    name = operator.name()
-    return torch._C._dispatch_has_kernel(name) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
+    """Made of other operators. Inside a custom op, these reach a mode whole.
+
+    A few, such as `silu_backward`, have a kernel of their own beside that, which is what runs.
+    """
+    name, has = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    return has(name, "CompositeImplicitAutograd") and not (has(name, "CPU") or has(name, "CUDA"))
 
 
 def has_python_body(operator: Operator) -> bool:

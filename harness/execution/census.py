@@ -78,4 +78,7 @@ class GemmCensus(Watcher):
         return result
 
     def _flow(self, tensor: Tensor) -> _Flow:
-        return self._flows.get(tensor.untyped_storage(), _Flow())
+        unseen = _Flow(
+            wide=tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 1
+        )
+        return self._flows.get(tensor.untyped_storage(), unseen)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from reference_impl.compat import autocast_dtype
 from reference_impl.passes import compat
 from reference_impl.passes.graphs import placeholders
 from reference_impl.passes.training.regions import compile_regions, compile_whole
@@ -57,7 +58,7 @@ class Traced:
             *((name, t.shape, t.stride(), *_kind(t)) for name, t in state.items()),
             *((arg.shape[1:], *_kind(arg)) for arg in args),
             *((type(module), module.training) for module in self.module.modules()),
-            torch.is_autocast_enabled(args[0].device.type),
+            autocast_dtype(args[0].device),
         )
         known, rows = self._programs.setdefault(key, []), len(args[0])
         program = next((program for program in known if program.accepts(rows)), None)
