@@ -52,16 +52,18 @@ def _trace(trial: Trial) -> list[torch.fx.GraphModule]:
 
     target, graphs = trial.generation, list[torch.fx.GraphModule]()
     with posing_as(target), inductor.absent_gpu(target, device_properties(target)):
+        backend = inductor.recording_backend(graphs)
         if trial.mode.traces:
             instance = trial.build(shapes=STATIC, op_by_op=True)
-            assert isinstance(instance.call, TracedStep)
-            graphs = instance.call.regions
         else:
             instance = trial.eager()
-            backend, call = inductor.recording_backend(graphs), in_a_frame_of_its_own(instance.call)
+            call = in_a_frame_of_its_own(instance.call)
             instance.call = torch.compile(call, backend=backend, dynamic=False)
         with kernels.intercepted(lambda alternatives: None, autotune=False):
             instance.step(instance.stage(trial.inputs))
+        for region in instance.call.regions if isinstance(instance.call, TracedStep) else ():
+            with torch.no_grad():  # decomposes it, which needs no GPU while it is on meta tensors
+                backend(region, [n.meta["val"] for n in region.graph.find_nodes(op="placeholder")])
     return graphs
 
 

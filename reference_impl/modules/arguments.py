@@ -9,6 +9,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from reference_impl.compat import autocast_dtype
 from reference_impl.recipes import Recipe
 
 # Upstream's arguments for tensor and sequence parallelism that all four modules have.
@@ -57,11 +58,10 @@ def require_shape(name: str, parameter: Tensor, shape: tuple[int, ...]) -> None:
 
 def activation_dtype(inp: Tensor, parameters: Mapping[str, Tensor]) -> torch.dtype:
     """`torch.autocast`'s dtype, or else the one that the input and the parameters share."""
-    device_type = inp.device.type
     if not inp.dtype.is_floating_point:
         raise TypeError(f"the input must have a floating-point dtype, not {inp.dtype}")
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
+    if (dtype := autocast_dtype(inp.device)) is not None:
+        return dtype
     for name, parameter in parameters.items():
         if parameter.dtype != inp.dtype:
             raise TypeError(

@@ -68,7 +68,7 @@ def plot(record: dict[str, Any]) -> Figure:
         "first_token_ms": ("time to first token (ms)", 1),
         "inter_token_ms": ("inter-token latency (ms)", 1),
     }
-    figure = Figure(figsize=(11, 2.7), layout="constrained")
+    figure = Figure(figsize=(11, 2.9), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for panel, (key, (title, factor)) in zip(axes, panels.items(), strict=True):
         for colour, (name, form) in zip(_COLOURS, record["forms"].items(), strict=True):
@@ -84,11 +84,13 @@ def plot(record: dict[str, Any]) -> Figure:
                 f"{value:.4g}", (high, name), (5, 0), textcoords="offset points", va="center"
             )
         panel.set_xlabel(title)
-        panel.margins(x=0.25)
+        panel.margins(x=0.3)
+        if factor == 100:
+            panel.set_xticks(range(0, 101, 25))
         panel.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
     figure.suptitle(
-        f"{_heading(record)}\nTimes are medians, with p10 to p90.", size=10, parse_math=False
+        f"{_heading(record)} Times are medians, with p10 to p90.", size=10, parse_math=False
     )
     return figure
 
@@ -96,6 +98,6 @@ def plot(record: dict[str, Any]) -> Figure:
 def _heading(record: dict[str, Any]) -> str:
     environment = record["environment"]
     where = environment["device_name"] + " (CPU)" * (environment["device"] == "cpu")
-    emulated = " FP8 is emulated here, so its times say nothing of FP8 hardware."
+    emulated = "\nFP8 is emulated here, so its times say nothing of FP8 hardware."
     heading = f"{record['model']} on {where}, torch {environment['versions']['torch']}."
     return heading + emulated * (record["path"] == "emulated")

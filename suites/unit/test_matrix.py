@@ -11,7 +11,7 @@ from harness.ops import OPS
 from harness.plan import Planner
 from harness.report.listing import listing
 from harness.results.records import Request
-from harness.spec.axes import MODES, SHAPES, Cell
+from harness.spec.axes import DYNAMO_MODES, SHAPES, Cell
 from harness.spec.fallbacks import FALLBACKS
 from harness.spec.generations import GENERATIONS, find_generation
 from harness.spec.recipes import RECIPES
@@ -38,7 +38,7 @@ def running(*args, **axes):
 @pytest.mark.parametrize("source", [*DEFAULT_SUBJECTS, EXAMPLE])
 def test_the_quick_tier_runs_every_value_that_a_subject_has(source):
     quick, full = running(subject=[source]), running(tier="full", subject=[source])
-    assert {cell.mode for cell in quick} == set(MODES)
+    assert {cell.mode for cell in quick} == {cell.mode for cell in full} >= set(DYNAMO_MODES)
     assert {cell.shapes for cell in quick} == set(SHAPES)
     assert {(c.op, c.recipe) for c in quick} == {(c.op, c.recipe) for c in full}
     assert len(quick) < len(full)
@@ -58,8 +58,16 @@ def test_no_cell_is_planned_twice_and_none_is_dropped(tier):
 def test_the_full_tier_is_a_product_for_base_but_autotunes_once_on_a_cpu():
     axes = {"subject": ["reference"], "op": ["linear"], "variant": ["base"], "fallback": ["none"]}
     on_gpu = {entry.cell[2:5] for entry in planned("sm90", **axes)}
-    assert on_gpu == set(itertools.product(RECIPES, MODES, SHAPES))
+    assert on_gpu == set(itertools.product(RECIPES, DYNAMO_MODES, SHAPES))
     assert [c.recipe for c in running(**axes) if c.mode == "max-autotune"] == ["fp8_current"]
+
+
+def test_each_op_has_its_own_modes_and_a_named_one_that_it_lacks_says_so():
+    modes = {cell.mode for cell in running(op=["train_step"])}
+    assert modes == {"eager", "regional", "full"}
+    assert {entry.cell.op for entry in planned(mode=["regional"])} == {"train_step"}
+    skips = {entry.skip for entry in planned(op=["linear"], mode=["regional"])}
+    assert skips == {"linear has no mode regional"}
 
 
 def test_a_variant_runs_alone_in_two_modes():

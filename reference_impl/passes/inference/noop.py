@@ -8,7 +8,13 @@ from reference_impl.passes.inference.base import InductorPass
 
 _aten = torch.ops.aten
 # By operator: the argument that equals the result whenever their shapes are equal.
-_PASSES_ON = {_aten.reshape.default: 0, _aten.slice.Tensor: 0, _aten.slice_scatter.default: 1}
+_PASSES_ON: dict[object, int] = {
+    _aten.reshape.default: 0,
+    _aten.slice.Tensor: 0,
+    _aten.alias.default: 0,  # what tracing makes of some whole slices
+    _aten.slice_scatter.default: 1,
+    _aten.copy.default: 1,  # and of assigning to one
+}
 
 
 class NoOpEliminationPass(InductorPass):
@@ -37,9 +43,10 @@ def _remove_if_identity(node: fx.Node) -> bool:
     source = node.args[_PASSES_ON[node.target]]
     assert isinstance(source, fx.Node)
     result, given = node.meta["val"], source.meta["val"]
-    if result.dtype != given.dtype or not compat.always_equal(result.shape, given.shape):
+    alike = (result.dtype, result.device) == (given.dtype, given.device)
+    if not alike or not compat.always_equal(result.shape, given.shape):
         return False
-    if node.target is _aten.slice_scatter.default and not _may_stand_in(source, node):
+    if _PASSES_ON[node.target] and not _may_stand_in(source, node):
         return False
     node.replace_all_uses_with(source)
     node.graph.erase_node(node)
@@ -47,7 +54,7 @@ def _remove_if_identity(node: fx.Node) -> bool:
 
 
 def _may_stand_in(source: fx.Node, copy: fx.Node) -> bool:
-    """A scatter makes a new tensor with its base's strides, which a caller would notice."""
+    """A scatter or a copy makes a new tensor with its base's strides, which a caller would notice."""
     same_strides = compat.always_equal(source.meta["val"].stride(), copy.meta["val"].stride())
     return same_strides and not _is_seen_outside(copy)
 

@@ -1,0 +1,170 @@
+"""Faulty graph passes, before the `structure` check and `assert_rewrites`."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import quantcheck
+from harness import compat
+from harness.checks import structure
+from quantcheck import Hooked, Quantized, Rewrite
+from reference_impl.kernels import attention
+from reference_impl.passes import compat as passes_compat
+from reference_impl.passes.inference import attention_fusion, schemes
+from suites.subjects.reference_passes import attention_quant
+from suites.unit.helpers import ON_CPU, trial_of, wrong_tensors
+
+OP, aten = "attention_quant", torch.ops.aten
+
+
+@pytest.fixture
+def op_by_op(monkeypatch):
+    compile_graph = compat.compile_graph
+    monkeypatch.setattr(
+        compat, "compile_graph", lambda g, i, _, **k: compile_graph(g, i, None, **k)
+    )
+
+
+def problems(builder=attention_quant, variant="base", op=OP, recipe="fp8_static"):
+    trial = trial_of(builder, op, recipe, variant, mode="default", shapes="dynamic", **ON_CPU)
+    assert structure.applies(trial)
+    return "\n".join(problem for finding in structure.run(trial) for problem in finding.problems)
+
+
+def with_rewrite(**changes):
+    def builder(case):
+        hooks = attention_quant(case)
+        return dataclasses.replace(hooks, rewrite=dataclasses.replace(hooks.rewrite, **changes))
+
+    return builder
+
+
+@pytest.mark.parametrize(
+    ("builder", "problem"),
+    [
+        (with_rewrite(run=lambda graph: 0), "expected 1 match(es), saw 0"),
+        (with_rewrite(run=lambda graph: 0), "1 node(s) of quantizer before the pass and 0 after"),
+        (with_rewrite(run=lambda graph: 1, nodes={}), "to change the graph, but it is as it was"),
+        (with_rewrite(run=lambda graph: None), "to return its number of matches, saw None"),
+        (lambda case: attention_quant(case).call, "Hooked(..., rewrite=...)"),
+    ],
+)
+def test_a_pass_that_does_not_do_its_job(builder, problem, op_by_op):
+    assert problem in problems(builder)
+
+
+def test_a_pass_that_misses_a_spelling_fails_with_its_reason(monkeypatch, op_by_op):
+    monkeypatch.setattr(attention_fusion, "SCHEMES", schemes.SCHEMES[:1])
+    assert not problems()
+    assert "saw 0 (not matched: layer0: no known quantiser" in problems(variant="plain_operators")
+
+
+def test_a_pass_that_trusts_traced_sizes(monkeypatch, op_by_op):
+    def by_example(first, second):
+        hints = (
+            [s.node.hint if isinstance(s, torch.SymInt) else s for s in x] for x in (first, second)
+        )
+        return next(hints) == next(hints)
+
+    monkeypatch.setattr(passes_compat, "always_equal", by_example)
+    found = problems(variant="coinciding_sizes")
+    assert "expected 0 match(es), saw 1" in found
+    assert "pass on] output: expected shape (377, 384), saw (384, 384)" in found
+
+
+def test_a_pass_that_fuses_a_near_miss(monkeypatch, op_by_op):
+    monkeypatch.setattr(attention_fusion.AttnFusionPass, "_obstacle", lambda *args: None)
+    assert "expected 0 match(es), saw 1" in problems(variant="second_user")
+
+
+def test_a_fused_path_that_gives_other_results(monkeypatch, op_by_op):
+    real = attention.static_nvfp4
+    monkeypatch.setattr(attention, "static_nvfp4", lambda x, scale: real(x, scale * 1.1))
+    found = problems(recipe="nvfp4")
+    assert "expected equal results with the pass on and off" in found
+    assert "pass off" not in found
+
+
+def spoilt(change):
+    def builder(case):
+        call = attention_quant(case).call
+        return lambda *args: change(call(*args))
+
+    return builder
+
+
+def bumped(tensor, by=1):
+    raw = tensor.view(torch.uint8).clone()
+    raw[5, 3] ^= by
+    return raw.view(tensor.dtype)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "variant", "change", "problem"),
+    [
+        ("fp8_static", "base", lambda q: bumped(q, 0x40), "too far"),
+        ("fp8_static", "base", lambda q: q.bfloat16(), "saw torch.bfloat16"),
+        ("fp8_static", "dynamic_scale", lambda q: Quantized(q.data, q.scales * 1.05), "scales"),
+        ("nvfp4", "base", lambda q: Quantized(q.data, bumped(q.scales, 2)), "scales are wrong"),
+        ("nvfp4", "base", lambda q: Quantized(q.data << 4 | q.data >> 4, q.scales), "noise"),
+        ("nvfp4", "base", lambda q: q.data, "expected Quantized"),
+    ],
+)
+def test_the_oracle_for_quantised_attention(recipe, variant, change, problem):
+    assert problem in wrong_tensors(spoilt(change), OP, recipe, variant)["output"].problem
+
+
+def cancel_negations(graph):
+    pairs = [
+        node
+        for node in graph.find_nodes(op="call_function", target=aten.neg.default)
+        if node.args[0].target is aten.neg.default
+    ]
+    for node in pairs:
+        node.replace_all_uses_with(node.args[0].args[0])
+    return len(pairs)
+
+
+def test_a_pass_may_come_with_any_op(op_by_op):
+    def builder(matches):
+        rewrite = Rewrite(cancel_negations, matches=matches, nodes={aten.neg: (2, 0)})
+        return lambda case: Hooked(lambda x: x.neg().neg().float(), rewrite=rewrite)
+
+    assert not problems(builder(1), op="quantize", recipe="bf16")
+    assert problems(builder(2), op="quantize", recipe="bf16") == "expected 2 match(es), saw 1"
+    assert "Rewrite(matches=...)" in problems(builder(None), op="quantize", recipe="bf16")
+
+
+def product(x):
+    return x.neg().neg() @ x.T
+
+
+def test_assert_rewrites_runs_the_pass_whatever_the_cache_holds():
+    runs, x = [], torch.randn(8, 8)
+
+    def run(graph):
+        runs.append(cancel_negations(graph))
+        return runs[-1]
+
+    rewrite = Rewrite(run, matches=1, nodes={aten.neg: (2, 0), aten.mm.default: (1, 1)})
+    for _ in range(2):
+        quantcheck.assert_rewrites(rewrite, product, (x,))
+    assert runs == [1, 1]
+
+
+def drop_slices(graph):
+    slices = graph.find_nodes(op="call_function", target=aten.slice.Tensor)
+    for node in slices:
+        node.replace_all_uses_with(node.args[0])
+    return len(slices)
+
+
+def test_assert_rewrites_fails_a_wrong_pass_and_one_that_never_ran(op_by_op):
+    x, rewrite = torch.randn(8, 8), Rewrite(drop_slices, matches=1)
+    with pytest.raises(AssertionError, match="equal results with the pass on and off, in call 0"):
+        quantcheck.assert_rewrites(rewrite, lambda x: x[0:-1].sum(), (x,))
+    with pytest.raises(AssertionError, match="no graph reached it"):
+        quantcheck.assert_rewrites(rewrite, torch.compiler.disable(lambda x: x[1:]), (x,))
+    with pytest.raises(TypeError, match="tuples of arguments"):
+        quantcheck.assert_rewrites(rewrite, torch.neg, x)
