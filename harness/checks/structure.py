@@ -41,7 +41,7 @@ def _judge_pass(trial: Trial) -> list[Finding]:
     if matches is None:
         return [Finding(problems=[f"expected Rewrite(matches=...), which {trial.op.name} lacks"])]
     counts = trial.setting.token_counts[1:] if trial.shapes.varies else ()
-    found, same = [], True
+    found, same = list[str](), True
     for inputs in (replace(trial.inputs, tokens=tokens) for tokens in (None, *counts)):
         if not _is_unchanged(trial, inputs):
             same = False

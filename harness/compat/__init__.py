@@ -69,7 +69,7 @@ def _rewriting_backend(options: Mapping[str, Any]) -> Any:
         return make_boxed_func(graph.forward)
 
     backend = aot_autograd(fw_compiler=rewrite, decompositions=decomposition.select_decomp_table())
-    return config.patch(dict(options))(backend)  # type: ignore[attr-defined]
+    return config.patch(dict(options))(backend)
 
 
 def selects(key: Any, node: torch.fx.Node) -> bool:

@@ -62,7 +62,9 @@ class GemmCensus(Watcher):
         flows = [] if name.startswith(_SHAPE_ONLY) else list(map(self._flow, given))
         flow = _Flow(
             any(flow.wide for flow in flows) and name not in _REDUCTIONS,
-            *(frozenset().union(*(flow[field] for flow in flows)) for field in (1, 2, 3)),
+            frozenset(weight for flow in flows for weight in flow.weights),
+            frozenset(gemm for flow in flows for gemm in flow.products),
+            frozenset(gemm for flow in flows for gemm in flow.upstream),
         )
         if is_scaled_gemm(name) or name in PLAIN_GEMMS:
             operands = given[1:3] if "add" in name else given[:2]

@@ -1,8 +1,7 @@
 """`train_step`: f(tokens, targets) gives a small Llama's loss, and its parameters' gradients."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor
 from harness.ops import families
 from harness.ops.base import OUTPUT, Expected, History, Op, Sample, Setting, Sizes, Work
 from harness.ops.families import Family
-from harness.ops.module import SingleLinear
 from harness.ops.patterns import Canvas
+from harness.ops.probed import expectations
 from harness.ops.variants import Variant
-from harness.oracle.exact import Exactly, Grouped, Stacked
-from harness.oracle.llama import LOSS, Model, Probed, Smooth
-from harness.oracle.verdict import Expectation, Verdict
+from harness.oracle.llama import Model
 from harness.spec.axes import BASE, TRACED_MODES
 
 _LENGTH = 64  # of each sequence
@@ -97,24 +94,10 @@ class TrainStep(Op):
         return Sample((tokens.clone(), targets.clone()), params, {OUTPUT: torch.tensor(1.0)})
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
-        names = [OUTPUT, *(f"grad_{name}" for name in sample.params), *sample.probes]
-        if problem := _incomplete(sample):
-            return Expected(
-                dict.fromkeys(names, _Lazy(lambda _: Verdict(None, None, problem))), dict
-            )
         tokens, targets = sample.args
         recipe, dtype, options = setting.recipe, setting.variant.dtype, self.options(setting)
         model = Model(options, recipe, dtype, sample.params, tokens, targets, sample.probes)
-        tensors: dict[str, Expectation] = {name: Smooth(model, name) for name in names}
-        tensors[OUTPUT] = Smooth(model, LOSS)
-        for name in sample.probes:
-            layer = _Layer(setting, model, name)
-            if name.endswith(_QUANTIZED):
-                tensors[name] = _Lazy(layer.judge)
-                tensors[f"grad_{name}.weight"] = _Lazy(layer.judge_weight_gradient)
-            else:
-                tensors[name] = _Lazy(layer.judge_router)
-        return Expected(tensors, dict)
+        return Expected(expectations(setting, sample, model, self.quantized_layers(setting)), dict)
 
     def output(self, setting: Setting, sample: Sample) -> tuple[torch.Size, torch.dtype]:
         return torch.Size(), torch.float32
@@ -128,87 +111,6 @@ class TrainStep(Op):
         width = options["heads"] * options["head_size"]
         flops += 2 * options["layers"] * sizes.tokens * (_LENGTH + 1) * width
         return Work(flops, 2 * flops, sum(weight.nbytes for weight in sample.params.values()))
-
-
-@dataclass(frozen=True)
-class _Lazy:
-    judge: Callable[[Sequence[Any]], Verdict]
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """What it was given must follow from the model, and its GEMMs from what it was given."""
-
-    setting: Setting
-    model: Model
-    name: str
-
-    def judge(self, draws: Sequence[Probed]) -> Verdict:
-        x, output, grad_output, grad_input = self._rows
-        verdicts = {
-            "its input": Smooth(self.model, f"{self.name}.input").judge([x]),
-            "its output gradient": Smooth(self.model, f"{self.name}.grad_output").judge(
-                [grad_output]
-            ),
-            "the forward GEMM": self._by_rows(output, lambda g, s: g.output(s, None)),
-            "the input gradient GEMM": self._by_rows(grad_input, SingleLinear.grad_input),
-        }
-        for what, verdict in verdicts.items():
-            if verdict.problem:
-                return replace(verdict, problem=f"{what}: {verdict.problem}")
-        return max(verdicts.values(), key=lambda verdict: verdict.share)
-
-    def judge_weight_gradient(self, draws: Sequence[Tensor]) -> Verdict:
-        weight = self.model.params[f"{self.name}.weight"]
-        if weight.dim() == 2:
-            return self._groups[0].grad_weight().judge(draws)
-        parts = [
-            self._groups[index].grad_weight() if index in self._groups else Exactly(0 * each)
-            for index, each in enumerate(weight)
-        ]
-        return Stacked(parts, weight.shape).judge(draws)
-
-    def judge_router(self, draws: Sequence[Probed]) -> Verdict:
-        logits = draws[0].output
-        assert logits is not None
-        return Smooth(self.model, f"{self.name}.output").judge([logits.flatten(0, -2)])
-
-    @functools.cached_property
-    def _counts(self) -> list[int]:
-        ends = self.model.exact.ends[self.name] or [self.model.tokens.numel()]
-        return [end - start for start, end in zip([0, *ends], ends, strict=False)]
-
-    @functools.cached_property
-    def _rows(self) -> list[Tensor]:
-        seen = self.model.probes[self.name]
-        return [t.flatten(0, -2)[: sum(self._counts)] for t in seen if t is not None]
-
-    @functools.cached_property
-    def _groups(self) -> dict[int, SingleLinear]:
-        weight = self.model.params[f"{self.name}.weight"]
-        x, _, grad_output, _ = (rows.split(self._counts) for rows in self._rows)
-        each = zip(x, weight.view(-1, *weight.shape[-2:]), grad_output, strict=True)
-        return {i: SingleLinear(self.setting, {}, o) for i, o in enumerate(each) if len(o[0])}
-
-    def _by_rows(self, got: Tensor, expect: Callable[..., Expectation]) -> Verdict:
-        parts = {
-            index: expect(group, torch.Size((self._counts[index], got.shape[1])))
-            for index, group in self._groups.items()
-        }
-        whole = parts[0] if len(self._counts) == 1 else Grouped(parts, self._counts, got.shape)
-        return whole.judge([got])
-
-
-def _incomplete(sample: Sample) -> str | None:
-    for name, seen in sample.probes.items():
-        weight = sample.params[f"{name}.weight"]
-        widths = weight.shape[-1], weight.shape[-2], weight.shape[-2], weight.shape[-1]
-        for field, tensor, width in zip(Probed._fields, seen, widths, strict=True):
-            if tensor is None:
-                return f"expected the probe of {name} to see its {field}: call case.probe(...)"
-            if tensor.shape[-1] != width or tensor.numel() < width * sample.args[0].numel():
-                return f"expected {name}'s {field} {width} wide, saw {tuple(tensor.shape)}"
-    return None
 
 
 def _shapes(options: dict[str, Any]) -> dict[str, tuple[int, ...]]:

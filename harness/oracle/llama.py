@@ -135,7 +135,8 @@ class Step:
             1 + sign * 2.0 ** -(fmt.mantissa_bits + 1)
             for sign, fmt in zip(signs, (forward, backward), strict=True)
         )
-        return x * back + (x * (ahead - back)).detach()
+        erring: Tensor = x * back + (x * (ahead - back)).detach()
+        return erring
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ class _Forced(torch.autograd.Function):
 def _like(seen: Tensor | None, rows: torch.Size) -> Tensor:
     """The experts' rows may be followed by spare ones."""
     assert seen is not None
-    return seen.double().flatten(0, -2)[: rows.numel()].unflatten(0, rows)
+    return seen.double().flatten(0, -2)[: rows.numel()].reshape(*rows, -1)
 
 
 def _slowed(speed: float, factor: float, low: float, high: float, context: int) -> float:

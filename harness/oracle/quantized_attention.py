@@ -35,7 +35,8 @@ class QuantizedAttention:
             if not isinstance(draw, Quantized):
                 return Verdict(None, None, f"expected Quantized, saw {type(draw).__name__}")
             lowest, highest = self._scales(attended)
-            draw, stored = draw.data, draw.scales if two_level else draw.scales.reshape(-1, 1)
+            stored = draw.scales if two_level else draw.scales.reshape(-1, 1)
+            draw = draw.data
             if problem := shape_problem(stored, lowest.shape):
                 return Verdict(None, None, f"scales: {problem}")
             scales = read(stored, E4M3 if two_level else FLOAT32)

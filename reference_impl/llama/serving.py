@@ -123,7 +123,7 @@ def calibrate(model: Llama, windows: Iterable[Tensor]) -> dict[str, float]:
     seen: dict[str, list[Tensor]] = {name: [] for name in _linear_layers(model) if name != "head"}
     for name, amaxes in seen.items():
         decoder.model.get_submodule(name).register_forward_pre_hook(
-            lambda _, args, amaxes=amaxes: amaxes.append(args[0].abs().max())  # type: ignore[misc]
+            lambda _, args, amaxes=amaxes: amaxes.append(args[0].abs().max())
         )
     for tokens in windows:
         decoder(tokens, torch.arange(len(tokens), device=tokens.device))

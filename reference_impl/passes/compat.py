@@ -65,8 +65,8 @@ def always_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def name_of(node: fx.Node) -> str:
     """Of its operator, without the namespace and the overload. Empty for any other node."""
-    is_operator = isinstance(node.target, torch._ops.OpOverload)
-    return node.target.overloadpacket.__name__ if is_operator else ""
+    target = node.target
+    return str(target.overloadpacket.__name__) if isinstance(target, torch._ops.OpOverload) else ""
 
 
 def mutates(node: fx.Node) -> bool:
@@ -116,7 +116,7 @@ def writes_all_of_its_buffer(node: fx.Node, argument: str, like: Tensor) -> bool
     """The second wrapper returns the base of a view. Its values must be the view's, in order."""
     if node.target is auto_functionalized:
         return True
-    given = fx.map_arg(node.kwargs, value_of)
+    given: Any = fx.map_arg(node.kwargs, value_of)
     base = given["_all_bases"][given[f"_{argument}_base_index"]]
     if not always_equal([base.numel()], [like.numel()]):
         return False

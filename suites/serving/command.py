@@ -100,4 +100,4 @@ def _heading(record: dict[str, Any]) -> str:
     where = environment["device_name"] + " (CPU)" * (environment["device"] == "cpu")
     emulated = "\nFP8 is emulated here, so its times say nothing of FP8 hardware."
     heading = f"{record['model']} on {where}, torch {environment['versions']['torch']}."
-    return heading + emulated * (record["path"] == "emulated")
+    return heading + emulated if record["path"] == "emulated" else heading

@@ -42,8 +42,9 @@ FUSION_VARIANTS = (
 
 def llama(case: Case) -> Llama:
     sizes = {field.name: case.options[field.name] for field in fields(LlamaConfig)}
+    sizes["rope_scaling"] = RopeScaling(*sizes["rope_scaling"])
     with torch.device("meta"):
-        model = Llama(LlamaConfig(**sizes | {"rope_scaling": RopeScaling(*sizes["rope_scaling"])}))
+        model = Llama(LlamaConfig(**sizes))
     for name, param in case.params.items():
         model.get_submodule(name.removesuffix(".weight")).weight = param
     with hardware.targeting(case.generation):

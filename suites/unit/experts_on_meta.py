@@ -12,7 +12,7 @@ if __name__ == "__main__":
 
     with (
         driver_for(GENERATIONS["sm90"]),
-        mock.patch("torch.utils._triton.has_triton", lambda: True),
+        mock.patch("torch.utils._triton.has_triton", return_value=True),
     ):
         import torchao.prototype.moe_training.fp8_grouped_mm  # noqa: F401
 
@@ -31,6 +31,5 @@ if __name__ == "__main__":
     for part in partition(joint):
         compile_regions(part, regions)
     names = [name_of(node) for region in regions for node in region.graph.nodes]
-    print(
-        f"in regions: {names.count('_scaled_mm')} dense, {names.count('_scaled_grouped_mm')} grouped"
-    )
+    dense, grouped = names.count("_scaled_mm"), names.count("_scaled_grouped_mm")
+    print(f"in regions: {dense} dense, {grouped} grouped")

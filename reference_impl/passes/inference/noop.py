@@ -54,7 +54,7 @@ def _remove_if_identity(node: fx.Node) -> bool:
 
 
 def _may_stand_in(source: fx.Node, copy: fx.Node) -> bool:
-    """A scatter or a copy makes a new tensor with its base's strides, which a caller would notice."""
+    """A scatter or a copy makes a new tensor with its base's strides, which callers notice."""
     same_strides = compat.always_equal(source.meta["val"].stride(), copy.meta["val"].stride())
     return same_strides and not _is_seen_outside(copy)
 

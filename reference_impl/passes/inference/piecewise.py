@@ -22,7 +22,7 @@ def piecewise(options: Mapping[str, object]) -> Callable[..., Any]:
             seen += attends
         whole = split_module(graph, graph, piece_of.__getitem__, keep_original_order=True)
         for name, piece in list(whole.named_children()):
-            if int(name.removeprefix("submod_")) % 2 == 0:
+            if isinstance(piece, fx.GraphModule) and int(name.removeprefix("submod_")) % 2 == 0:
                 examples = [node.meta["example_value"] for node in placeholders(piece)]
                 delattr(whole, name)
                 setattr(whole, name, compat.inductor(piece, examples, options))

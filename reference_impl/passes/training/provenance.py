@@ -128,7 +128,7 @@ class _Stamper:
 def _autograd_nodes(output: Tensor, inputs: tuple[Any, ...]) -> set[AutogradNode]:
     """Those that one call added: from its output back to its inputs and parameters."""
     earlier = {None, *(x.grad_fn for x in inputs if isinstance(x, Tensor))}
-    found, waiting = set(), [output.grad_fn]
+    found, waiting = set[AutogradNode](), [output.grad_fn]
     while waiting:
         step = waiting.pop()
         if step is not None and step not in earlier | found and step.next_functions:

@@ -15,7 +15,7 @@ from reference_impl.passes.training.validation import validate
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Mode = Literal["regional", "full"]
-_COMPILERS = {"regional": compile_regions, "full": compile_whole}
+_COMPILERS: dict[str, Callable[..., Any]] = {"regional": compile_regions, "full": compile_whole}
 
 
 class Program(NamedTuple):

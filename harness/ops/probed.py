@@ -1,0 +1,116 @@
+"""The verdicts on a whole model's results, from what its probes saw of each layer."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.ops.base import OUTPUT, Sample, Setting
+from harness.ops.module import SingleLinear
+from harness.oracle.exact import Exactly, Grouped, Stacked
+from harness.oracle.llama import LOSS, Model, Probed, Smooth
+from harness.oracle.verdict import Expectation, Verdict
+
+
+def expectations(
+    setting: Setting, sample: Sample, model: Model, quantized: Collection[str]
+) -> dict[str, Expectation]:
+    """A probed layer that is not `quantized` is a router."""
+    names = [OUTPUT, *(f"grad_{name}" for name in sample.params), *sample.probes]
+    if problem := _incomplete(sample):
+        return dict.fromkeys(names, _Lazy(lambda _: Verdict(None, None, problem)))
+    tensors: dict[str, Expectation] = {name: Smooth(model, name) for name in names}
+    tensors[OUTPUT] = Smooth(model, LOSS)
+    for name in sample.probes:
+        layer = _Layer(setting, model, name)
+        tensors[name] = _Lazy(layer.judge if name in quantized else layer.judge_router)
+        if name in quantized:
+            tensors[f"grad_{name}.weight"] = _Lazy(layer.judge_weight_gradient)
+    return tensors
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    verdict: Callable[[Sequence[Any]], Verdict]
+
+    def judge(self, draws: Sequence[Any]) -> Verdict:
+        return self.verdict(draws)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What it was given must follow from the model, and its GEMMs from what it was given."""
+
+    setting: Setting
+    model: Model
+    name: str
+
+    def judge(self, draws: Sequence[Probed]) -> Verdict:
+        x, output, grad_output, grad_input = self._rows
+        verdicts = {
+            "its input": Smooth(self.model, f"{self.name}.input").judge([x]),
+            "its output gradient": Smooth(self.model, f"{self.name}.grad_output").judge(
+                [grad_output]
+            ),
+            "the forward GEMM": self._by_rows(output, lambda g, s: g.output(s, None)),
+            "the input gradient GEMM": self._by_rows(grad_input, SingleLinear.grad_input),
+        }
+        for what, verdict in verdicts.items():
+            if verdict.problem:
+                return replace(verdict, problem=f"{what}: {verdict.problem}")
+        return max(verdicts.values(), key=lambda verdict: verdict.share)
+
+    def judge_weight_gradient(self, draws: Sequence[Tensor]) -> Verdict:
+        weight = self.model.params[f"{self.name}.weight"]
+        if weight.dim() == 2:
+            return self._groups[0].grad_weight().judge(draws)
+        parts = [
+            self._groups[index].grad_weight() if index in self._groups else Exactly(0 * each)
+            for index, each in enumerate(weight)
+        ]
+        return Stacked(parts, weight.shape).judge(draws)
+
+    def judge_router(self, draws: Sequence[Probed]) -> Verdict:
+        logits = draws[0].output
+        assert logits is not None
+        return Smooth(self.model, f"{self.name}.output").judge([logits.flatten(0, -2)])
+
+    @functools.cached_property
+    def _counts(self) -> list[int]:
+        ends = self.model.exact.ends[self.name] or [self.model.tokens.numel()]
+        return [end - start for start, end in zip([0, *ends], ends, strict=False)]
+
+    @functools.cached_property
+    def _rows(self) -> list[Tensor]:
+        seen = self.model.probes[self.name]
+        return [t.flatten(0, -2)[: sum(self._counts)] for t in seen if t is not None]
+
+    @functools.cached_property
+    def _groups(self) -> dict[int, SingleLinear]:
+        weight = self.model.params[f"{self.name}.weight"]
+        x, _, grad_output, _ = (rows.split(self._counts) for rows in self._rows)
+        each = zip(x, weight.view(-1, *weight.shape[-2:]), grad_output, strict=True)
+        return {i: SingleLinear(self.setting, {}, o) for i, o in enumerate(each) if len(o[0])}
+
+    def _by_rows(self, got: Tensor, expect: Callable[..., Expectation]) -> Verdict:
+        parts = {
+            index: expect(group, torch.Size((self._counts[index], got.shape[1])))
+            for index, group in self._groups.items()
+        }
+        whole = parts[0] if len(self._counts) == 1 else Grouped(parts, self._counts, got.shape)
+        return whole.judge([got])
+
+
+def _incomplete(sample: Sample) -> str | None:
+    for name, seen in sample.probes.items():
+        weight = sample.params[f"{name}.weight"]
+        widths = weight.shape[-1], weight.shape[-2], weight.shape[-2], weight.shape[-1]
+        for field, tensor, width in zip(Probed._fields, seen, widths, strict=True):
+            if tensor is None:
+                return f"expected the probe of {name} to see its {field}: call case.probe(...)"
+            if tensor.shape[-1] != width or tensor.numel() < width * sample.args[0].numel():
+                return f"expected {name}'s {field} {width} wide, saw {tuple(tensor.shape)}"
+    return None
