@@ -22,6 +22,7 @@ from torch.utils import _python_dispatch, _pytree
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 leaves = _pytree.tree_leaves
+map_leaves = _pytree.tree_map
 unwatched = _python_dispatch._disable_current_modes
 
 
@@ -74,27 +75,24 @@ def _rewriting_backend(options: Mapping[str, Any]) -> Any:
 
 def selects(key: Any, node: torch.fx.Node) -> bool:
     """`key` is an operator, with or without its overload, or a predicate on a node."""
-    key = getattr(key, "_opoverload", key)  # of a `custom_op`
-    if not isinstance(key, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(key, FunctionType):
         return bool(key(node))
     wraps = getattr(node.target, "__name__", "").startswith("auto_functionalized")
     target = node.args[0] if wraps else node.target
-    return key in (node.target, target, getattr(target, "overloadpacket", None))
+    return _operator(key) in (node.target, target, getattr(target, "overloadpacket", None))
+
+
+def can_select(key: object) -> bool:
+    kinds = FunctionType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+    return isinstance(_operator(key), kinds)
 
 
 def spoken(key: Any) -> str:
-    return key.__name__ if isinstance(key, FunctionType) else str(getattr(key, "_opoverload", key))
+    return key.__name__ if isinstance(key, FunctionType) else str(_operator(key))
 
 
-def copy_with_marks(tensor: Tensor) -> Tensor:
-    """With its strides, and with the dimensions that were marked dynamic."""
-    copy = (
-        tensor.new_empty_strided(tensor.shape, tensor.stride()) if all(tensor.stride()) else tensor
-    )
-    if copy is not tensor:
-        copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
-        vars(copy).update(vars(tensor))
-    return copy
+def _operator(key: Any) -> Any:
+    return getattr(key, "_opoverload", key)  # of a `custom_op`
 
 
 def reset_compiler() -> None:

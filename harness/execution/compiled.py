@@ -58,7 +58,7 @@ class Compiled(Logged):
 
     def __call__(self, *given: Any, **kwargs: Any) -> Any:
         # Sizes that are passed as numbers change as freely as a tensor's values do.
-        args = [compat.dynamic_ints(arg) if isinstance(arg, list) else arg for arg in given]
+        args = [compat.dynamic_ints(arg) if _are_sizes(arg) else arg for arg in given]
         for tensor, dim in self._dynamic_dims(given) if self._shapes.marked else ():
             compat.mark_dynamic(tensor, dim)
         built, run, guards = self._built, self._run, set(compat.failed_guards())
@@ -95,6 +95,10 @@ class Compiled(Logged):
             return compiled(*args)
 
         return counted
+
+
+def _are_sizes(argument: object) -> bool:
+    return isinstance(argument, list) and all(type(item) is int for item in argument)
 
 
 def in_a_frame_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:

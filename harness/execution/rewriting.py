@@ -1,5 +1,6 @@
 """Running a subject's graph pass, and noting what it did to each graph."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ class PassRun:
 
 class WatchedPass(compat.CustomGraphPass):
     def __init__(self, rewrite: Rewrite) -> None:
+        for key in itertools.filterfalse(compat.can_select, rewrite.nodes):
+            raise TypeError(
+                f"Rewrite.nodes takes operators such as torch.ops.aten.mm, or functions of a "
+                f"node, not {key!r}"
+            )
         self.rewrite = rewrite
         self.runs: list[PassRun] = []
 

@@ -37,7 +37,7 @@ def convert_to_fp8(model: Llama, recipe: str, *, emulate: bool | None = None) ->
         if type(module) is nn.Linear:
             model.layers.set_submodule(name, _linear(module, recipe, emulate, fnuz))
         elif type(module) is Experts:
-            experts = MXFP8Experts(module, emulate) if recipe == "mxfp8" else None
+            experts = MXFP8Experts(module) if recipe == "mxfp8" else None
             model.layers.set_submodule(name, experts or Float8Experts(module, dtype))
     return model
 
@@ -57,10 +57,12 @@ class Float8Experts(nn.Module):
 
 
 class MXFP8Experts(nn.Module):
-    def __init__(self, plain: Experts, emulate: bool) -> None:
+    """Always emulated: torchao's Blackwell kernels need groups of 128 rows, and ours have 32."""
+
+    def __init__(self, plain: Experts) -> None:
         super().__init__()
-        self.weight, self.kernels = plain.weight, _kernels(emulate)
-        self.quantization = Quantization("mxfp8_grouped_experts", emulate)
+        self.weight, self.kernels = plain.weight, _kernels(emulate=True)
+        self.quantization = Quantization("mxfp8_grouped_experts", emulated=True)
 
     def forward(self, x: Tensor, ends: Tensor) -> Any:
         from torchao.prototype.moe_training import mxfp8_grouped_mm

@@ -43,6 +43,8 @@ class Llama(nn.Module):
         layers = list(self.layers.items())
         if not 1 <= count <= len(layers):
             raise ValueError(f"{len(layers)} layers cannot make {count} stages")
+        if count > 1 and self.head.weight is self.embedding.weight:
+            raise ValueError("the head is tied to the embedding, and would be in another stage")
         stages = [copy.copy(self) for _ in range(count)]
         for index, stage in enumerate(stages):
             stage._modules = dict(self._modules)

@@ -1,6 +1,7 @@
 """A Llama for decoding: a key-value cache, and static FP8 layers with calibrated scales."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reference_impl import hardware
-from reference_impl.compat import at_a_fixed_address, scaled_mm
+from reference_impl.compat import assert_on_device, at_a_fixed_address, scaled_mm
 from reference_impl.formats import FP8_FORMATS
 from reference_impl.kernels.gemm import gemm_op
 from reference_impl.kernels.static import static_fp8
@@ -37,6 +38,7 @@ class Decoder(nn.Module):
         if model.config.experts:
             raise ValueError("a Decoder takes only dense models")
         self.model = copy.deepcopy(model, {id(shared): shared for shared in model.parameters()})
+        self.slots = slots
         names = [f"layers.{index}.attention" for index in model.layers]
         given = dict.fromkeys(names, backend) if isinstance(backend, str) else backend
         self.attention_layers = {name: given.get(name, "triton") for name in names}
@@ -48,12 +50,15 @@ class Decoder(nn.Module):
             self.model.set_submodule(f"{name}.attend", CachedAttention(name, chosen, cache))
         for name, layer in _linear_layers(model).items():
             if amaxes is not None and name.startswith("layers."):
+                if not 0 <= amaxes.get(name, math.nan) < math.inf:
+                    raise ValueError(f"amaxes needs a finite magnitude for {name}")
                 self.model.set_submodule(name, StaticLinear(layer.weight, amaxes[name]))
             elif like.is_cpu:
                 self.model.set_submodule(name, UpcastLinear(layer.weight))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Consecutive positions. The cache keeps what earlier calls put before them."""
+        assert_on_device(positions[-1] < self.slots, "a position lies beyond the cache's slots")
         starts = torch.arange(2, device=tokens.device) * tokens.shape[0]
         batch = positions, starts, positions[-1:] + 1
         return self.model.features(self.model.embedding(tokens), positions, *batch)

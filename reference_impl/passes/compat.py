@@ -1,6 +1,7 @@
 """The private torch API that the passes use, for torch 2.11 to 2.14."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import stateless
+from torch.utils import _python_dispatch
 
 from reference_impl.compat import written_arguments
 
 without_any_autocast = torch._C._DisableAutocast
+DispatchMode = _python_dispatch.TorchDispatchMode
 PatternMatcherPass: Any = pattern_matcher.PatternMatcherPass
 register_graph_pattern: Any = pattern_matcher.register_graph_pattern
 CallFunction: Any = pattern_matcher.CallFunction
@@ -67,6 +71,11 @@ def name_of(node: fx.Node) -> str:
     """Of its operator, without the namespace and the overload. Empty for any other node."""
     target = node.target
     return str(target.overloadpacket.__name__) if isinstance(target, torch._ops.OpOverload) else ""
+
+
+def is_view(node: fx.Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return bool(getattr(getattr(source, "target", None), "is_view", False))
 
 
 def mutates(node: fx.Node) -> bool:
@@ -126,7 +135,11 @@ def writes_all_of_its_buffer(node: fx.Node, argument: str, like: Tensor) -> bool
     return bool(base.is_contiguous()) and always_equal(given[f"_{argument}_stride"], in_order)
 
 
-# Compiling
+# Tracing and compiling
+
+
+def reparametrized(module: torch.nn.Module, state: dict[str, Tensor]) -> Any:
+    return stateless._reparametrize_module(module, state, tie_weights=True)
 
 
 def inductor(

@@ -64,6 +64,5 @@ def drop(layer, gemm):
     layer.config = without_casts(layer.config, gemm)
 
 
-def float8_linear(recipe="tensorwise", *, emulate=True):
-    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
-    return Float8Linear(32, 64, config=config, dtype=torch.bfloat16)
+def float8_linear():
+    return Float8Linear(32, 64, config=Float8LinearConfig(emulate=True), dtype=torch.bfloat16)

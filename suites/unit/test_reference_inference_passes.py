@@ -124,6 +124,7 @@ def cast(scaled, top=448.0):
         (after(lambda x, s: static_fp8(x, s, "e4m3").flatten(1)), 1),
         (after(lambda x, s: cast((1 / s) * x.float().view(1, -1, 128))), 1),
         (after(lambda x, s: static_nvfp4_op(x.view(-1, 64), s)[0]), 1),
+        (after(lambda x, s: static_fp8_op(x.flatten(1)[None], s[None][0], "e4m3")), 1),
         (into_a_transposed_buffer, 0),
         (into_half_a_buffer, 0),
         (into_the_callers_buffer, 0),
@@ -142,6 +143,22 @@ def test_other_graphs_under_both_of_inductors_wrappers(function, matches, second
     assert_same_bytes((op_by_op(function, options)(*ours), ours), (function(*theirs), theirs))
     assert manager.matches[0]["AttnFusionPass"] == matches
     assert len(manager.misses) == 1 - matches
+
+
+@pytest.mark.parametrize(
+    ("quantize", "matches"),
+    [
+        (lambda x, s: static_fp8_op(x.flatten(1), s, "e4m3"), 1),
+        (lambda x, s: static_fp8_op(x, s, "e4m3"), 0),
+        (lambda x, s: static_nvfp4_op(x.flatten(1), s), 0),
+    ],
+)
+def test_with_the_heads_dynamic_too(quantize, matches):
+    manager, args = PostGradPassManager(FUSING, {"layer": "triton"}), attention_inputs()
+    for dim in (0, 1):
+        compat.mark_dynamic(args[1], dim)
+    assert_same_bytes(op_by_op(after(quantize), manager.options)(*args), after(quantize)(*args))
+    assert manager.misses == ["layer: its output has more than one dynamic size"][matches:]
 
 
 @pytest.mark.parametrize("size", [32, 48])
@@ -230,14 +247,24 @@ def test_no_ops_go_and_all_else_stays_at_other_sizes_too(function, left):
     assert [name for name in seen[0] if name in ("reshape", "slice", "slice_scatter")] == left
 
 
-def test_a_returned_scatter_does_not_become_its_source():
-    def function(base, source):
-        return torch.slice_scatter(base, source, 0, 0, 4)
+def snapshot(x):
+    old = torch.empty_like(x).copy_(x)
+    x.add_(10)
+    return old.split(2)
 
-    base, source = torch.zeros(4), torch.ones(4)
-    result = op_by_op(function, PostGradPassManager(PassConfig()).options)(base, source)
-    assert torch.equal(result, source)
-    assert result.data_ptr() != source.data_ptr()
+
+def strided_copy(x):
+    return x.new_empty(2).copy_((x * 2)[2:]).as_strided((2,), (1,), 0) + 1
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: torch.slice_scatter(x * 2, x, 0, 0, 4), snapshot, strided_copy]
+)
+def test_a_copy_that_can_be_told_from_its_source_stays(function):
+    manager = PostGradPassManager(PassConfig())
+    got = op_by_op(function, manager.options)(torch.arange(4.0))
+    assert_same_bytes(got, function(torch.arange(4.0)))
+    assert manager.matched_count == 0
 
 
 class Counting(reference.InductorPass):

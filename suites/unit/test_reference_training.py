@@ -1,6 +1,7 @@
 """The traced step: its regions, its partition for a pipeline, and ten steps of training."""
 
 import dataclasses
+import functools
 import os
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.llama_training import LIMIT, follow
 from quantcheck import reference
@@ -78,6 +80,61 @@ def test_what_a_trace_assumed_is_checked_on_each_call():
         assert_equal(gradients(model), expected)
 
 
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.wide = float8_linear(), nn.Linear(64, 64)
+        self.factor, self.offset = 2.0, torch.zeros(64)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.wide(self.layer(x).float() * self.factor + self.offset)
+
+
+def test_a_step_does_what_backward_would_as_the_model_changes():
+    model, target = Tempered(), torch.randn(16, 64)
+    model.layer.weight.register_hook(lambda grad: grad / 2)
+    x = torch.randn(32, 16).bfloat16().T.requires_grad_()
+
+    def loss(y, target):
+        return (y - target).square().mean() + model.layer.bias.float().square().sum()
+
+    def taken():
+        grad, x.grad = x.grad, None
+        return grad, gradients(model)
+
+    step = TrainStep(model, loss, backend=Recorder())
+    for name, value in (("factor", 2.0), ("factor", 3.0), ("offset", torch.ones(64))):
+        setattr(model, name, value)
+        with torch.autocast("cpu"):
+            step(x, target)
+            got, eager = taken(), loss(model(x), target)
+        eager.backward()
+        assert_equal(got, taken())
+
+
+def test_a_frozen_first_stage():
+    model, batch = llama(layers=2, device=CPU), text(device=CPU)
+    first, last = model.stages(2)
+    first.requires_grad_(False)
+    stages = [
+        PipelineStage(*args, backend=Recorder()) for args in ((first,), (last, cross_entropy))
+    ]
+    assert_equal((pipeline_step(stages, *batch), gradients(model)), eagerly(model, *batch))
+
+
+def test_a_pass_takes_the_right_gradient_and_runs_once():
+    stage = PipelineStage(nn.Sequential(float8_linear()), backend=Recorder())
+    output, input_pass = stage.forward(torch.ones(16, 32, dtype=torch.bfloat16))
+    with pytest.raises(ValueError, match="expected output gradients of shapes"):
+        input_pass(output[0])
+    gradient, weight_pass = input_pass(output)
+    weight_pass()
+    assert (gradient, stage.module[0].weight.grad.shape) == (None, (64, 32))
+    with pytest.raises(RuntimeError, match="has run already"):
+        weight_pass()
+
+
 @pytest.mark.parametrize(
     ("recipe", "name", "emulate"),
     [("fp8_current", "tiny", False), ("fp8_current", "tiny", True), ("mxfp8", "tiny_moe", True)],
@@ -131,7 +188,17 @@ def test_bad_input_is_named():
     model, (tokens, targets) = llama(), text()
     counting = nn.Sequential(float8_linear(), nn.BatchNorm1d(64, dtype=torch.bfloat16))
     x = torch.ones(16, 32, dtype=torch.bfloat16)
+    layer, stray = nn.Sequential(float8_linear()), torch.ones((), requires_grad=True)
+    recomputing = functools.partial(checkpoint, nn.functional.dropout, use_reentrant=False)
+    tied = llama(layers=2)
+    tied.head.weight = tied.embedding.weight
     for call, message in [
+        (lambda: TrainStep(layer, lambda y, _: y.sum() * stray)(x, x), "would get none"),
+        (lambda: TrainStep(layer, lambda y, _: recomputing(y).sum())(x, x), "checkpointing"),
+        (lambda: pipeline_step([], tokens, targets), "each rank needs a stage"),
+        (lambda: pipeline_step([PipelineStage(model)], tokens, targets), "has a loss"),
+        (lambda: tied.stages(2), "tied to the embedding"),
+        (lambda: reference.Decoder(model, 8, amaxes={}), "magnitude for layers.0.attention.qkv"),
         (lambda: TrainStep(model, cross_entropy, mode="default"), "'regional' or 'full'"),
         (lambda: TrainStep(model, cross_entropy)(tokens, targets[:1]), "2 rows, and the targets 1"),
         (lambda: TrainStep(counting, lambda y, _: y.sum())(x, x), "changes 1.num_batches_tracked"),

@@ -68,7 +68,7 @@ def test_each_gemm_of_each_layer_is_named_when_it_falls_back(turn):
 
 @pytest.mark.parametrize("gemm", CASTS)
 def test_one_gemm_alone_is_named_and_is_no_fault_where_the_recipe_says_so(gemm):
-    layer = float8_linear("rowwise")
+    layer = float8_linear()
     layer.config = without_casts(layer.config, gemm)
     assert len(gemms(traced_layer(layer))) == 2
     drop(layer, gemm)
@@ -107,6 +107,50 @@ def test_a_layer_that_is_called_twice_owes_its_gemms_twice():
         for node in gemms(traced_layer(nn.Sequential(layer, squeeze, layer)))
     ]
     assert sorted(roles) == sorted(2 * list(CASTS))
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.a, self.b, self.use = float8_linear(), float8_linear(), use
+
+    def forward(self, x):
+        return self.use(self, x)
+
+
+def shared(model):
+    model.b.weight = model.a.weight
+    return model
+
+
+def normalised(model):
+    nn.utils.parametrizations.weight_norm(model.a)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [
+        (shared(Using(lambda m, x: m.a(x) * m.b(x))), 6),
+        (normalised(Using(lambda m, x: m.a(x))), 3),
+        (Using(lambda m, x: m.a(x) * m.b(x).detach()), 4),
+    ],
+)
+def test_shared_computed_and_detached_layers_raise_no_alarm(model, count):
+    assert len(gemms(traced_layer(model))) == count
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m, x: m.a(x) + nn.functional.linear(x, m.b.weight),
+        lambda m, x: m.a(x) + m.b.forward(x),
+        lambda m, x: m.b(x) + x @ m.b.weight.T,
+    ],
+)
+def test_a_weight_that_bypasses_its_module_is_named(use):
+    (fault,) = faults(traced_layer(Using(use)))
+    assert fault.startswith("0.b (float8_linear): its weight is used without a call of the module")
 
 
 def scaled(x):
@@ -150,7 +194,7 @@ def test_a_broken_chain_is_named(layer, fault):
 def test_a_sound_chain_of_ones_own_passes_and_a_model_with_none_does_not():
     assert len(gemms(traced_layer(Handmade(round_trip, round_trip)))) == 1
     plain = nn.Linear(32, 64, dtype=torch.bfloat16)
-    assert faults(traced_layer(plain)) == ["the step calls no converted module"]
+    assert faults(traced_layer(plain)) == ["the model has no converted module"]
 
 
 def test_torchaos_fp8_grouped_gemm_on_meta_tensors(tmp_path):

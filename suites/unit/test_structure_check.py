@@ -168,3 +168,37 @@ def test_assert_rewrites_fails_a_wrong_pass_and_one_that_never_ran(op_by_op):
         quantcheck.assert_rewrites(rewrite, torch.compiler.disable(lambda x: x[1:]), (x,))
     with pytest.raises(TypeError, match="tuples of arguments"):
         quantcheck.assert_rewrites(rewrite, torch.neg, x)
+    with pytest.raises(TypeError, match="must be a Rewrite"):
+        quantcheck.assert_rewrites(drop_slices, torch.neg, (x,))
+    with pytest.raises(TypeError, match=r"operators such as torch\.ops\.aten\.mm"):
+        quantcheck.assert_rewrites(
+            dataclasses.replace(rewrite, nodes={"mm": (1, 1)}), product, (x,)
+        )
+
+
+class Stateful(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.seen = torch.nn.Buffer(torch.zeros(8))
+
+    def forward(self, rows, name):
+        self.seen += rows[0].detach().exp()
+        return super().forward(torch.stack(rows) * torch.rand(8)).sin(), name
+
+
+def swap(old, new):
+    def run(graph):
+        found = graph.find_nodes(op="call_function", target=old)
+        for node in found:
+            node.target = new
+        return len(found)
+
+    return Rewrite(run, matches=1)
+
+
+def test_assert_rewrites_compares_gradients_and_state_and_seeds_both_sides(op_by_op):
+    args = [torch.randn(8), torch.randn(8)], "any other argument"
+    quantcheck.assert_rewrites(Rewrite(lambda graph: 0, matches=0), Stateful(), args, args)
+    for old, named in ((aten.cos.default, "gradients"), (aten.exp.default, "state")):
+        with pytest.raises(AssertionError, match=f"expected equal {named} with the pass"):
+            quantcheck.assert_rewrites(swap(old, aten.tan.default), Stateful(), args)

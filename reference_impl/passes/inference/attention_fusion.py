@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,6 +16,7 @@ from reference_impl.passes.inference.schemes import SCHEMES, Scheme
 
 _aten = torch.ops.aten
 _ATTENTION = compat.operator_of(layer_attention)
+_RESHAPES = ("reshape", "unsqueeze", "squeeze")
 _SPLIT = "the graph is split at attention, as for piecewise CUDA graphs, which hides the pattern"
 
 
@@ -57,20 +58,21 @@ class AttnFusionPass(InductorPass):
             if cut_off and self.layers and _SPLIT not in self._misses:
                 self._misses.append(_SPLIT)
             return False
-        if reason := self._obstacle(scheme, match.kwargs, path, attention):
+        if reason := self._obstacle(scheme, match, path, attention):
             self._refused[attention] = reason
         return not reason
 
     def _obstacle(
-        self, scheme: Scheme, bound: Mapping[str, Any], path: list[fx.Node], attention: fx.Node
+        self, scheme: Scheme, match: Any, path: list[fx.Node], attention: fx.Node
     ) -> str | None:
-        layer, scale, name = str(attention.kwargs["layer"]), bound["scale"], scheme.name(bound)
+        layer, scale = str(attention.kwargs["layer"]), match.kwargs["scale"]
+        name = scheme.name(match.kwargs)
         query = compat.value_of(attention.kwargs["query"])
         if self.layers.get(layer) != attention.kwargs["backend"]:
             return "the pass was not told of this layer with this backend"
         if not self._backends[layer].fused_output_quant_supported(name):
             return f"its {self.layers[layer]} backend cannot write {name}"
-        if not isinstance(scale, fx.Node) or _path_back(scale)[-1].op == "call_function":
+        if not isinstance(scale, fx.Node) or not _is_stored(scale):
             return "its scale is not a static tensor"
         if any(len(node.users) > 1 for node in path):
             return "its unquantised output has another user"
@@ -87,6 +89,8 @@ class AttnFusionPass(InductorPass):
             return "its head size is not static"
         if any(size % values_in_each for _, values_in_each in scheme.buffers):
             return f"its head size has no whole blocks of {name}"
+        if any(_shape_of(like, path) is None for like in tensors_of(match.output_node())):
+            return "its output has more than one dynamic size"
         return None
 
 
@@ -103,10 +107,17 @@ def _attention_at(node: fx.Node) -> fx.Node | None:
     return source if isinstance(source, fx.Node) and _is_unfused_attention(source) else None
 
 
+def _is_stored(node: fx.Node) -> bool:
+    """An input or a constant, or a view of one."""
+    return (
+        _is_stored(node.all_input_nodes[0]) if compat.is_view(node) else node.op != "call_function"
+    )
+
+
 def _path_back(node: fx.Node) -> list[fx.Node]:
     """Through what keeps every value and their order."""
     widens = node.target is torch.ops.prims.convert_element_type.default
-    if node.target is _aten.reshape.default or (widens and node.args[1] == torch.float32):
+    if compat.name_of(node) in _RESHAPES or (widens and node.args[1] == torch.float32):
         return [node, *_path_back(node.all_input_nodes[0])]
     return [node]
 
@@ -118,7 +129,8 @@ def _fuse(scheme: Scheme, match: Any, *unused: object, **bound: Any) -> None:
     with match.graph.inserting_before(quantizer):
         written = _attend_quantized(scheme, attention, bound["scale"], tensors_of(quantizer))
         results = [
-            _reshaped(*pair, path) for pair in zip(written, tensors_of(quantizer), strict=True)
+            compat.call_with_values(match.graph, _aten.reshape.default, node, _shape_of(like, path))
+            for node, like in zip(written, tensors_of(quantizer), strict=True)
         ]
     if len(results) == 1:
         quantizer.replace_all_uses_with(results[0])
@@ -149,9 +161,11 @@ def _attend_quantized(
     return [call(operator.getitem, fused, 1 + index) for index in range(len(results))]
 
 
-def _reshaped(written: fx.Node, like: Tensor, path: Sequence[fx.Node]) -> fx.Node:
-    shape: list[Any] = [size if isinstance(size, int) else -1 for size in like.shape]
-    if shape.count(-1) > 1:
-        reshape = next(node for node in path if node.target is _aten.reshape.default)
-        shape = [*cast("list[Any]", reshape.args[1])]
-    return compat.call_with_values(written.graph, _aten.reshape.default, written, shape)
+def _shape_of(like: Tensor, path: Sequence[fx.Node]) -> object:
+    """As an argument of `reshape`, if it can be spelt without the nodes that will go."""
+    shape = [size if isinstance(size, int) else -1 for size in like.shape]
+    if shape.count(-1) < 2:
+        return shape
+    reshapes = (node for node in path if node.target is _aten.reshape.default)
+    alike = (n for n in reshapes if compat.always_equal(compat.value_of(n).shape, like.shape))
+    return next((node.args[1] for node in alike), None)

@@ -31,7 +31,7 @@ class InductorPass(compat.CustomGraphPass):
         classes = [kind for kind in type(self).__mro__ if issubclass(kind, InductorPass)]
         try:
             files = [Path(inspect.getfile(kind)) for kind in classes]
-            files += sorted(Path(__file__).parents[1].rglob("*.py"))
+            files += sorted(Path(__file__).parents[2].rglob("*.py"))  # the backends have a say
             sources = [path.read_bytes() for path in files]
         except (OSError, TypeError):
             return None

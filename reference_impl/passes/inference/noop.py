@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from reference_impl.passes import compat
+from reference_impl.passes.graphs import reachable
 from reference_impl.passes.inference.base import InductorPass
 
 _aten = torch.ops.aten
@@ -54,16 +55,15 @@ def _remove_if_identity(node: fx.Node) -> bool:
 
 
 def _may_stand_in(source: fx.Node, copy: fx.Node) -> bool:
-    """A scatter or a copy makes a new tensor with its base's strides, which callers notice."""
-    same_strides = compat.always_equal(source.meta["val"].stride(), copy.meta["val"].stride())
-    return same_strides and not _is_seen_outside(copy)
+    """A scatter or a copy makes a new tensor with its base's layout, which callers notice."""
+    layouts = (
+        (*tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes())
+        for tensor in map(compat.value_of, (source, copy))
+    )
+    return compat.always_equal(*layouts) and not _is_seen_outside(copy)
 
 
 def _is_seen_outside(node: fx.Node) -> bool:
     """It is returned, or copied into an input, perhaps through views."""
-    return any(
-        user.op == "output"
-        or compat.mutates(user)
-        or (getattr(user.target, "is_view", False) and _is_seen_outside(user))
-        for user in node.users
-    )
+    aliases = reachable([node], lambda seen: filter(compat.is_view, seen.users))
+    return any(user.op == "output" or compat.mutates(user) for n in aliases for user in n.users)

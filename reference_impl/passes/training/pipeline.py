@@ -23,18 +23,19 @@ class PipelineStage(Traced):
             raise TypeError("the stage with the loss takes the targets, and no other does")
         program, inputs = self._prepare(x, *targets)
         output, *saved = run(program.graphs[0], inputs)
-        rows, has_input_gradient = len(x), program.joint.has_input_gradient
+        rows, has_input_gradient, waiting = len(x), program.joint.has_input_gradient, [saved]
 
         def input_pass(*output_gradient: Tensor) -> tuple[Tensor | None, WeightPass]:
+            shapes = [gradient.shape for gradient in output_gradient]
+            if shapes != (expected := [] if targets else [output.shape]):
+                raise ValueError(f"expected output gradients of shapes {expected}, not {shapes}")
             laid_out = [torch.empty_like(output).copy_(given) for given in output_gradient]
-            kept = list(run(program.graphs[1], [rows, *saved, *laid_out]))
-            saved.clear()
+            later = [list(run(program.graphs[1], [rows, *_once(waiting), *laid_out]))]
 
             def weight_pass() -> None:
-                self._accumulate(program, run(program.graphs[2], [rows, *kept]))
-                kept.clear()
+                self._accumulate(program, run(program.graphs[2], [rows, *_once(later)]))
 
-            return kept.pop(0) if has_input_gradient else None, weight_pass
+            return later[0].pop(0) if has_input_gradient else None, weight_pass
 
         return output, input_pass
 
@@ -58,6 +59,9 @@ def pipeline_step(
     if microbatches < 1 or len(x) % microbatches:
         raise ValueError(f"{len(x)} rows cannot make {microbatches} equal microbatches")
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    has_loss = [stage.loss is not None for stage in stages]
+    if has_loss != [False] * (len(stages) - 1) + [rank == ranks - 1]:
+        raise ValueError("each rank needs a stage, and only the last stage of all has a loss")
     losses, input_passes, weight_passes = [], [], []
     for value, target in zip(x.chunk(microbatches), targets.chunk(microbatches), strict=True):
         value = _receive(rank - 1, group, x.device) if rank > 0 else value
@@ -80,6 +84,13 @@ def pipeline_step(
     for weight_pass in weight_passes:
         weight_pass()
     return torch.stack(losses).sum() if losses else None
+
+
+def _once(held: list[list[Any]]) -> list[Any]:
+    """Takes a pass's values, so that they are freed when it ends."""
+    if not held:
+        raise RuntimeError("this pass has run already, and has freed what it needs")
+    return held.pop()
 
 
 def _send(tensor: Tensor, rank: int, group: dist.ProcessGroup | None) -> None:

@@ -5,8 +5,9 @@ from one release to the next.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -38,14 +39,14 @@ class Provenance(NamedTuple):
     backward: bool
 
 
-@dataclass(frozen=True)
-class Call:
-    """One call of a converted module."""
+@dataclass
+class Converted:
+    """A converted module, and for each of its calls the GEMMs that were asked of it."""
 
-    module: str
+    name: str
     quantization: Quantization
-    needed: tuple[Gemm, ...]  # by `requires_grad`
-    weight: str
+    weights: list[str]  # by the model's names, which differ where they are shared
+    calls: list[list[Gemm]] = field(default_factory=list)
 
 
 def provenance(node: fx.Node) -> Provenance | None:
@@ -80,49 +81,57 @@ def quantization_of(module: nn.Module) -> Quantization | None:
 
 
 @contextlib.contextmanager
-def stamping(model: nn.Module) -> Iterator[list[Call]]:
+def stamping(model: nn.Module) -> Iterator[list[Converted]]:
     """While tracing, stamp the forward and backward nodes of each converted module's calls."""
-    calls: list[Call] = []
+    found, names = [], {id(param): name for name, param in model.named_parameters()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceback.preserve_node_meta())
         for name, module in model.named_modules():
             if quantization := quantization_of(module):
-                stamper = _Stamper(name, quantization, calls)
+                weights = [names[id(weight)] for weight in _weights(module)]
+                found.append(Converted(name, quantization, weights))
+                stamper = _Stamper(found[-1])
                 stack.enter_context(stamper.active)
                 # Innermost, so that the work of other hooks is not taken for the module's.
                 stack.callback(module.register_forward_pre_hook(stamper.enter).remove)
                 stack.callback(module.register_forward_hook(stamper.leave, prepend=True).remove)
-        yield calls
+        yield found
 
 
 class _Stamper:
-    def __init__(self, name: str, quantization: Quantization, calls: list[Call]) -> None:
-        self._name, self._quantization, self._calls = name, quantization, calls
-        self.active = contextlib.ExitStack()
+    def __init__(self, converted: Converted) -> None:
+        self._converted, self.active = converted, contextlib.ExitStack()
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        weight = module.weight
-        assert isinstance(weight, Tensor)
         if not args:
-            raise TypeError(f"{self._name} must be given its input as a positional argument")
-        wanted = True, args[0].requires_grad, weight.requires_grad
-        needed = tuple(gemm for gemm, wants in zip(Gemm, wanted, strict=True) if wants)
-        self._index = len(self._calls)
-        self._calls.append(
-            Call(self._name, self._quantization, needed, f"{self._name}.weight".lstrip("."))
-        )
-        self._begin(self._index, backward=False)
+            raise TypeError(f"{self._converted.name} must be given its input by position")
+        self._converted.calls.append([Gemm.FORWARD])
+        self._begin(len(self._converted.calls) - 1, backward=False)
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         self.active.close()
-        index = self._index
+        call, trained = (
+            len(self._converted.calls) - 1,
+            any(w.requires_grad for w in _weights(module)),
+        )
+        owed = list(itertools.compress(Gemm, (True, args[0].requires_grad, trained)))
+
+        def begin_backward(*unused: object) -> None:
+            self._converted.calls[call] = owed  # only now is it known that the loss needs them
+            self._begin(call, backward=True)
+
         for step in _autograd_nodes(output, args):
-            step.register_prehook(lambda *_: self._begin(index, backward=True))
+            step.register_prehook(begin_backward)
             step.register_hook(lambda *_: self.active.close())
 
     def _begin(self, call: int, *, backward: bool) -> None:
-        stamp = self._name, self._quantization.kind, self._quantization.emulated, call, backward
+        name, quantization = self._converted.name, self._converted.quantization
+        stamp = name, quantization.kind, quantization.emulated, call, backward
         self.active.enter_context(traceback.annotate({"quantization": stamp}))
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [param for name, param in module.named_parameters() if not name.endswith("bias")]
 
 
 def _autograd_nodes(output: Tensor, inputs: tuple[Any, ...]) -> set[AutogradNode]:

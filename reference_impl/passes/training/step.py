@@ -1,10 +1,11 @@
 """A training step that is traced, validated and compiled on its first call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdRef
 
 from reference_impl.compat import autocast_dtype
 from reference_impl.passes import compat
@@ -51,21 +52,25 @@ class Traced:
 
     def _prepare(self, *given: Tensor) -> tuple[Program, list[Any]]:
         """The program for these arguments, and the inputs of its first graph."""
-        args, state = [arg.contiguous() for arg in given], state_of(self.module)
+        with torch.enable_grad():  # a copy keeps `requires_grad`
+            args, state = [arg.contiguous() for arg in given], state_of(self.module)
         if len({len(arg) for arg in args}) > 1:
             raise ValueError(f"the input has {len(args[0])} rows, and the targets {len(args[1])}")
-        key = (
-            *((name, t.shape, t.stride(), *_kind(t)) for name, t in state.items()),
-            *((arg.shape[1:], *_kind(arg)) for arg in args),
-            *((type(module), module.training) for module in self.module.modules()),
-            autocast_dtype(args[0].device),
-        )
-        known, rows = self._programs.setdefault(key, []), len(args[0])
+        known, rows = self._programs.get(self._kind_of_call(args), []), len(args[0])
         program = next((program for program in known if program.accepts(rows)), None)
         if program is None:
-            dynamic = bool(known) if self._dynamic is None else self._dynamic
-            known.append(program := self._compile(args, dynamic))
+            program = self._compile(args, bool(known) if self._dynamic is None else self._dynamic)
+            # Tracing runs the model's Python, which may have changed its attributes.
+            self._programs.setdefault(self._kind_of_call(args), []).append(program)
         return program, [rows, *(tensor.detach() for tensor in (*state.values(), *args))]
+
+    def _kind_of_call(self, args: Sequence[Tensor]) -> tuple[object, ...]:
+        return (
+            *((name, t.shape, t.stride(), *_kind(t)) for name, t in state_of(self.module).items()),
+            *((arg.shape[1:], *_kind(arg)) for arg in args),
+            *map(_settings, self.module.modules()),
+            autocast_dtype(args[0].device),
+        )
 
     def _compile(self, args: Sequence[Tensor], dynamic: bool) -> Program:
         joint = trace(self.module, self.loss, args, dynamic=dynamic)
@@ -84,25 +89,22 @@ class Traced:
             graphs = [_COMPILERS[self._mode](part, compile_once) for part in self._cut(joint)]
         return Program(joint, graphs, joint.shapes.guard())
 
-    def _accumulate(self, program: Program, gradients: Sequence[Tensor]) -> None:
-        for name, gradient in zip(program.joint.trained, gradients, strict=False):
-            held = self.module.get_parameter(name)
-            # A copy, as autograd's is: two gradients may be one tensor, or have other strides.
-            first = held.grad is None
-            held.grad = torch.empty_like(held) if held.grad is None else held.grad
-            (held.grad.copy_ if first else held.grad.add_)(gradient)
+    def _accumulate(self, program: Program, gradients: Sequence[Tensor], *inputs: Tensor) -> None:
+        """Through autograd, which runs the parameters' hooks."""
+        trained = [self.module.get_parameter(name) for name in program.joint.trained]
+        if gradients:
+            torch.autograd.backward([*trained, *inputs], gradients)
 
 
 class TrainStep(Traced):
-    """`step(x, targets)` returns the loss, and adds to each parameter's `.grad`."""
+    """`step(x, targets)` returns the loss, and does what its `backward()` would."""
 
-    @torch.no_grad()
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
         if self.loss is None:
             raise TypeError("a TrainStep needs a loss: TrainStep(model, loss)")
-        program, inputs = self._prepare(x.detach(), targets)
+        program, inputs = self._prepare(x, targets.detach())
         loss, *gradients = run(program.graphs[0], inputs)
-        self._accumulate(program, gradients)
+        self._accumulate(program, gradients, *[x] * program.joint.has_input_gradient)
         assert isinstance(loss, Tensor)
         return loss
 
@@ -114,3 +116,13 @@ def run(graph: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _settings(module: nn.Module) -> tuple[object, ...]:
+    """What a trace may have baked in. A tensor counts by identity, and a container not at all."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return type(module), *(
+        (name, WeakIdRef(value) if isinstance(value, Tensor) else value)
+        for name, value in public.items()
+        if isinstance(value, Hashable) and not isinstance(value, tuple)
+    )

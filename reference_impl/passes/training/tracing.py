@@ -1,5 +1,6 @@
 """Forward, loss and backward as one graph."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from reference_impl.passes import compat
 from reference_impl.passes.graphs import placeholders, results
-from reference_impl.passes.training.provenance import Call, provenance, stamping
+from reference_impl.passes.training.provenance import Converted, provenance, stamping
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -25,15 +26,16 @@ class Joint:
     """
 
     graph: fx.GraphModule
-    calls: Sequence[Call]
+    converted: Sequence[Converted]
+    state: Sequence[str]
     trained: Sequence[str]  # the parameters whose gradients come first
     has_input_gradient: bool  # which then comes last
     has_loss: bool
     shapes: compat.Shapes
 
     @property
-    def gradients(self) -> dict[str, fx.Node]:
-        return dict(zip(self.trained, results(self.graph)[1:], strict=False))
+    def state_nodes(self) -> dict[str, fx.Node]:
+        return dict(zip(self.state, placeholders(self.graph)[1:], strict=False))
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -51,14 +53,17 @@ def trace(
 
     def step(rows: int, *flat: Tensor) -> tuple[Tensor, ...]:
         named, (x, *targets) = dict(zip(state, flat, strict=False)), flat[len(state) :]
-        output = torch.func.functional_call(module, named, (x,))
-        output = output if loss is None else loss(output, *targets)
+        with compat.reparametrized(module, named):  # a loss may read the parameters too
+            output = module(x) if loss is None else loss(module(x), *targets)
         with traceback.annotate({"output_gradient": True}):
             seed = torch.empty_like(output) if loss is None else None
+        if not output.requires_grad:
+            if loss is None:
+                return (output,)  # a frozen stage
+            raise ValueError("the loss needs no gradient, so there is no step to trace")
         wanted = {name: t for name, t in {**named, "": x}.items() if t.requires_grad}
-        if not wanted:
-            raise ValueError("nothing requires a gradient, so there is no step to trace")
-        found = torch.autograd.grad(output, list(wanted.values()), seed, allow_unused=True)
+        with torch.no_grad(), compat.without_any_autocast(), _NoRecomputation():
+            found = torch.autograd.grad(output, list(wanted.values()), seed, allow_unused=True)
         gradients = {name: g for name, g in zip(wanted, found, strict=True) if g is not None}
         trained.extend(filter(None, gradients))
         return output.detach(), *gradients.values()
@@ -66,8 +71,9 @@ def trace(
     rows = shapes.rows = fakes[len(state)].shape[0]
     # On another thread, the backward pass would be traced without its stamps.
     with shapes.mode, torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        with stamping(module) as calls:
+        with stamping(module) as converted:
             graph = make_fx(step)(rows, *fakes)
+        _refuse_other_parameters(graph)
         _refuse_changes_to_inputs(graph, ["", *state, "the input", "the targets"])
         if any(map(compat.mutates, graph.graph.nodes)):
             graph = _functional(graph, [rows, *(fake.detach() for fake in fakes)])
@@ -76,7 +82,27 @@ def trace(
         _take_the_output_gradient(graph)
     _tidy(graph)
     has_input_gradient = len(results(graph)) > 1 + len(trained)
-    return Joint(graph, calls, trained, has_input_gradient, loss is not None, shapes)
+    return Joint(
+        graph, converted, list(state), trained, has_input_gradient, loss is not None, shapes
+    )
+
+
+class _NoRecomputation(compat.DispatchMode):
+    """A trace would not repeat its random draws, and would take its layers for new calls."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled():
+            raise ValueError("a traced step cannot recompute activations, as checkpointing does")
+        return func(*args, **(kwargs or {}))
+
+
+def _refuse_other_parameters(graph: fx.GraphModule) -> None:
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if getattr(held := operator.attrgetter(node.target)(graph), "requires_grad", False):
+            raise ValueError(
+                f"the step reads a tensor of shape {tuple(held.shape)} that needs a gradient, and "
+                "not as an attribute of the model, so it would get none"
+            )
 
 
 def _refuse_changes_to_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
@@ -114,7 +140,7 @@ def _tidy(module: fx.GraphModule) -> None:
         if node.target is torch.ops.aten.detach.default:
             node.replace_all_uses_with(node.args[0])
         elif (stamp := provenance(node)) and compat.is_repeatable(node):
-            key = stamp.call, node.target, repr((node.args, node.kwargs))
+            key = stamp.module, stamp.call, node.target, repr((node.args, node.kwargs))
             if seen.setdefault(key, node) is not node:
                 node.replace_all_uses_with(seen[key])
     graph.eliminate_dead_code()

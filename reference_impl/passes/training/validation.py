@@ -8,7 +8,7 @@ from torch import fx
 
 from reference_impl.passes import compat
 from reference_impl.passes.graphs import ancestors, reachable, tensors_of
-from reference_impl.passes.training.provenance import Call, Gemm, provenance
+from reference_impl.passes.training.provenance import Converted, Gemm, Quantization, provenance
 from reference_impl.passes.training.tracing import Joint
 
 _SCALED = frozenset({"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"})
@@ -30,33 +30,49 @@ def is_fp8_compute(node: fx.Node) -> bool:
 
 def validate(joint: Joint) -> None:
     """Raises with every fault, and marks the GEMMs that it has found sound."""
-    if not joint.calls:
-        raise IncompleteChainError("the step calls no converted module")
-    own: dict[int, set[fx.Node]] = defaultdict(set)
+    if not joint.converted:
+        raise IncompleteChainError("the model has no converted module")
+    own: dict[tuple[str, int], set[fx.Node]] = defaultdict(set)
     for node in joint.graph.graph.nodes:
         if stamp := provenance(node):
-            own[stamp.call].add(node)
-    faults = [
-        f"{call.module} ({call.quantization.kind}): {fault}"
-        for index, call in enumerate(joint.calls)
-        for fault in _faults(call, own[index], joint.gradients.get(call.weight))
-    ]
+            own[stamp.module, stamp.call].add(node)
+    faults = []
+    for module in joint.converted:
+        weights = {joint.state_nodes[name] for name in module.weights}
+        found = list(_bypasses(module, weights))
+        for call, owed in enumerate(module.calls):
+            found += _faults(module.quantization, owed, own[module.name, call], weights)
+        faults += [f"{module.name} ({module.quantization.kind}): {fault}" for fault in found]
     if faults:
         raise IncompleteChainError("\n".join(dict.fromkeys(faults)))
 
 
-def _faults(call: Call, own: set[fx.Node], weight_gradient: fx.Node | None) -> Iterator[str]:
-    toward_weight = ancestors(filter(None, [weight_gradient]), lambda node: not _is_gemm(node))
+def _bypasses(module: Converted, weights: set[fx.Node]) -> Iterator[str]:
+    def unchanged(node: fx.Node) -> list[fx.Node]:
+        passes_it_on = node in weights or compat.is_view(node) or compat.name_of(node) == "_to_copy"
+        return [user for user in node.users if passes_it_on and not provenance(user)]
+
+    readers = reachable(weights, unchanged) - weights
+    if any(map(_is_gemm, readers)) or (readers and not module.calls):
+        yield "its weight is used without a call of the module, and so without its FP8 GEMMs"
+
+
+def _faults(
+    quantization: Quantization, owed: list[Gemm], own: set[fx.Node], weights: set[fx.Node]
+) -> Iterator[str]:
+    def carries_values(node: fx.Node) -> bool:
+        return node in own and not compat.name_of(node).startswith(_SHAPE_ONLY)
+
     found: dict[Gemm, list[fx.Node]] = defaultdict(list)
     for node in filter(_is_gemm, own):
-        stamp = provenance(node)
-        backward = Gemm.WEIGHT_GRADIENT if node in toward_weight else Gemm.INPUT_GRADIENT
+        stamp, reads_weight = provenance(node), weights & ancestors([node], carries_values)
+        backward = Gemm.INPUT_GRADIENT if reads_weight else Gemm.WEIGHT_GRADIENT
         found[backward if stamp and stamp.backward else Gemm.FORWARD].append(node)
-    for gemm in call.needed:
+    for gemm in owed:
         if not found[gemm]:
             yield f"its {gemm} GEMM is missing"
-        for node in found[gemm] if gemm in call.quantization.gemms else ():
-            if fault := _fault(node, own, emulated=call.quantization.emulated):
+        for node in found[gemm] if gemm in quantization.gemms else ():
+            if fault := _fault(node, own, emulated=quantization.emulated):
                 yield f"its {gemm} GEMM {fault}"
             else:
                 node.meta[_FP8_COMPUTE] = gemm
