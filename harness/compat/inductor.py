@@ -112,6 +112,6 @@ def compile_kernel(kernel: Any, target: Generation) -> Any:
 
 def _on_gpu(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return value
+        return int(value) if isinstance(value, torch.SymInt) else value  # of another trace
     device = _CUDA if value.device.type == "meta" else value.device
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)

@@ -26,7 +26,7 @@ class TrainStep(Op):
     name = "train_step"
     families = (families.GAUSSIAN, replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight))
     layouts = ()
-    recipes = ("fp8_current", "fp8_rowwise", "mxfp8", "mxfp8_floor")
+    recipes = ("fp8_current", "fp8_rowwise", "mxfp8")
     modes = TRACED_MODES
     costly = whole_step = True
     # No two widths alike, so that no mix-up of axes goes unseen.

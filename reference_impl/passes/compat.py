@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.auto_functionalize import auto_functionalized as auto_functionalized
@@ -170,6 +171,12 @@ class Shapes:
             source=LocalSource(f"input{self._count}"),
             symbolic_context=symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=kinds),
         )
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        # In torch 2.11, the C++ matmul of a 3-D input fixes its sizes.
+        with self.mode, enable_python_dispatcher():
+            yield
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

@@ -7,7 +7,9 @@ from benchmarks.kernels_vs_torch import pairs
 from harness.checks.build import watch_call
 from harness.spec.generations import GENERATIONS
 from harness.subject import find_implementation
+from reference_impl import hardware
 from reference_impl.kernels.tuning import TUNINGS
+from reference_impl.llama.backends import layer_attention
 from suites.subjects.reference import subject
 from suites.unit.helpers import on_meta, trial_of
 
@@ -52,6 +54,26 @@ def test_every_configuration_builds(target, op, recipe, variant):
             assert not build.problem, build
             assert build.native == ("gemm" in name and recipe != "bf16" and not decoded), build
             assert target not in ("sm90", "sm100") or not build.binary.spilled_bytes, build
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm90", "sm100", "gfx950"])
+def test_attention_builds_with_an_nvfp4_output(target):
+    def builder(case):
+        def call(query, *cache):
+            packed = query.new_empty(*query.shape[:2], 32, dtype=torch.uint8)
+            scales = query.new_empty(*query.shape[:2], 4, dtype=torch.float8_e4m3fn)
+            with hardware.targeting(target):
+                layer_attention(query, *cache, packed, "", "triton", case.scales["output"], scales)
+
+        return call
+
+    meta = torch.device("meta")
+    watched = watch_call(
+        trial_of(builder, "attention_quant", "nvfp4", generation=target, device=meta)
+    )
+    ((builds,),) = watched.launches.values()
+    assert [build.problem for build in builds] == [None, None]
+    assert target not in ("sm90", "sm100") or not any(b.binary.spilled_bytes for b in builds)
 
 
 def test_every_generation_with_fp8_has_kernels():

@@ -169,11 +169,12 @@ def test_a_cast_whose_gemm_is_elsewhere_stays_eager():
     assert stranded in list(part.graph.nodes)
 
 
-def test_the_same_region_is_compiled_once_for_all_layers():
+def test_the_same_region_is_compiled_once_for_all_layers_and_batch_sizes():
     model, compiled = llama(layers=2, device=CPU), Recorder()
-    loss = TrainStep(model, cross_entropy, backend=compiled)(*text(device=CPU))
-    assert_equal((loss, gradients(model)), eagerly(model, *text(device=CPU)))
-    assert len(compiled) == 8
+    step = TrainStep(model, cross_entropy, dynamic=True, backend=compiled)
+    for batch in (text(3, device=CPU), text(5, device=CPU)):
+        assert_equal((step(*batch), gradients(model)), eagerly(model, *batch))
+        assert len(compiled) == 8
 
 
 def test_a_fallback_stops_the_step_before_anything_is_compiled():
@@ -201,7 +202,7 @@ def test_bad_input_is_named():
         (lambda: reference.Decoder(model, 8, amaxes={}), "magnitude for layers.0.attention.qkv"),
         (lambda: TrainStep(model, cross_entropy, mode="default"), "'regional' or 'full'"),
         (lambda: TrainStep(model, cross_entropy)(tokens, targets[:1]), "2 rows, and the targets 1"),
-        (lambda: TrainStep(counting, lambda y, _: y.sum())(x, x), "changes 1.num_batches_tracked"),
+        (lambda: TrainStep(counting, lambda y, _: y.sum())(x, x), "changes 1.running_mean"),
         (lambda: pipeline_step([], tokens, targets, microbatches=3), "2 rows cannot make 3"),
         (lambda: model.stages(2), "1 layers cannot make 2 stages"),
         (lambda: llama("nvfp4"), "recipe must be one of"),

@@ -70,7 +70,7 @@ def trace(
 
     rows = shapes.rows = fakes[len(state)].shape[0]
     # On another thread, the backward pass would be traced without its stamps.
-    with shapes.mode, torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+    with shapes.tracing(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         with stamping(module) as converted:
             graph = make_fx(step)(rows, *fakes)
         _refuse_other_parameters(graph)
