@@ -22,7 +22,7 @@ from reference_impl import hardware
 from reference_impl.kernels.static import static_fp8, static_fp8_op, static_nvfp4_op
 from reference_impl.llama.backends import layer_attention
 from suites.subjects.reference_passes import attention_quant
-from suites.unit.helpers import DEVICE, assert_passes, check, judge, trial_of
+from suites.unit.helpers import DEVICE, assert_passes, check, judge, on_meta, trial_of
 
 FUSING = PassConfig(fuse_attention_quant=True)
 E4M3 = torch.float8_e4m3fn
@@ -203,6 +203,18 @@ def test_a_llama_fuses_only_when_asked_and_only_where_the_backend_can():
         assert manager.matches[0].get("AttnFusionPass") == (1 if config is FUSING else None)
     assert manager.misses == ["layers.1.attention: its torch backend cannot write e4m3"]
     assert_same_bytes(*results)
+
+
+def test_the_decoders_gpu_path_obeys_hoppers_rules():
+    with torch.device("meta"):
+        model = reference.Llama(reference.LLAMAS["tiny"]).bfloat16()
+    amaxes = {name: 1.0 for name, _ in model.named_modules()}
+    with on_meta("sm90") as (audit, launched), torch.no_grad():
+        decoder = reference.Decoder(model, 32, amaxes=amaxes)
+        for count in (7, 1):
+            decoder(*[torch.arange(count, device="meta")] * 2)
+    assert (audit.audited["_scaled_mm"], audit.problems) == (16, [])
+    assert launched.count("attention_kernel") == 4
 
 
 def scatter(x, rows):

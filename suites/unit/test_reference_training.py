@@ -242,7 +242,7 @@ def check_one_rank(group):
         loss.backward()
     expected = gradients(model)
     own = model.stages(2)[rank]
-    stage = PipelineStage(own, cross_entropy if rank else None)
+    stage = PipelineStage(own, cross_entropy if rank else None, backend=Recorder())
     loss = pipeline_step([stage], tokens, targets, microbatches=2, group=group)
     assert_equal(loss, sum(losses).detach() if rank else None)
     got = gradients(own)

@@ -41,7 +41,7 @@ def problems(check, builder, variant="base", mode="eager", recipe="fp8_current")
 
 
 def test_the_reference_passes_in_regions_under_inductor():
-    row = judge(train_step, OP, mode="regional", shapes="static")
+    row = judge(train_step, OP, mode="regional", shapes="static", variant="pipeline")
     assert_passes(row)
     names = {"graph_breaks", "capture", "numerics", "recompiles", "structure", "state", "contract"}
     assert {check.name for check in row.checks if check.outcome == "passed"} == names
