@@ -23,9 +23,9 @@ _LIST_INSTALLED = "import importlib.metadata as m; print(*(d.name for d in m.dis
 
 @nox.session(python=False)
 def gpu_matrix(session: nox.Session) -> None:
-    """Judge the subjects on this machine's GPUs or, if it has none, on its CPU."""
+    """Judge the subjects on this machine's GPUs or, if it has none, its CPU, and build the site."""
     python = _prepare(session, dev=False)
-    command = [python, "-m", "quantcheck", "run", *session.posargs]
+    command = [python, "-m", "quantcheck", "run", "--dashboard", *session.posargs]
     launcher = f"{os.path.relpath(_ROOT, session.invoked_from)}/nox -s gpu_matrix"
     environment = {
         "QUANTCHECK_COMMAND": launcher + (" --no-venv --" if python == _OWN_PYTHON else " --"),
@@ -42,6 +42,18 @@ def gpu_matrix(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The project's own tests. Arguments after `--` go to pytest."""
     session.run(_prepare(session, dev=True), *_PYTEST, *session.posargs)
+
+
+@nox.session(python=False)
+def browser(session: nox.Session) -> None:
+    """The dashboard in a real Chromium: the one on PATH, or in CHROMIUM."""
+    session.run(_prepare(session, dev=True), "-m", "pytest", "suites/browser", *session.posargs)
+
+
+@nox.session(python=False)
+def slurm(session: nox.Session) -> None:
+    """`quantcheck submit` on a private one-node Slurm. Needs slurmctld, slurmd and slurm-client."""
+    session.run(_prepare(session, dev=True), "-m", "pytest", "suites/slurm", *session.posargs)
 
 
 @nox.session(python=False)

@@ -21,6 +21,10 @@ def triton_cache() -> Path:
     return _root() / "triton"
 
 
+def locks_folder() -> Path:
+    return _root() / "locks"
+
+
 def _root() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("QUANTCHECK_CACHE_DIR") or shared / "quantcheck").absolute()

@@ -1,6 +1,7 @@
 """The machine and the libraries that a run is made on."""
 
 import importlib.metadata
+import os
 import platform
 import sys
 from collections.abc import Iterable
@@ -23,6 +24,7 @@ def detect(libraries: Iterable[str] = ()) -> Environment:
             "choose with CUDA_VISIBLE_DEVICES"
         )
     versions = {name: library_version(name) for name in ("triton", *libraries)}
+    versions["commit"] = os.environ.get("GITHUB_SHA", "")[:12]
     return Environment(
         device="cuda" if gpus else "cpu",
         device_name=torch.cuda.get_device_name(0) if gpus else _processor(),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.checks import CHECK_NAMES
@@ -32,6 +32,8 @@ class PlannedCell:
 
 class Planner:
     def __init__(self, request: Request) -> None:
+        if not 0 < request.timeout < 10**6:
+            raise UsageError(f"--timeout must be a number of seconds, not {request.timeout}")
         self.named = {
             axis: tuple(dict.fromkeys(request.axes[axis]))
             for axis in AXIS_VALUES
@@ -44,6 +46,7 @@ class Planner:
         self.tier = request.tier or ("full" if self.named else "quick")
         if self.tier not in TIERS:
             raise unknown("--tier", self.tier, TIERS)
+        self._shard = request.shard
         self._targets = list(dict.fromkeys(map(find_target, request.targets)))
         self._given = [entry for path in request.expect for entry in _load(Path(path))]
         self.subjects = _load_subjects(request.axes.get("subject") or DEFAULT_SUBJECTS)
@@ -62,7 +65,19 @@ class Planner:
         ]
         # Neighbours then share inputs and verdicts, which a worker caches.
         ops, recipes = list(OPS), list(RECIPES)
-        return sorted(cells, key=lambda cell: (ops.index(cell.op), recipes.index(cell.recipe)))
+        cells.sort(key=lambda cell: (ops.index(cell.op), recipes.index(cell.recipe)))
+        if self._shard is None:
+            return cells
+        # Skips are dealt out last, so that every shard gets its share of the work.
+        index, count = self._shard
+        dealt = sorted(cells, key=lambda cell: self._cannot_run(cell) is not None)
+        own = set(dealt[index - 1 :: count])
+        return [cell for cell in cells if cell in own]
+
+    def _cannot_run(self, cell: Cell) -> str | None:
+        """By the subject's declarations alone, which are the same on every machine."""
+        loaded = replace(self.subjects[cell.subject], absent=())
+        return _unsupported(cell, loaded, find_implementation(loaded.subject, cell.op, cell.recipe))
 
     def plan(self, cell: Cell, generation: Generation) -> PlannedCell:
         loaded = self.subjects[cell.subject]

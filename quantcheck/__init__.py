@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 from harness import __version__
 from harness.assertions import assert_rewrites
 from harness.errors import Unsupported
+from harness.history.frames import load_results
 from harness.subject import Case, Hooked, Quantized, Rewrite, Scaled, Subject
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "assert_rewrites",
+    "load_results",
 ]
 
 

@@ -1,5 +1,7 @@
 """`graph_breaks`: what runs eagerly must compile as one graph, and that graph must run."""
 
+import time
+
 from harness import compat
 from harness.checks.base import Finding, skipped
 from harness.checks.fallback import names_its_reason
@@ -10,12 +12,14 @@ from harness.spec.axes import NO_FALLBACK
 
 
 def run(trial: Trial) -> list[Finding]:
+    started = time.perf_counter()
     try:
         trial.main.run(trial.inputs)
     except Exception as error:
         if not compat.is_graph_break(error):
             return _does_not_compile(trial, error)
         return broke(trial, error)
+    trial.compile_seconds = round(time.perf_counter() - started, 3)
     assert isinstance(trial.main.call, Logged)
     if not trial.main.call.calls[-1].graphs_run:
         problem = "expected a compiled graph to run, but the call stayed eager"

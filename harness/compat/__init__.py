@@ -6,9 +6,13 @@ The modules beside this one need Triton, which is optional.
 import contextlib
 import functools
 import importlib
+import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import FunctionType, MappingProxyType
-from typing import Any
+from typing import Any, cast
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -100,6 +104,15 @@ def reset_compiler() -> None:
     torch._dynamo.utils.counters.clear()
 
 
+@contextlib.contextmanager
+def compile_cache(folder: Path) -> Iterator[None]:
+    """With nothing remembered in memory, and on disk only what is in `folder`."""
+    importlib.import_module("torch._inductor.utils").clear_caches()
+    folders = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}
+    with mock.patch.dict(os.environ, folders):
+        yield
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     # The lenient form: code that specialises then recompiles, which names the guard.
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -143,6 +156,30 @@ def preserved_compiler_settings() -> Iterator[None]:
             for name, value in config.get_config_copy().items():
                 if name in saved and isinstance(value, int | float | str) and value != saved[name]:
                     setattr(config, name, saved[name])
+
+
+# Memory
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that a call holds at once, beside what was there. A CUDA graph's pool was there."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
+        call()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return int(max(itertools.accumulate(changes, initial=0)))
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    if not is_wrapper_subclass(type(tensor)):
+        return [tensor.untyped_storage()]
+    inner = (getattr(tensor, name) for name in cast("Any", tensor).__tensor_flatten__()[0])
+    return [storage for each in tensors_in(list(inner)) for storage in storages_of(each)]
 
 
 # Watching operators

@@ -51,8 +51,9 @@ def run_cell(
                 findings.append(("state", Finding(problems=[problem])))
                 row = conclude(trial.cell, trial.evidence, findings, entries)
         if any(name == "numerics" and not finding.skipped for name, finding in findings):
-            row = replace(row, path=_path(trial))
-    return replace(row, seconds=round(time.perf_counter() - started, 3))
+            row = replace(row, path=gemm_path(trial))
+    seconds = round(time.perf_counter() - started, 3)
+    return replace(row, seconds=seconds, compile_seconds=trial.compile_seconds)
 
 
 def _built_only(
@@ -124,7 +125,7 @@ def _traces_a_launch(trial: Trial) -> bool:
     return not all(hidden)
 
 
-def _path(trial: Trial) -> str | None:
+def gemm_path(trial: Trial, *, eagerly: bool = False) -> str | None:
     recipe = trial.setting.recipe
     if not trial.op.has_gemm or not recipe.quantizes:
         return None
@@ -137,7 +138,7 @@ def _path(trial: Trial) -> str | None:
 
     try:
         with running_kernels(trial.device, note):
-            instance = trial.traced if trial.mode.compiled else trial.eager()
+            instance = trial.traced if trial.mode.compiled and not eagerly else trial.eager()
             with watcher:
                 instance.step(instance.stage(trial.inputs))
     except (Exception, SystemExit):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,6 +51,7 @@ class Trial:
     cuda_graphs: bool = field(default=True, init=False)
     # The error with which the subject declined to compile, where the cell allows that.
     refusal: Exception | None = field(default=None, init=False)
+    compile_seconds: float | None = field(default=None, init=False)
 
     @property
     def op(self) -> Op:
@@ -161,11 +162,13 @@ class Trial:
         *,
         op_by_op: bool = False,
         rewrites: bool = True,
+        params: Mapping[str, torch.nn.Parameter] | None = None,
     ) -> Instance:
-        """A fresh instance, with parameters shaped for `inputs`."""
+        """A fresh instance, with these `params`, or else with its own, shaped for `inputs`."""
         mode, shapes = mode or self.mode, shapes or self.shapes
         probes = Probes(self.op.probed_layers(self.setting))
         case = self._case(inputs or self.inputs, probes)
+        case = replace(case, params=params or case.params)
         built = self.builder(case)
         hooks = built if isinstance(built, Hooked) else Hooked(built)
         if not callable(hooks.call):

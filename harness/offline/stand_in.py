@@ -72,13 +72,12 @@ def _as_on_nvidia(tensor: Tensor) -> Tensor:
 
 def device_properties(target: Generation) -> Any:
     assert target.chip is not None
-    assert target.peak is not None
     digits = target.name.removeprefix("sm")
     major, minor = (
         (int(target.name[3]), int(target.name[4])) if target.is_amd else divmod(int(digits), 10)
     )
     return types.SimpleNamespace(
-        name=target.peak.card,
+        name=target.peaks[0].card,
         major=major,
         minor=minor,
         gcnArchName=target.name,

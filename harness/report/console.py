@@ -3,6 +3,7 @@
 import shlex
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from types import MappingProxyType
 
@@ -12,6 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from harness.bench.shapes import parse
 from harness.report import wording
 from harness.results.records import Manifest, Outcome, Row
 from harness.results.store import REPORT, Run
@@ -69,17 +71,29 @@ class ConsoleReport:
         if self._progress is not None:
             self._progress.stop()
 
+    def closing_bench(self, run: Run, plots: Sequence[Path]) -> None:
+        self._failures(run)
+        timed = [(row, row.bench) for row in run.rows if row.bench]
+        columns = "shape", "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", "TFLOP/s"
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row, bench in timed:
+            names = row.cell.variant, row.cell.subject, row.cell.recipe, row.cell.mode
+            spread = f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
+            table.add_row(*names, row.path, f"{bench.median_us:.1f}", spread, f"{bench.tflops:.3g}")
+        self._console.print(table)
+        self._waivers(run)
+        if any(parse(row.cell.variant)[0].is_scaled_down for row, _ in timed):
+            self._say("The layers named _div16 are scaled down to 1/16 of their width.")
+        if plots:
+            self._say(f"\nPlots: {plots[0].parent}")
+        self._last_lines(run)
+
     def closing(self, run: Run, folder: Path) -> None:
-        for row in run.unexpected:
-            if row.outcome is not Outcome.MISSING:
-                self._say(f"\n{row.outcome.upper()} {row.cell.id}", "bold red")
-                for line in wording.explain(row):
-                    self._say(textwrap.indent(line, "    ")[2:])
-                self._say(f"  Rerun: {wording.rerun_command(row, run.manifest, self.command)}")
+        self._failures(run)
         self._grid(run)
-        for outcome in (Outcome.XFAILED, Outcome.SKIPPED):
-            for reason, rows in wording.by_reason(run.rows, outcome):
-                self._say(f"{len(rows):4} {outcome}: {reason}", _STYLES[outcome])
+        self._waivers(run)
         for reason, count in wording.unbuilt(run.rows):
             self._say(f"{count:4} skipped {reason}", _STYLES[Outcome.SKIPPED])
         for line in wording.offline(run.rows):
@@ -92,9 +106,25 @@ class ConsoleReport:
             )
         if Outcome.MISSING in run.counts:
             self._say(f"To finish: {self.command} --resume --out {shlex.quote(str(folder))}")
-        if set(run.counts) <= {Outcome.SKIPPED}:
+        if run.checked_nothing:
             self._say("Error: nothing but skips was selected, so nothing was checked.", "bold red")
         self._say(f"\nReport: {folder / REPORT}")
+        self._last_lines(run)
+
+    def _failures(self, run: Run) -> None:
+        for row in run.unexpected:
+            if row.outcome is not Outcome.MISSING:
+                self._say(f"\n{row.outcome.upper()} {row.cell.id}", "bold red")
+                for line in wording.explain(row):
+                    self._say(textwrap.indent(line, "    ")[2:])
+                self._say(f"  Rerun: {wording.rerun_command(row, run.manifest, self.command)}")
+
+    def _waivers(self, run: Run) -> None:
+        for outcome in (Outcome.XFAILED, Outcome.SKIPPED):
+            for reason, rows in wording.by_reason(run.rows, outcome):
+                self._say(f"{len(rows):4} {outcome}: {reason}", _STYLES[outcome])
+
+    def _last_lines(self, run: Run) -> None:
         self._say(wording.tally(run.rows), "bold red" if run.unexpected else "bold")
         if not run.manifest.environment.gpus:
             self._say(wording.NO_GPU, "bold yellow")

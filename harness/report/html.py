@@ -9,23 +9,30 @@ from harness.results.records import Outcome
 from harness.results.store import Run
 
 
-def render_report(run: Run, command: str) -> str:
-    from harness.report.plots import plots  # pandas and matplotlib take a second to import
-
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+def templates(folder: Path) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def render_report(run: Run, command: str) -> str:
+    from harness.report.plots import plots  # pandas and matplotlib take a second to import
+
     modes, lines = wording.grid(run)
-    return templates.get_template("report.html.jinja").render(
-        run=run,
-        modes=modes,
-        lines=lines,
-        plots=list(plots(run.rows)),
-        command=command,
-        wording=wording,
-        Outcome=Outcome,
+    return (
+        templates(Path(__file__).parent)
+        .get_template("report.html.jinja")
+        .render(
+            run=run,
+            modes=modes,
+            lines=lines,
+            plots=list(plots(run.rows)),
+            command=command,
+            wording=wording,
+            Outcome=Outcome,
+        )
     )

@@ -15,7 +15,7 @@ def listing(planner: Planner, generation: Generation) -> Iterator[str]:
         f"{len(cells)} cells in the {planner.tier} tier on {generation.name}: "
         + ", ".join(f"{counts[verb]} {verb}" for verb in ("run", "xfail", "skip"))
     )
-    if peak := generation.peak:
+    for peak in generation.peaks:
         rates = {"bf16": peak.bf16_teraflops, "FP8": peak.fp8_teraflops, "FP4": peak.fp4_teraflops}
         yield f"Hardware GEMMs: {', '.join(generation.recipes)}"
         yield (

@@ -8,21 +8,10 @@ import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
+from harness.report import style
 from harness.results.records import Row
 from harness.spec.axes import BASE, MODES, NO_FALLBACK
-
-# Okabe and Ito's colours, each with a marker of its own.
-_STYLES = (
-    ("#000000", "o"),
-    ("#E69F00", "s"),
-    ("#0072B2", "^"),
-    ("#009E73", "D"),
-    ("#CC79A7", "v"),
-    ("#56B4E9", "P"),
-    ("#D55E00", "X"),
-)
 
 
 @dataclass(frozen=True)
@@ -87,7 +76,7 @@ def _figure(timed: pd.DataFrame) -> str:
 
 
 def _draw(panel: Axes, values: "pd.Series[float]", labels: list[str]) -> None:
-    for mode, (colour, marker) in zip(MODES, _STYLES, strict=False):
+    for mode, colour, marker in zip(MODES, style.COLOURS, style.MARKERS, strict=False):
         if mode in values.index.get_level_values("mode"):
             points = values.xs(mode)
             positions = [labels.index(label) for label in points.index]
@@ -97,10 +86,5 @@ def _draw(panel: Axes, values: "pd.Series[float]", labels: list[str]) -> None:
     panel.set_xscale("log")
     low, high = panel.get_xlim()
     panel.set_xlim(low / 1.3, high * 1.3)
-    ticks = (1.0,) if high / low > 60 else (1.0, 3.0) if high / low > 8 else (1.0, 2.0, 5.0)
-    panel.xaxis.set_major_locator(LogLocator(subs=ticks))
-    panel.xaxis.set_major_formatter("{x:g}")
-    panel.xaxis.set_minor_formatter(NullFormatter())
-    panel.grid(color="#e4e4e4")
-    panel.set_axisbelow(True)
-    panel.spines[["top", "right"]].set_visible(False)
+    style.label_logarithmically(panel.xaxis)
+    style.tidy(panel)

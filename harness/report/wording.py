@@ -4,7 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from harness.results.records import Environment, Evidence, Manifest, Outcome, Row
+from harness.results.records import BENCH, Environment, Evidence, Manifest, Outcome, Row
 from harness.results.store import Run
 from harness.spec.axes import AXES, MODES
 
@@ -66,10 +66,12 @@ def explain(row: Row) -> list[str]:
 
 
 def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
-    values = row.cell._replace(subject=manifest.sources[row.cell.subject])
-    flags = [
-        word for axis, value in zip(AXES, values, strict=True) for word in (f"--{axis}", value)
-    ]
+    values = row.cell._asdict() | {
+        "subject": manifest.sources.get(row.cell.subject, row.cell.subject)
+    }
+    if manifest.kind == BENCH:
+        values = {axis: values[axis] for axis in AXES[:4]} | {"shape": row.cell.variant}
+    flags = [word for axis, value in values.items() for word in (f"--{axis}", value)]
     flags += [word for path in manifest.request.expect for word in ("--expect", path)]
     targets = dict.fromkeys(c.target for c in row.checks if c.target and not c.outcome.expected)
     flags += [word for target in targets for word in ("--target", target)]

@@ -8,6 +8,8 @@ from typing import Any
 from harness.spec.axes import AXES, Cell
 
 FORMAT = 1
+MOST_SHARDS = 10_000
+MATRIX, BENCH = "matrix", "bench"  # the kinds of run
 
 
 class Outcome(StrEnum):
@@ -98,6 +100,34 @@ class Timing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """A benchmark's figures for one call, which is forward and backward where it trains."""
+
+    median_us: float
+    p10_us: float
+    p90_us: float
+    low_us: float  # these two bound the median with 95% confidence
+    high_us: float
+    control_us: float  # of a fixed workload that took its turn beside it
+    rounds: int
+    method: str
+    host_us: float | None  # to launch its work, on a GPU
+    flops: int
+    bytes_moved: int
+    tflops: float
+    gb_per_second: float
+    tokens_per_second: float
+    roof_tflops: float | None
+    roof_gb_per_second: float | None
+    roofline_share: float | None
+    cold_compile_seconds: float | None
+    warm_compile_seconds: float | None
+    peak_bytes: int
+    saved_bytes: int | None  # for the backward pass, beside the parameters
+    relative_error: float  # of the output, against the unquantised one
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
     cell: Cell
     outcome: Outcome
@@ -107,6 +137,9 @@ class Row:
     seconds: float = 0.0
     checks: Sequence[CheckRecord] = ()
     timing: Timing | None = None
+    bench: Measurement | None = None
+    compile_seconds: float | None = None  # of its first call
+    log: str | None = None  # the end of what it printed
 
     def to_json(self) -> dict[str, Any]:
         record = asdict(self)
@@ -115,7 +148,7 @@ class Row:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Row":
-        timing = record.get("timing")
+        timing, bench = record.get("timing"), record.get("bench")
         return cls(
             cell=Cell(*(record[axis] for axis in AXES)),
             outcome=Outcome(record["outcome"]),
@@ -125,6 +158,9 @@ class Row:
             seconds=record["seconds"],
             checks=tuple(map(CheckRecord.from_json, record["checks"])),
             timing=timing and Timing(**_known(Timing, timing)),
+            bench=bench and Measurement(**_known(Measurement, bench)),
+            compile_seconds=record.get("compile_seconds"),
+            log=record.get("log"),
         )
 
 
@@ -154,6 +190,8 @@ class Request:
     targets: Sequence[str] = ()
     timeout: float = 600.0
     bench: bool = True
+    shard: Sequence[int] | None = None  # which, from 1, and of how many
+    batch: str | None = None  # a name that the shards of one run share
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Request":
@@ -165,6 +203,7 @@ class Manifest:
     """`run.json`."""
 
     format: int = FORMAT
+    kind: str = MATRIX
     started: str
     environment: Environment
     request: Request

@@ -1,5 +1,7 @@
 """A run's folder: `run.json`, `cells.jsonl` and `report.html`."""
 
+import datetime
+import itertools
 import json
 import os
 from collections import Counter
@@ -10,11 +12,11 @@ from pathlib import Path
 import filelock
 
 from harness.errors import UsageError
-from harness.results.records import FORMAT, Manifest, Outcome, Row
-from harness.spec.axes import Cell
+from harness.results.records import FORMAT, MOST_SHARDS, Manifest, Outcome, Row
+from harness.spec.axes import AXES, Cell
 
 MANIFEST, ROWS, REPORT = "run.json", "cells.jsonl", "report.html"
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError)
+DAMAGE = (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,26 @@ class Run:
         return {outcome: found[outcome] for outcome in Outcome if found[outcome]}
 
     @property
+    def checked_nothing(self) -> bool:
+        """A later shard may rightly get only skips: the first has the first cell that runs."""
+        shard = self.manifest.request.shard
+        return set(self.counts) <= {Outcome.SKIPPED} and (shard is None or shard[0] == 1)
+
+    @property
     def unexpected(self) -> list[Row]:
         return [row for row in self.rows if not row.outcome.expected]
 
 
 def load_run(folder: Path) -> Run:
     """The last line for an id wins. A cell with no readable line is `missing`."""
-    manifest = _load_manifest(folder / MANIFEST)
+    manifest = load_manifest(folder)
     reported, damaged = {}, []
     lines = (folder / ROWS).read_bytes().splitlines() if (folder / ROWS).exists() else []
     for number, line in enumerate(lines, start=1):
         try:
             row = Row.from_json(json.loads(line))
             reported[row.cell.id] = row
-        except _DAMAGE:
+        except DAMAGE:
             damaged.append(number)
     rows = [reported.get(cell_id) or missing(Cell.from_id(cell_id)) for cell_id in manifest.cells]
     return Run(manifest, rows, damaged)
@@ -109,15 +117,32 @@ class RunWriter:
         self._lock.release()
 
 
-def _load_manifest(path: Path) -> Manifest:
+def load_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
     try:
         record = json.loads(path.read_bytes())
         if record["format"] != FORMAT:
             raise UsageError(
                 f"{path} has format {record['format']}, and this quantcheck reads format {FORMAT}"
             )
-        return Manifest.from_json(record)
+        return _checked(Manifest.from_json(record))
     except OSError as error:
         raise UsageError(f"no run in {path.parent}: {path.name}: {error.strerror}") from None
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def _checked(manifest: Manifest) -> Manifest:
+    """What readers rely on, so that a damaged run stops here and not in the middle of a report."""
+    machine, request = manifest.environment, manifest.request
+    datetime.datetime.fromisoformat(manifest.started)
+    texts = [manifest.kind, machine.generation, machine.device_name, request.batch or ""]
+    texts += [*machine.versions.values(), *manifest.sources.values(), *request.expect]
+    "".join([*texts, request.tier or "", *itertools.chain(*request.axes.values())])
+    if wrong := [cell for cell in manifest.cells if cell.count("/") != len(AXES) - 1]:
+        raise ValueError(f"{wrong[0]!r} is not the id of a cell")
+    if request.shard is not None:
+        index, count = request.shard
+        if index not in range(1, count + 1) or count > MOST_SHARDS:
+            raise ValueError(f"there is no shard {index}/{count}")
+    return manifest

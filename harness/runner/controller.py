@@ -6,7 +6,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from harness.runner.worker import JOB, ROW, Job
 from harness.spec.axes import Cell
 
 _LAST_WORDS = 8
+_LOG_LENGTH = 4000
 
 
 class Controller:
@@ -74,7 +75,7 @@ class Controller:
         if cell_id is None or cell_id in self._reported:
             return
         if row := dict(report.user_properties).get(ROW):
-            self._record(Row.from_json(json.loads(str(row))))
+            self._record(replace(Row.from_json(json.loads(str(row))), log=_printed(report)))
         elif isinstance(report.longrepr, tuple):  # the subject called pytest.skip
             reason = report.longrepr[2].removeprefix("Skipped: ")
             self._record(Row(cell=Cell.from_id(cell_id), outcome=Outcome.SKIPPED, reason=reason))
@@ -116,6 +117,11 @@ class Controller:
 def _cell_id(node_id: str) -> str | None:
     _, found, rest = node_id.partition("::test_cell[")
     return rest.rpartition("]")[0] if found else None
+
+
+def _printed(report: pytest.TestReport) -> str | None:
+    text = (report.capstdout + report.capstderr).strip()
+    return shorten_paths(text[-_LOG_LENGTH:]) or None
 
 
 def _last_words(log: str) -> str:

@@ -1,10 +1,12 @@
 """The options of a run, declared once for the command line and for pytest's `--qc-` flags."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.results.records import Request
+from harness.errors import UsageError
+from harness.results.records import MOST_SHARDS, Request
 from harness.spec.axes import AXES, MODES, SHAPES
 from harness.spec.fallbacks import FALLBACKS
 from harness.spec.recipes import RECIPES
@@ -40,6 +42,7 @@ SELECTION = (
     _axis("variant", "base, or the name of one of an op's variants"),
     Flag("tier", "quick or full. The default is full if an axis but --subject is named.", "TIER"),
     Flag("expect", "A TOML file of xfails and skips. Repeatable.", "FILE", repeats=True),
+    Flag("shard", "Only every Nth cell of the selection, from the Ith, such as 1/4.", "I/N"),
 )
 EXECUTION = (
     Flag(
@@ -50,6 +53,11 @@ EXECUTION = (
     ),
     Flag("out", "The run's folder. The default is a new one under quantcheck-runs/.", "DIR"),
     Flag("timeout", f"For each cell. The default is {Request.timeout:g}.", "SECONDS", kind=float),
+    Flag(
+        "batch",
+        "A name for the shards of one run. Without it, a report joins them by time.",
+        "NAME",
+    ),
     Flag("no-bench", "Do not time the cells that pass."),
     Flag("resume", "Run the missing cells of the run in --out, or of the latest one."),
     Flag(
@@ -67,4 +75,15 @@ def request_from(values: Mapping[str, Any]) -> Request:
         targets=list(values.get("target") or ()),
         timeout=Request.timeout if timeout is None else timeout,
         bench=not values.get("no_bench"),
+        shard=_shard(values["shard"]) if values.get("shard") is not None else None,
+        batch=values.get("batch"),
     )
+
+
+def _shard(text: str) -> list[int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARDS:
+        raise UsageError(
+            f"--shard must be I/N with 1 <= I <= N <= {MOST_SHARDS}, such as 1/4, not {text!r}"
+        )
+    return [int(found[1]), int(found[2])]

@@ -1,5 +1,6 @@
 """A run from start to end, in the controlling process: planning, recording and reporting."""
 
+import contextlib
 import datetime
 import itertools
 import os
@@ -9,10 +10,11 @@ from pathlib import Path
 
 from harness import environment as machine
 from harness.errors import UsageError
+from harness.locks import holding_devices
 from harness.plan import Planner
 from harness.report.console import ConsoleReport
 from harness.report.html import render_report
-from harness.results.records import Environment, Manifest, Outcome, Request, Row
+from harness.results.records import MATRIX, Environment, Manifest, Outcome, Request, Row
 from harness.results.store import MANIFEST, REPORT, Run, RunWriter, load_run
 from harness.spec.axes import MODES, Cell
 from harness.spec.generations import GENERATIONS
@@ -35,10 +37,6 @@ class Session:
     """Constructing one validates everything, and writes nothing."""
 
     def __init__(self, options: Options) -> None:
-        if not 0 < options.request.timeout < 10**6:
-            raise UsageError(
-                f"--timeout must be a number of seconds, not {options.request.timeout}"
-            )
         if options.require_device:
             machine.require_device(machine.detect(), options.require_device)
         self._resuming = options.resume
@@ -49,7 +47,7 @@ class Session:
             self.manifest = _check_resumable(earlier.manifest, options.request)
             self.pending = [r.cell.id for r in earlier.rows if r.outcome is Outcome.MISSING]
         else:
-            self.folder = options.out or _fresh_folder(started)
+            self.folder = options.out or fresh_folder(started)
             self.manifest = _plan(options.request, started)
             self.pending = list(self.manifest.cells)
         self.pending = _slow_ones_first(self.pending)
@@ -64,6 +62,8 @@ class Session:
         self._writer.drop_unfinished_line()
         self._writer.write_manifest(self.manifest)
         self._console.opening(self.manifest, len(self.pending), earlier)
+        self._held = contextlib.ExitStack()
+        self._held.enter_context(holding_devices(self.manifest.environment, alone=False))
 
     def show_progress(self) -> None:
         self._console.start_progress(len(self.pending))
@@ -81,6 +81,7 @@ class Session:
 
     def finish(self, *, interrupted: bool) -> int:
         self._console.stop_progress()
+        self._held.close()
         try:
             run = load_run(self.folder)
             self._writer.append(*(row for row in run.rows if row.outcome is Outcome.MISSING))
@@ -94,7 +95,7 @@ class Session:
 def exit_status(run: Run) -> int:
     if run.unexpected:
         return UNEXPECTED
-    return BAD_USAGE if set(run.counts) <= {Outcome.SKIPPED} else EXPECTED
+    return BAD_USAGE if run.checked_nothing else EXPECTED
 
 
 def usable_cores() -> int:
@@ -137,16 +138,20 @@ def _plan(request: Request, started: datetime.datetime) -> Manifest:
 
 def _check_resumable(earlier: Manifest, request: Request) -> Manifest:
     """The selection is the earlier run's. Flags that repeat it are fine; others are refused."""
+    if earlier.kind != MATRIX:
+        raise UsageError(f"cannot resume a {earlier.kind} run: run it again")
     selects = any(request.axes.values()) or request.tier
     wanted = replace(
         request,
         expect=request.expect or earlier.request.expect,
         targets=request.targets or earlier.request.targets,
+        shard=request.shard or earlier.request.shard,
+        batch=request.batch or earlier.request.batch,
     )
     if not selects:
         wanted = replace(wanted, axes=earlier.request.axes, tier=earlier.request.tier)
     now = _plan(wanted, datetime.datetime.now(datetime.UTC))
-    other_cells = selects and set(now.cells) != set(earlier.cells)
+    other_cells = (selects or request.shard) and set(now.cells) != set(earlier.cells)
     other_targets = request.targets and set(now.request.targets) != set(earlier.request.targets)
     if now.sources != earlier.sources or other_cells or other_targets:
         raise UsageError("cannot resume with another selection: give --resume and --out alone")
@@ -172,6 +177,6 @@ def _latest_run() -> Path:
     return manifests[-1].parent
 
 
-def _fresh_folder(started: datetime.datetime) -> Path:
+def fresh_folder(started: datetime.datetime) -> Path:
     folder = DEFAULT_PARENT / started.strftime("%Y-%m-%d-%H%M%S")
     return folder.with_name(f"{folder.name}-{os.getpid()}") if folder.exists() else folder

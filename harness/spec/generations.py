@@ -31,13 +31,21 @@ class Peak:
     bf16_teraflops: float
     fp8_teraflops: float | None = None
     fp4_teraflops: float | None = None
+    device_name: str = ""  # a pattern for what torch calls it, where that is not `card`
+
+    def describes(self, device_name: str) -> bool:
+        return bool(re.search(self.device_name or rf"\b{self.card}\b", device_name))
+
+    def teraflops(self, bits: int) -> float:
+        rates = {4: self.fp4_teraflops or self.fp8_teraflops, 8: self.fp8_teraflops}
+        return rates.get(bits) or self.bf16_teraflops
 
 
 @dataclass(frozen=True)
 class Chip:
     """What a kernel is built against."""
 
-    multiprocessors: int  # of the card in `Peak`
+    multiprocessors: int  # of its first card
     shared_memory: int  # the bytes that one block may have
     native_instruction: str | None = None  # a pattern for its FP8 and FP4 matrix instructions
 
@@ -50,12 +58,12 @@ class Generation:
     gemms: tuple[Gemm, ...] = ()  # the low-precision ones that torch offers there
     grouped_gemms: tuple[Gemm, ...] = ()
     fp8_accumulator: Accumulator = FLOAT32_SUM
-    peak: Peak | None = None
+    peaks: tuple[Peak, ...] = ()
     chip: Chip | None = None
 
     @property
     def is_gpu(self) -> bool:
-        return self.peak is not None
+        return bool(self.peaks)
 
     @property
     def is_amd(self) -> bool:
@@ -101,7 +109,7 @@ _DECLARED = (
         name="sm80",
         aliases=("sm86", "sm87", "a100", "ampere"),
         formats=(),
-        peak=Peak("A100 80GB SXM", 2.039, 312),
+        peaks=(Peak("A100 80GB SXM", 2.039, 312, device_name="A100-SXM4-80GB"),),
         chip=Chip(108, 166_912),
     ),
     Generation(
@@ -109,7 +117,7 @@ _DECLARED = (
         aliases=("l4", "l40s", "ada"),
         gemms=_FP8,
         fp8_accumulator=Accumulator(fraction_bits=13, step=16),
-        peak=Peak("L40S", 0.864, 362, 733),
+        peaks=(Peak("L40S", 0.864, 362, 733),),
         chip=Chip(142, 101_376, _NARROW_MMA),
     ),
     Generation(
@@ -118,7 +126,10 @@ _DECLARED = (
         gemms=(*_FP8, Gemm.BLOCK_128),
         grouped_gemms=(Gemm.ROW,),
         fp8_accumulator=Accumulator(fraction_bits=13, step=32),
-        peak=Peak("H100 SXM", 3.35, 989, 1979),
+        peaks=(
+            Peak("H100 SXM", 3.35, 989, 1979, device_name="H100 80GB HBM3"),
+            Peak("H200 SXM", 4.8, 989, 1979, device_name="H200$"),
+        ),
         chip=Chip(132, 232_448, r"wgmma.*e(4m3|5m2)"),
     ),
     Generation(
@@ -127,7 +138,7 @@ _DECLARED = (
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX, Gemm.NVFP4),
         grouped_gemms=(Gemm.MX,),
-        peak=Peak("B200", 7.7, 2250, 4500, 9000),
+        peaks=(Peak("B200", 7.7, 2250, 4500, 9000),),
         chip=Chip(148, 232_448, r"tcgen05.*kind::(f8f6f4|mxf)"),
     ),
     Generation(
@@ -135,7 +146,7 @@ _DECLARED = (
         aliases=("sm121", "rtx5090"),
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX, Gemm.NVFP4),
-        peak=Peak("RTX 5090", 1.792, 209.5, 419, 1676),
+        peaks=(Peak("RTX 5090", 1.792, 209.5, 419, 1676),),
         chip=Chip(170, 101_376, _NARROW_MMA),
     ),
     Generation(
@@ -144,7 +155,7 @@ _DECLARED = (
         formats=(E4M3_FNUZ, E5M2_FNUZ),
         gemms=_FP8,
         grouped_gemms=(Gemm.ROW,),
-        peak=Peak("MI300X", 5.3, 1307, 2614),
+        peaks=(Peak("MI300X", 5.3, 1307, 2614),),
         chip=Chip(304, 65_536, r"v_mfma.*(fp8|bf8)"),
     ),
     Generation(
@@ -153,7 +164,7 @@ _DECLARED = (
         formats=(E4M3, E5M2, E2M1),
         gemms=(*_FP8, Gemm.MX),
         grouped_gemms=(Gemm.ROW,),
-        peak=Peak("MI355X", 8.0, 2500, 5000, 10000),
+        peaks=(Peak("MI355X", 8.0, 2500, 5000, 10000),),
         chip=Chip(256, 163_840, r"v_mfma.*(fp8|bf8|f8f6f4)"),
     ),
 )

@@ -13,9 +13,9 @@ from rich.table import Table
 
 from harness.cache import inductor_cache, triton_cache
 from harness.errors import UsageError
+from harness.report import style
 
 _RECORD = "llama.json"
-_COLOURS = ("#000000", "#E69F00", "#0072B2")  # Okabe and Ito's
 
 
 def run(out: Path | None, **values: Any) -> int:
@@ -32,9 +32,7 @@ def run(out: Path | None, **values: Any) -> int:
     record = compare(Request(**values), lambda step: click.echo(step, err=True))
     out.mkdir(parents=True, exist_ok=True)
     (out / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
-    figure = plot(record)
-    for suffix in ("png", "svg"):
-        figure.savefig(out / f"llama.{suffix}", dpi=110)
+    style.save(plot(record), out / "llama")
     show(record)
     click.echo(f"Wrote {_RECORD}, llama.png and llama.svg to {out}")
     return int(bool(record["problems"]))
@@ -71,7 +69,7 @@ def plot(record: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(11, 2.9), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for panel, (key, (title, factor)) in zip(axes, panels.items(), strict=True):
-        for colour, (name, form) in zip(_COLOURS, record["forms"].items(), strict=True):
+        for colour, (name, form) in zip(style.COLOURS, record["forms"].items(), strict=False):
             spread = form[key] if isinstance(form[key], dict) else {"median": form[key] * factor}
             value = spread["median"]
             low, high = spread.get("p10", value), spread.get("p90", value)

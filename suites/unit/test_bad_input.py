@@ -47,6 +47,9 @@ FILES = {
         ("--expect absent.toml", "cannot read expectations file absent.toml"),
         ("--timeout 0", "--timeout must be"),
         ("--timeout nan", "--timeout must be"),
+        ("--shard 0/4", "--shard must be I/N"),
+        ("--shard 5/4", "--shard must be I/N"),
+        ("--shard 2", "--shard must be I/N"),
         ("-n 0", "not in the range"),
         ("--require-device gfx942", "--require-device gfx942"),
         ("--require-device tpu", "unknown GPU generation 'tpu'"),
@@ -73,3 +76,23 @@ def test_bad_input(arguments, words, tmp_path, monkeypatch):
     assert {p.name: p.read_text() for p in (tmp_path / "out").iterdir()} == dict.fromkeys(
         ("run.json", "cells.jsonl"), "earlier"
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "say where each generation runs"),
+        ("--partition h100", "must be GENERATION=NAME"),
+        ("--constraint sm91=x", "unknown GPU generation"),
+        ("--partition sm90=a --partition H100=b", "given twice for sm90"),
+        ("--partition sm90=a --sbatch exclusive", "must be OPTION=VALUE"),
+        ("--partition sm90=a --op lineer", "Did you mean 'linear'?"),
+        ("--partition sm90=a", "sbatch was not found"),
+    ],
+)
+def test_bad_input_submits_nothing(arguments, words, tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("PATH", "")
+    result = CliRunner().invoke(main, ["submit", "--out", tmp_path / "out", *arguments.split()])
+    assert (result.exit_code, (tmp_path / "out").exists()) == (2, False)
+    assert words in result.output

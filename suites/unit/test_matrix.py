@@ -70,6 +70,17 @@ def test_each_op_has_its_own_modes_and_a_named_one_that_it_lacks_says_so():
     assert skips == {"linear has no mode regional"}
 
 
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_shards_share_the_cells_and_the_work_evenly(count):
+    whole, shards = planned(), []
+    for index in range(1, count + 1):
+        planner = Planner(Request(shard=[index, count]))
+        shards.append(planner.cells(GENERATIONS["cpu"]))
+    assert sorted(itertools.chain(*shards)) == sorted(entry.cell for entry in whole)
+    work = [len(set(shard) & {entry.cell for entry in whole if not entry.skip}) for shard in shards]
+    assert max(work) - min(work) <= 1
+
+
 def test_a_variant_runs_alone_in_two_modes():
     cells = running(subject=["reference"], variant=["no_bias"])
     expected = itertools.product(["fp8_current", "mxfp8"], ["eager", "default"], ["static"])

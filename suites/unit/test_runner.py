@@ -83,6 +83,17 @@ def test_a_hang_that_holds_the_gil_and_errors_that_are_no_exception(tmp_path):
         assert words in output
 
 
+def test_a_shard_keeps_its_log_and_ends_with_a_dashboard(tmp_path):
+    subject_file(tmp_path, 'print("building", name)')
+    selection = [*STATIC, *recipes("bf16", "fp8_current", "mxfp8"), "--shard", "2/2", "--dashboard"]
+    status, output = command(
+        "run", "--subject", "mine.py", *selection, "--out", "out", cwd=tmp_path
+    )
+    assert (status, outcomes(tmp_path / "out")) == (0, {"fp8_current": "passed"}), output
+    assert "building fp8_current" in load_run(tmp_path / "out").rows[0].log
+    assert "Shard 1/2 never reported" in (tmp_path / "out/dashboard/index.html").read_text()
+
+
 @needs_gpu
 def test_a_poisoned_cuda_context_costs_one_cell(tmp_path):
     subject_file(tmp_path, 'if name == "bf16": torch._assert_async(torch.zeros((), device="cuda"))')

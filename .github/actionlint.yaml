@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [sm89, sm90, sm100, gfx942]

@@ -1,0 +1,97 @@
+# Needs a self-hosted runner for each generation below, labelled with its name, whose python3 has
+# that GPU's torch. Pages must be set to deploy from Actions. History is kept on the branch `nightly`.
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 1 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency: nightly
+
+jobs:
+  gpu:
+    name: ${{ matrix.generation }}
+    strategy:
+      fail-fast: false
+      matrix:
+        generation: [sm89, sm90, sm100, gfx942]
+    runs-on: [self-hosted, "${{ matrix.generation }}"]
+    timeout-minutes: 960
+    env:
+      GENERATION: ${{ matrix.generation }}
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install, keeping the runner's torch
+        run: |
+          python3 -m venv --system-site-packages "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install .
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+      # Each step's limit leaves time to upload a run that is unfinished.
+      - run: quantcheck run --tier full --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/matrix"
+        timeout-minutes: 780
+      - if: ${{ !cancelled() }}
+        run: quantcheck bench --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/bench"
+        timeout-minutes: 120
+      - if: ${{ !cancelled() }}
+        run: quantcheck export "$RUNNER_TEMP/runs" --format markdown >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: run-${{ matrix.generation }}
+          path: |
+            ${{ runner.temp }}/runs/**/run.json
+            ${{ runner.temp }}/runs/**/cells.jsonl
+
+  publish:
+    needs: gpu
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    env:
+      TONIGHT: history/${{ github.run_number }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install what a report needs, which is not torch
+        run: pip install --no-deps . && pip install click filelock jinja2 matplotlib pandas
+      - name: Check the history out
+        run: |
+          if git ls-remote --exit-code --heads origin nightly; then
+            git fetch --depth 1 origin nightly
+            git worktree add -B nightly history FETCH_HEAD
+          else
+            git worktree add --orphan -b nightly history
+          fi
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: run-*
+          merge-multiple: true
+          path: ${{ env.TONIGHT }}
+      - name: Keep tonight's runs, and the last 60 nights in the tree
+        working-directory: history
+        run: |
+          printf '%s\n' */ | sort -V | head -n -60 | xargs -r rm -r
+          git add --all
+          git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
+            commit --allow-empty --message "Add the runs of $GITHUB_SHA"
+          git push origin nightly
+      - run: quantcheck report history --out site
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: site
+      - id: pages
+        uses: actions/deploy-pages@v4
+      - name: Fail on a regression
+        run: quantcheck compare history "$TONIGHT"

@@ -1,0 +1,42 @@
+name: Pull request
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  cpu:
+    name: ${{ matrix.job }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        job: [tests, quick tier]
+    env:
+      CHROMIUM: google-chrome
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - if: matrix.job == 'tests'
+        run: .ci/run
+      - if: matrix.job == 'quick tier'
+        run: ./nox -s gpu_matrix -- --no-bench --out "$RUNNER_TEMP/run"
+      - if: matrix.job == 'quick tier' && !cancelled()
+        run: .nox/quantcheck/bin/python -m quantcheck export "$RUNNER_TEMP/run" --format markdown >> "$GITHUB_STEP_SUMMARY"
+      - if: matrix.job == 'quick tier' && !cancelled()
+        uses: actions/upload-artifact@v4
+        with:
+          name: quick-tier
+          path: ${{ runner.temp }}/run

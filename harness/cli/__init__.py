@@ -1,0 +1,34 @@
+"""The command line. It imports torch only once a command runs, so that `--help` is quick."""
+
+import io
+import sys
+from typing import Any
+
+import click
+
+from harness import __version__
+from harness.cli import history, matrix, measuring
+from harness.errors import UsageError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*matrix.COMMANDS, *measuring.COMMANDS, *history.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="quantcheck")
+def main() -> None:
+    """Conformance and benchmarks for FP8, MXFP8 and NVFP4 code under torch.compile."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reason may outgrow the locale

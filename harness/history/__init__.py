@@ -1,0 +1,1 @@
+"""Many runs together: finding them, comparing them, and exporting them. None of it needs torch."""

@@ -1,0 +1,1 @@
+"""`quantcheck submit` on a real Slurm: `./nox -s slurm`."""

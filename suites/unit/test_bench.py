@@ -1,0 +1,264 @@
+"""`quantcheck bench`: what is timed, what is not, and the figures. No test depends on a speed."""
+
+import fcntl
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness.bench.candidate import Candidate
+from harness.bench.clock import Clock, Roof, Turn, median_and_interval
+from harness.bench.problem import Problem
+from harness.bench.shapes import parse, sweep
+from harness.cache import locks_folder
+from harness.environment import detect
+from harness.locks import holding_devices
+from harness.spec.generations import GENERATIONS
+from harness.spec.recipes import RECIPES
+from suites.subjects.reference import module
+from suites.unit.helpers import DEVICE, ON_GPU, command, rows_in, trial_of, write
+from suites.unit.nights import cli
+
+
+def measured(
+    builder,
+    recipe="fp8_current",
+    shape="512x256x384.train",
+    op="linear",
+    *,
+    mode="eager",
+    cache=None,
+):
+    problem, timer = Problem(parse(shape, op)[0], DEVICE), Clock(DEVICE)
+    trial = trial_of(builder, op, recipe, mode=mode)
+    candidate = Candidate(trial.cell, trial, problem, cache)
+    steps = [
+        candidate.try_at_a_small_size,
+        *[candidate.build] * (1 + (mode != "eager")),
+        candidate.judge,
+    ]
+    steps += [lambda: candidate.take_a_turn(timer), problem.change_values, candidate.judge]
+    for step in (*steps, lambda: candidate.measure(timer, candidate.turns, "a card")):
+        if candidate.is_sound:
+            with candidate.stage("numerics"):
+                step()
+    return candidate.row([])
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(Clock, "_measured_roof", Roof(1e-9, 1.0, is_a_bound=False))
+    return lambda *args, **options: measured(*args, **options, cache=tmp_path)
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "nvfp4_torchao"])
+def test_the_reference_passes_on_sampled_blocks_in_every_recipe(recipe, bench):
+    trains = RECIPES[recipe].trainable
+    row = bench(module, recipe, "1024x256x384." + ("train" if trains else "infer"))
+    assert (row.outcome, row.reason, len(row.checks)) == ("passed", "", 3 if trains else 1)
+    assert 0.001 < row.bench.relative_error < 0.2
+
+
+def test_the_figures_follow_from_the_inputs(bench):
+    figures = bench(module, "mxfp8", "256x64x96.train", "grouped_linear").bench
+    assert figures.flops == 6 * 256 * 64 * 96
+    assert figures.bytes_moved == 2 * 2 * (256 * 64 + 4 * (96 * 64 + 96) + 256 * 96)
+    assert figures.tflops == pytest.approx(figures.flops / figures.median_us / 1e6, rel=1e-3)
+    assert figures.tokens_per_second == pytest.approx(256e6 / figures.median_us, rel=1e-3)
+    assert (figures.host_us is not None, figures.cold_compile_seconds) == (ON_GPU, None)
+
+
+def plain(case):
+    return lambda x: torch.nn.functional.linear(x, case.params["weight"], case.params["bias"])
+
+
+def test_memory(bench):
+    figures = bench(plain, "bf16", "64x32x96.train").bench
+    assert figures.saved_bytes == 64 * 32 * 2
+    assert figures.peak_bytes >= 2 * (64 * 96 + 64 * 32 + 96 * 32)
+
+
+def only_when_large(fault):
+    def builder(case):
+        hooks, memory = module(case), []
+        return replace(
+            hooks,
+            call=lambda x: fault(hooks.call, case, x, memory) if len(x) > 400 else hooks.call(x),
+        )
+
+    return builder
+
+
+def lose_a_tile(call, case, x, memory):
+    y = call(x).clone()
+    y[1056:1088, 200:232] = 0
+    return y
+
+
+def remember(call, case, x, memory):
+    memory.append(call(x))
+    return memory[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda call, case, x, memory: plain(case)(x), "closer to the unquantised result"),
+        (lose_a_tile, "such as the one at [1056, 192]"),
+        (remember, "expected every tile"),
+        (lambda call, case, x, memory: call(x)[:-1], "expected shape (2048, 384)"),
+    ],
+)
+def test_a_result_that_is_wrong_at_this_shape_has_no_timing(fault, words, bench):
+    row = bench(only_when_large(fault), shape="2048x256x384.infer")
+    assert (row.outcome, row.bench) == ("failed", None)
+    assert words in row.reason
+
+
+def test_a_compile_in_the_timed_region_has_no_timing(bench):
+    def builder(case):
+        call, state = plain(case), {"calls": 0}
+
+        def around(compiled, x):
+            state["calls"] += 1
+            return compiled(x, state["calls"] > 5)
+
+        return replace(
+            module(case), call=lambda x, late: call(x) if late else call(x) + 0, around=around
+        )
+
+    row = bench(builder, "bf16", "32x32x32.infer", mode="aot_eager")
+    assert (row.bench, row.reason) == (
+        None,
+        "recompiles: expected timed calls to run a compiled graph, but one compiled",
+    )
+
+
+def test_a_rate_above_the_peak_is_an_error(bench, monkeypatch):
+    monkeypatch.setattr(Clock, "roof", lambda *args, **kwargs: Roof(1e-9, 1e9, is_a_bound=True))
+    row = bench(plain, "bf16", "32x32x32.infer")
+    assert (row.bench, "expected at most the peak" in row.reason) == (None, True)
+
+
+def test_a_roof_is_of_the_very_card():
+    def roof(card, native):
+        return Clock(DEVICE).roof(GENERATIONS["sm90"], card, RECIPES["fp8_current"], native=native)
+
+    assert roof("NVIDIA H100 80GB HBM3", True)[:2] == (1979, 3350)
+    assert roof("NVIDIA H200", False)[:2] == (989, 4800)
+    assert roof("NVIDIA H100 PCIe", True) is None
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU runs the kernel")
+def test_the_interpreter_is_never_timed(bench):
+    pytest.importorskip("triton")
+    row = bench(lambda case: module(replace(case, generation="sm90")), "mxfp8")
+    assert (row.outcome, "interpreter" in row.reason) == ("skipped", True)
+
+
+def test_on_a_gpu_each_call_follows_a_flush_and_lies_between_two_events(monkeypatch):
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            log.append("event")
+
+        def elapsed_time(self, end):
+            return 0.25
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
+    timer = Clock(torch.device("cpu"))
+    timer._on_gpu, timer._flushed = True, type("", (), {"zero_": lambda _: log.append("flush")})()
+    turn = timer.turn(lambda: log.append("call"), 2)
+    assert log == 2 * ["wait", "flush", "event", "call", "event"] + ["wait"]
+    assert (turn.calls, len(turn.on_host)) == ([250, 250], 2)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "interval"), [(1, (1, 1)), (6, (1, 6)), (15, (4, 12)), (30, (10, 21))]
+)
+def test_the_interval_is_the_tabulated_one(rounds, interval):
+    assert median_and_interval([Turn([n], []) for n in range(1, rounds + 1)])[1:] == interval
+
+
+def test_the_sweep_has_real_sizes_and_labels_the_scaled_ones():
+    def names(on_gpu):
+        return [shape.name for shape in sweep(["llama3_70b"], (), (), on_gpu=on_gpu, quick=False)]
+
+    assert {
+        "llama3_70b.gate_up@32x8192x57344.infer",
+        "llama3_70b.qkv@16384x8192x10240.train",
+    } <= set(names(True))
+    assert all(parse(name)[0].is_scaled_down for name in names(False))
+
+
+def test_a_benchmark_holds_its_device_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path))
+    for alone, refused in ((True, fcntl.LOCK_SH), (False, fcntl.LOCK_EX)):
+        with (
+            holding_devices(detect(), alone=alone),
+            min(locks_folder().iterdir()).open() as file,
+            pytest.raises(BlockingIOError),
+        ):
+            fcntl.flock(file, refused | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--shape 64x64", "a shape is TOKENSxINxOUT"),
+        ("--shape 0x64x64", "a shape is TOKENSxINxOUT"),
+        ("--shape 999999x999999x64", "more than 2^31"),
+        ("--shape 30x64x64", "tokens in multiples of 16"),
+        ("--shape 64x64x64 --tokens 32", "--tokens is for a --model"),
+        ("--op gemm", "bench has no op gemm"),
+        ("--mode regional", "bench has no mode regional"),
+        ("--recipe fp8", "unknown --recipe"),
+        ("--require-device gfx950", "--require-device gfx950"),
+    ],
+)
+def test_bad_input(flags, message, tmp_path):
+    result = cli("bench", *flags.split(), "--out", tmp_path / "out")
+    assert (result.exit_code, (tmp_path / "out").exists()) == (2, False)
+    assert message in result.output
+
+
+SUBJECT = """
+    import os, quantcheck
+    from suites.subjects.reference import module
+
+    subject = quantcheck.Subject("mine")
+
+    @subject.implements("linear", recipes=["fp8_current", "fp8_rowwise"])
+    def linear(case):
+        if case.recipe.name == "fp8_rowwise" and len(case.params["weight"]) == 96:
+            os.abort()
+        return module(case)
+"""
+
+
+def test_a_whole_benchmark_in_which_a_crash_costs_one_cell(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    write(tmp_path / "mine.py", SUBJECT)
+    flags = "--subject mine.py --shape 32x64x96.train --mode aot_eager --rounds 6 --out out"
+    status, output = command("bench", *flags.split(), cwd=tmp_path)
+    rows = {(row["subject"], row["recipe"]): row for row in rows_in(tmp_path / "out").values()}
+    assert (status, {key: row["outcome"] for key, row in rows.items()}) == (
+        1,
+        {
+            ("reference", "bf16"): "passed",
+            ("torch", "bf16"): "passed",
+            ("mine", "fp8_current"): "passed",
+            ("mine", "fp8_rowwise"): "crashed",
+        },
+    ), output
+    assert "--recipe fp8_rowwise --mode aot_eager --shape custom@32x64x96.train" in output
+    figures = rows["mine", "fp8_current"]["bench"]
+    assert figures["low_us"] <= figures["median_us"] <= figures["high_us"]
+    assert min(figures["cold_compile_seconds"], figures["warm_compile_seconds"]) > 0
+    assert len([*tmp_path.glob("out/plots/*.png"), *tmp_path.glob("out/plots/*.svg")]) == 10
+    assert cli("compare", tmp_path / "out", tmp_path / "out").exit_code == 0
