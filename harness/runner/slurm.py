@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,8 @@ from harness.spec.generations import Generation, find_generation
 _MOST_REQUEUES = 10
 _POLL_SECONDS = 5
 _SECONDS_TO_STOP = 20
+_TERMINATED = (130, -signal.SIGTERM)
+_LONGEST_GRACE_SECONDS = 3600
 
 
 class Destination(NamedTuple):
@@ -40,7 +43,11 @@ class Shard:
         # In a session of its own, away from the signals that are meant for submitit.
         process = subprocess.Popen([*command, "--out", str(self.folder)], start_new_session=True)
         try:
-            return process.wait()
+            status = process.wait()
+            if status in _TERMINATED:
+                # Slurm warns every process of a pre-emption, and requeues no job that has ended.
+                time.sleep(_LONGEST_GRACE_SECONDS)
+            return status
         finally:
             process.terminate()  # it then marks what is left as missing, and frees the folder
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -109,6 +116,7 @@ def submit(
                 **{name: value for name, value in wanted.items() if value},
             )
             common = [*arguments, "--batch", batch, "--require-device", generation.name]
+            common += [] if generation.is_gpu else [f"--workers={cpus}"]
             own = [
                 Shard([*common, "--shard", f"{index}/{shards}"], folder / f"shard-{index}")
                 for index in range(1, shards + 1)

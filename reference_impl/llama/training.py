@@ -1,7 +1,7 @@
 """Ready configurations, and a short training loop on made-up text."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
@@ -29,14 +29,8 @@ class TrainingConfig:
     seed: int = 0
 
 
-_MOE = TrainingConfig(model=LLAMAS["debug_moe"], recipe="mxfp8")
 TRAINING_CONFIGS = MappingProxyType(
-    {
-        "llama3_debug_regional": TrainingConfig(),
-        "llama3_debug_full": TrainingConfig(mode="full"),
-        "llama3_debug_moe_regional": _MOE,
-        "llama3_debug_moe_full": replace(_MOE, mode="full"),
-    }
+    {"llama3_debug_regional": TrainingConfig(), "llama3_debug_full": TrainingConfig(mode="full")}
 )
 
 

@@ -36,7 +36,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-KillWait=30
+KillWait=10
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Features=plain
 PartitionName=nightly Nodes={host} Default=YES PriorityTier=1
 PartitionName=urgent Nodes={host} PriorityTier=2
