@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from harness import __version__
-from harness.errors import UsageError
+from harness.errors import UsageError, describe
 from harness.results.records import Environment
 from harness.spec.generations import CPU, find_generation
 
@@ -58,6 +58,18 @@ def library_version(name: str) -> str | None:
     except importlib.metadata.PackageNotFoundError:
         version = getattr(sys.modules.get(name), "__version__", None)
         return None if version is None else str(version)
+
+
+def context_damage(device: torch.device) -> str | None:
+    """An illegal access sticks to the context, and a failed capture to the random generator."""
+    if device.type != "cuda":
+        return None
+    try:
+        torch.rand(1, device=device).item()
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return describe(error)
+    return None
 
 
 def _architecture(index: int) -> str:

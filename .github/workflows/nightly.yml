@@ -28,7 +28,8 @@ jobs:
       - name: Install, keeping the runner's torch
         run: |
           python3 -m venv --system-site-packages "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install .
+          "$RUNNER_TEMP/venv/bin/pip" install --no-deps . torchao
+          "$RUNNER_TEMP/venv/bin/pip" install click filelock jinja2 matplotlib packaging pandas pytest-xdist rich
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       # Each step's limit leaves time to upload a run that is unfinished.
       - run: quantcheck run --tier full --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/matrix"
@@ -42,6 +43,7 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: run-${{ matrix.generation }}
+          overwrite: true
           path: |
             ${{ runner.temp }}/runs/**/run.json
             ${{ runner.temp }}/runs/**/cells.jsonl
@@ -58,7 +60,7 @@ jobs:
       name: github-pages
       url: ${{ steps.pages.outputs.page_url }}
     env:
-      TONIGHT: history/${{ github.run_number }}-${{ github.run_attempt }}
+      TONIGHT: history/${{ github.run_number }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -16,6 +16,7 @@ from harness import compat
 from harness.bench.clock import Clock, Roof, Turn, median_and_interval
 from harness.bench.problem import Problem
 from harness.checks.base import Finding
+from harness.checks.capture import NOT_CAPTURED
 from harness.errors import Unsupported, describe
 from harness.execution.cell import gemm_path
 from harness.execution.compiled import Logged
@@ -74,6 +75,7 @@ class Candidate:
 
     def build(self) -> None:
         """The first time with empty caches, and the second with what the first left on disk."""
+        skips = sum(map(compat.inductor_counter, NOT_CAPTURED))
         with compat.compile_cache(self._cache):
             self._instance = self.trial.build(params=self._problem.params)
             if isinstance(self._instance.hooks.call, torch.nn.Module):
@@ -85,6 +87,8 @@ class Candidate:
             self._compile_seconds.append(round(time.perf_counter() - started, 3))
             for _ in range(_WARM_UP_CALLS):
                 self.call()
+        if self.trial.uses_cuda_graphs and sum(map(compat.inductor_counter, NOT_CAPTURED)) > skips:
+            self._fail("capture", "expected one whole CUDA graph, but Inductor skipped or split it")
 
     def judge(self) -> None:
         random = self.trial.setting.recipe.stochastic and self._problem.shape.trains
@@ -122,7 +126,8 @@ class Candidate:
         roof = clock.roof(
             self.trial.generation, card, self.trial.setting.recipe, native=self._path != "emulated"
         )
-        tflops, gb_per_second = problem.flops / median / 1e6, problem.bytes_moved / median / 1e3
+        moved = problem.bytes_moved(self.trial.setting.recipe)
+        tflops, gb_per_second = problem.flops / median / 1e6, moved / median / 1e3
         share = max(tflops / roof.tflops, gb_per_second / roof.gb_per_second) if roof else None
         if roof and roof.is_a_bound and share and share > 1:
             return self._fail("numerics", _impossible(tflops, gb_per_second, roof))
@@ -150,7 +155,7 @@ class Candidate:
             rounds=len(self.turns),
             method=clock.method,
             flops=problem.flops,
-            bytes_moved=problem.bytes_moved,
+            bytes_moved=moved,
             cold_compile_seconds=cold,
             warm_compile_seconds=warm,
             peak_bytes=compat.peak_bytes(self.call, self.trial.device),

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from harness.bench.shapes import GROUPED, Shape
 from harness.execution.instance import Results
 from harness.ops import OPS
-from harness.ops.base import OUTPUT, History, Setting
+from harness.ops.base import OUTPUT, History, Sample, Setting
 from harness.ops.families import GAUSSIAN
-from harness.ops.module import SingleLinear
+from harness.ops.module import SingleLinear, last_bias
 from harness.oracle.verdict import Expectation, Verdict, shape_problem
+from harness.spec.recipes import Recipe
 
 # In standard deviations. Even rotated it is the amax, which a sample with the first block shares.
 _PEAK = 40.0
@@ -87,18 +88,22 @@ class Problem:
             * (1 + 2 * self.shape.trains)
         )
 
-    @property
-    def bytes_moved(self) -> int:
-        """The least: each tensor that is given or returned crosses the memory bus once."""
-        output = self.shape.tokens * self.shape.outer * self.x.itemsize
-        given = self.x.nbytes + sum(param.nbytes for param in self.params.values())
-        return (given + output) * (1 + self.shape.trains)
+    def bytes_moved(self, recipe: Recipe) -> int:
+        """The least: each tensor crosses the bus once, and inference may keep its weights cast."""
+        shape, wide = self.shape, self.x.itemsize
+        weights = len(self.groups) * shape.inner * shape.outer
+        others = shape.tokens * (shape.inner + shape.outer) + len(self.groups) * shape.outer
+        if shape.trains:
+            return 2 * wide * (weights + others)
+        return weights * recipe.weight.format.bits // 8 + wide * others
 
     @torch.no_grad()
     def change_values(self) -> None:
         """In place and with the same amaxes, so that a remembered result is now wrong."""
         for tensor in (self.x, *self.grads.values()):
             tensor[:, 1::2].neg_()
+        for param in self.params.values():
+            param[1::2].neg_()
 
     @torch.no_grad()
     def judge(
@@ -112,6 +117,8 @@ class Problem:
         verdicts: dict[str, Verdict] = {}
         for draw in range(draws):
             results = call()
+            if not draw and self.grads:
+                verdicts = self._of_biases(setting, results)
             for product, (rows, columns), taken in zip(products, picks, samples, strict=True):
                 whole = results.get(product.tensor)
                 height = len(product.a) if product.rows.stop is None else self.shape.tokens
@@ -141,6 +148,19 @@ class Problem:
         )
         exact = F.linear(x, weight, self.params[f"bias{suffix}"][1:].float())
         return float((output[-len(x) :, 1:] - exact).norm() / exact.norm())
+
+    def _of_biases(self, setting: Setting, results: Results) -> dict[str, Verdict]:
+        """Every 16th value of each gradient."""
+        verdicts = {}
+        for suffix, rows in self.groups:
+            name, terms = f"bias{suffix}", self.grads[OUTPUT][rows, ::16].cpu()
+            sample = Sample((), {name: self.params[name][::16].cpu()})
+            expected = last_bias(setting, sample, name, terms, gathered=self.shape.op == GROUPED)[1]
+            got = results.get(f"grad_{name}")
+            verdicts[f"grad_{name}"] = expected[f"grad_{name}"].judge(
+                [got if got is None else got[::16].cpu()]
+            )
+        return verdicts
 
     def _products(self, setting: Setting, group: Group) -> Iterator[Product]:
         x, name = self.x[group.rows], f"weight{group.suffix}"

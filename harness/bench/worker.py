@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from harness.bench.shapes import Shape
 from harness.results.records import Manifest, Row
-from harness.spec.axes import BASE, Cell
+from harness.spec.axes import BASE, MODES, Cell
 from harness.spec.generations import GENERATIONS
 
 if TYPE_CHECKING:
@@ -61,11 +62,17 @@ class _Bench:
             torch.device(self._machine.device),
         )
         self._clock = Clock(self._device)
+        # The compiler's own start-up would otherwise count toward the first cold compile.
+        modes = [MODES[Cell.from_id(cell).mode] for cell in manifest.cells]
+        if any(mode.compiled for mode in modes):
+            backend = "inductor" if any(mode.inductor for mode in modes) else "aot_eager"
+            torch.compile(torch.sin, backend=backend)(torch.ones(8, device=self._device))
 
     def run(self, shape: Shape, cells: Sequence[Cell]) -> list[Row]:
         from harness import compat
         from harness.bench.candidate import Candidate
         from harness.bench.problem import Problem
+        from harness.environment import context_damage
         from harness.execution.trial import Trial
 
         self._announce(None)
@@ -89,6 +96,10 @@ class _Bench:
                     self._announce(candidate.cell)
                     with candidate.stage(check):
                         step(candidate)
+                    if damage := context_damage(self._device):
+                        sys.exit(
+                            f"The CUDA context is unusable after {candidate.cell.id}\n{damage}"
+                        )
 
         compiled = [candidate for candidate in candidates if candidate.trial.mode.compiled]
         each("numerics", Candidate.try_at_a_small_size)

@@ -11,7 +11,7 @@ from harness.errors import UsageError
 from harness.history import comparing
 from harness.history.changes import WINDOW
 from harness.history.exports import FORMATS
-from harness.history.snapshots import by_series, find_snapshots
+from harness.history.snapshots import current, find_snapshots
 
 
 @click.command()
@@ -42,11 +42,11 @@ def build_site(runs: Sequence[Path], out: Path) -> None:
 @click.command()
 @click.argument("base", metavar="BASE...", nargs=-1, required=True, type=PATH)
 @click.argument("new", type=PATH)
-@count("--window", WINDOW, 1, "How many of each environment's last runs in BASE count.")
+@count("--window", WINDOW, 1, "How many of the last runs in BASE set the usual speed.")
 def compare(base: tuple[Path, ...], new: Path, window: int) -> None:
     """Say what changed in NEW. BASE is a run, several, or a folder of them.
 
-    Exits with 1 for a new failure, a lost cell, a new skip or xfail, or a slowdown.
+    Exits 1 for a new failure, a lost cell, a new skip or xfail, weaker evidence or a slowdown.
     """
     sys.exit(int(comparing.compare(base, new, window, click.echo)))
 
@@ -58,7 +58,7 @@ def compare(base: tuple[Path, ...], new: Path, window: int) -> None:
 def export(runs: tuple[Path, ...], name: str, out: Path | None) -> None:
     """Write each environment's latest run, with all its shards, in another format."""
     notices: list[str] = []
-    latest = [series[-1] for series in by_series(find_snapshots(runs, notices)).values()]
+    latest = current(find_snapshots(runs, notices))
     text = FORMATS[name](latest, notices).encode()
     _warn(notices)
     if out is None:

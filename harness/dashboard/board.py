@@ -8,14 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness.history.changes import Change, Digested, baseline_for, changes, is_failure
+from harness.history.changes import (
+    Change,
+    Digested,
+    baseline_for,
+    changes,
+    count_regressions,
+    is_failure,
+)
 from harness.history.reading import Digest, Entry, read
-from harness.history.snapshots import Column, Snapshot, by_series
+from harness.history.snapshots import Column, Snapshot, current, is_silent
 from harness.results.records import Evidence, Outcome
 from harness.spec.generations import GENERATIONS
 
 FLAKY_WINDOW = 10
-_SILENT_AFTER = datetime.timedelta(hours=36)
 
 
 class Waiver(NamedTuple):
@@ -27,18 +33,24 @@ class Waiver(NamedTuple):
 
 
 class Update(NamedTuple):
-    """The latest run of one series, against those before it."""
+    """The latest run of one selection, against those before it."""
 
     snapshot: Snapshot
     previous: Snapshot | None
     changes: Sequence[Change]
+    is_silent: bool
+
+    @property
+    def regressions(self) -> int:
+        """Those of a run that has had no successor are old news."""
+        return 0 if self.is_silent else count_regressions(self.snapshot, self.changes)
 
 
 @dataclass
 class ColumnView:
     column: Column
     runs: list[Digested] = field(default_factory=list)  # oldest first, of every kind
-    latest: dict[str, Entry] = field(default_factory=dict)  # from the last run of each kind
+    latest: dict[str, Entry] = field(default_factory=dict)  # from the runs that none supersedes
     updates: list[Update] = field(default_factory=list)
 
     @property
@@ -50,8 +62,19 @@ class ColumnView:
         return sum(not entry.digest.outcome.expected for entry in self.latest.values())
 
     @property
-    def is_quiet(self) -> bool:
-        return not any(c.verdict.is_regression for update in self.updates for c in update.changes)
+    def regressions(self) -> int:
+        return sum(update.regressions for update in self.updates)
+
+    def take(self, snapshot: Snapshot, entries: dict[str, Entry]) -> None:
+        """A pass on one card does not hide a failure on another."""
+        card = snapshot.environment.device_name
+        failures = {
+            cell: entry
+            for cell, entry in self.latest.items()
+            if is_failure(entry.digest.outcome)
+            and entry.part.manifest.environment.device_name != card
+        }
+        self.latest |= entries | failures
 
     def history(self, cell: str) -> Iterator[tuple[Snapshot, Digest]]:
         """Newest first, over the runs that reported it."""
@@ -102,7 +125,7 @@ class ColumnView:
 class Board:
     def __init__(self, snapshots: Sequence[Snapshot], notices: list[str]) -> None:
         self.notices, self.newest = notices, snapshots[-1].started
-        last = [series[-1] for series in by_series(snapshots).values()]
+        last = current(snapshots)
         views: dict[Column, ColumnView] = {}
         earlier: list[Digested] = []
         for snapshot in snapshots:
@@ -111,10 +134,12 @@ class Board:
             run = Digested(snapshot, {cell: entry.digest for cell, entry in entries.items()})
             if snapshot in last:  # only these keep their checks
                 base = baseline_for(snapshot, earlier)
-                view.updates.append(
-                    Update(snapshot, base[-1].snapshot if base else None, changes(base, run))
+                previous, silent = (
+                    base[-1].snapshot if base else None,
+                    is_silent(snapshot, self.newest),
                 )
-                view.latest |= entries
+                view.updates.append(Update(snapshot, previous, changes(base, run), silent))
+                view.take(snapshot, entries)
             view.runs.append(run)
             earlier.append(run)
         self.columns = sorted(views.values(), key=lambda view: _order(view.column))
@@ -137,9 +162,6 @@ class Board:
     def never_reported(self) -> list[str]:
         seen = {view.column.generation for view in self.columns}
         return [name for name, known in GENERATIONS.items() if known.is_gpu and name not in seen]
-
-    def is_silent(self, view: ColumnView) -> bool:
-        return self.newest - view.newest.started > _SILENT_AFTER
 
     def _lost(self) -> Iterator[str]:
         return (c.cell for view in self.columns for update in view.updates for c in update.changes)

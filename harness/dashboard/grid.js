@@ -144,6 +144,8 @@ for (const link of document.querySelectorAll("nav [data-section]")) {
     goTo(link.dataset.section);
   });
 }
+const stale = document.getElementById("stale");
+stale.hidden = Date.now() - Date.parse(stale.dataset.newest) < 48 * 3600e3;
 addEventListener("hashchange", (event) => follow(new URL(event.oldURL).hash));
 buildFilters();
 follow(null);

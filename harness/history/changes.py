@@ -24,6 +24,7 @@ class Verdict(StrEnum):
     BROKEN_EARLIER = "broken earlier"
     LOST = "lost"
     NEW_SKIP = "new skip or xfail"
+    WEAKER = "weaker evidence"
     SLOWER = "slower"
     NEVER_PASSED = "never passed"
     FIXED = "fixed"
@@ -54,20 +55,24 @@ def is_failure(outcome: Outcome) -> bool:
 
 
 def baseline_for(new: Snapshot, earlier: Sequence[Digested]) -> list[Digested]:
-    """Its own series or, for a new torch release, the latest on its generation."""
-    alike = [run for run in earlier if run.snapshot.manifest.kind == new.manifest.kind]
+    """Its own column or, for a new torch release, the latest on its generation."""
+    alike = [
+        run
+        for run in earlier
+        if run.snapshot.manifest.kind == new.manifest.kind and not new.is_beside(run.snapshot)
+    ]
     own = [run for run in alike if run.snapshot.column == new.column]
     same_gpu = [run for run in alike if run.snapshot.column.generation == new.column.generation]
     return own or [run for run in same_gpu if run.snapshot.column == same_gpu[-1].snapshot.column]
 
 
-def changes(base: Sequence[Digested], new: Digested) -> list[Change]:
-    """`base` is oldest first."""
+def changes(base: Sequence[Digested], new: Digested, window: int = WINDOW) -> list[Change]:
+    """`base` is oldest first. All of it counts for outcomes, and its last `window` for speed."""
     found: list[Change] = []
     for cell, now in new.cells.items():
         if now.outcome is Outcome.PASSED and now.speed is None:
             last = base[-1].cells.get(cell) if base else None
-            if last is not None and last.outcome is Outcome.PASSED:
+            if last is not None and last[:4] == now[:4]:
                 continue  # nearly every cell
         # A run that lost the cell says nothing about it.
         seen = [(run.snapshot, run.cells[cell]) for run in base if cell in run.cells]
@@ -75,13 +80,15 @@ def changes(base: Sequence[Digested], new: Digested) -> list[Change]:
         found += _of_outcome(cell, seen, new.snapshot, now)
         if now.speed is not None:
             timed = [(snapshot, digest.speed) for snapshot, digest in seen if digest.speed]
-            found += _of_speed(cell, timed, new.snapshot, now.speed)
-    if base and base[-1].snapshot.selection == new.snapshot.selection:
+            found += _of_speed(cell, timed, new.snapshot, now.speed, window)
+    for last_alike in [run for run in base if run.snapshot.selection == new.snapshot.selection][
+        -1:
+    ]:
         absent = ", ".join(new.snapshot.absent_shards)
         why = f"shard {absent} never reported" if absent else "it is no longer planned"
         found += [
-            Change(Verdict.LOST, cell, why, base[-1].snapshot, new.snapshot)
-            for cell, before in base[-1].cells.items()
+            Change(Verdict.LOST, cell, why, last_alike.snapshot, new.snapshot)
+            for cell, before in last_alike.cells.items()
             if cell not in new.cells and before.outcome not in (Outcome.SKIPPED, Outcome.MISSING)
         ]
     if base and (was := base[-1].snapshot.column.generation) != new.snapshot.column.generation:
@@ -91,6 +98,14 @@ def changes(base: Sequence[Digested], new: Digested) -> list[Change]:
         ]
     order = list(Verdict)
     return sorted(found, key=lambda change: order.index(change.verdict))
+
+
+def count_regressions(snapshot: Snapshot, found: Sequence[Change]) -> int:
+    """An absent shard counts itself where no earlier run tells which cells it had."""
+    lost = any(change.verdict is Verdict.LOST for change in found)
+    return sum(c.verdict.is_regression for c in found) + (
+        0 if lost else len(snapshot.absent_shards)
+    )
 
 
 def version_change(last_good: Snapshot, first_bad: Snapshot) -> str:
@@ -118,30 +133,34 @@ def _of_outcome(
     previous, before = seen[-1] if seen else (None, None)
     detail = f"{now.outcome}: {now.reason}" if now.reason else str(now.outcome)
     if is_failure(now.outcome):
-        good = max((i for i, (_, d) in enumerate(seen) if not is_failure(d.outcome)), default=-1)
-        first_bad = [*(snapshot for snapshot, _ in seen), new][good + 1]
+        ran = [pair for pair in seen if pair[1].outcome is not Outcome.SKIPPED]
+        good = max((i for i, (_, d) in enumerate(ran) if not is_failure(d.outcome)), default=-1)
+        first_bad = [*(snapshot for snapshot, _ in ran), new][good + 1]
         verdict = Verdict.BROKEN_EARLIER if good >= 0 else Verdict.NEVER_PASSED
         verdict = Verdict.NEW_FAILURE if first_bad is new else verdict
-        yield Change(verdict, cell, detail, seen[good][0] if good >= 0 else None, first_bad)
+        yield Change(verdict, cell, detail, ran[good][0] if good >= 0 else None, first_bad)
     elif now.outcome is Outcome.MISSING:
         yield Change(Verdict.LOST, cell, now.reason, previous, new)
-    elif before is None or before.outcome is now.outcome:
+    elif before is None:
         return
+    elif before.outcome is now.outcome:
+        if now.outcome is Outcome.PASSED and now.strength < before.strength:
+            yield Change(Verdict.WEAKER, cell, f"{before.grounds} → {now.grounds}", previous, new)
     elif now.outcome is Outcome.PASSED:
         yield Change(Verdict.FIXED, cell, f"it was {before.outcome}")
-    elif before.outcome is Outcome.PASSED or now.outcome is Outcome.SKIPPED:
+    elif before.outcome is not Outcome.SKIPPED:
         yield Change(Verdict.NEW_SKIP, cell, f"{detail} (it was {before.outcome})", previous, new)
 
 
 def _of_speed(
-    cell: str, timed: Sequence[tuple[Snapshot, Speed]], new: Snapshot, now: Speed
+    cell: str, timed: Sequence[tuple[Snapshot, Speed]], new: Snapshot, now: Speed, runs: int
 ) -> Iterator[Change]:
     alike = [(s, speed) for s, speed in timed if _conditions(s, speed) == _conditions(new, now)]
     if timed and not alike:
         pairs = zip(_conditions(*timed[-1]), _conditions(new, now), strict=True)
         yield Change(Verdict.ENVIRONMENT, cell, "; ".join(f"{a} → {b}" for a, b in pairs if a != b))
         return
-    window = [pair for pair in alike if pair[1].rounds >= _FEWEST_ROUNDS][-WINDOW:]
+    window = [pair for pair in alike if pair[1].rounds >= _FEWEST_ROUNDS][-runs:]
     if not window or now.rounds < _FEWEST_ROUNDS:
         why = f"fewer than {_FEWEST_ROUNDS} rounds" if alike else "no earlier timing"
         yield Change(Verdict.TOO_LITTLE_DATA, cell, why)
@@ -174,7 +193,8 @@ def _of_speed(
     elif 1 / (1 + most) - 1 > noise:
         yield Change(Verdict.FASTER, cell, detail)
     elif abs(machine) > SMALLEST_SLOWDOWN:
-        yield Change(Verdict.ENVIRONMENT, cell, f"{detail}, and the control moved {machine:+.0%}")
+        moved = f"the control moved {machine:+.0%}; {version_change(window[-1][0], new)}"
+        yield Change(Verdict.ENVIRONMENT, cell, f"{detail}, but {moved}")
     elif noise >= _MUST_BE_SEEN or change > noise:
         yield Change(Verdict.TOO_LITTLE_DATA, cell, detail)
 

@@ -5,9 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.history.changes import Change, Digested, Verdict, baseline_for, changes, since
+from harness.history.changes import (
+    Change,
+    Digested,
+    baseline_for,
+    changes,
+    count_regressions,
+    since,
+)
 from harness.history.reading import read
-from harness.history.snapshots import Snapshot, by_series, find_snapshots
+from harness.history.snapshots import Snapshot, current, find_snapshots, is_silent
+from harness.results.store import MANIFEST
 
 _CELLS_SHOWN = 25
 
@@ -17,47 +25,57 @@ def digested(snapshot: Snapshot, notices: list[str]) -> Digested:
 
 
 def compare(base: Sequence[Path], new: Path, window: int, say: Callable[[str], None]) -> bool:
-    """Each environment's latest run under `new`, against its last runs under `base`.
-
-    Returns whether anything regressed.
-    """
+    """Each environment's latest runs under `new`, against `base`. True if anything regressed."""
     notices: list[str] = []
-    latest = [series[-1] for series in by_series(find_snapshots([new], notices)).values()]
-    given, own = find_snapshots(base, notices), set().union(*map(_folders, latest))
-    # A folder of runs may hold the new one, and later ones. A run may be compared with itself.
-    earlier = [snapshot for snapshot in given if not _folders(snapshot) & own]
-    if len(earlier) < len(given):
-        end = max(snapshot.started for snapshot in latest)
-        earlier = [snapshot for snapshot in earlier if snapshot.started <= end] or given
-    loaded = [
-        digested(s, notices) for series in by_series(earlier).values() for s in series[-window:]
-    ]
-    loaded.sort(key=lambda run: run.snapshot.started)
-    regressions, compared = 0, False
+    everything_new = find_snapshots([new], notices)
+    latest, regressions = current(everything_new), len(notices)  # a run that cannot be read is lost
+    is_in_history = any(folder.resolve() in new.resolve().parents for folder in base)
+    earlier = _earlier(find_snapshots(base, notices), everything_new, is_in_history=is_in_history)
+    loaded, compared = [digested(snapshot, notices) for snapshot in earlier], False
     for snapshot in latest:
         baseline = baseline_for(snapshot, loaded)
-        if not baseline and len(by_series(earlier)) == len(latest) == 1:
+        if (
+            not baseline
+            and len({s.column for s in earlier}) == len({s.column for s in latest}) == 1
+        ):
             baseline = [
                 run for run in loaded if run.snapshot.manifest.kind == snapshot.manifest.kind
             ]
         compared |= bool(baseline)
         run = digested(snapshot, notices)
-        found = changes(baseline, run)
-        regressions += sum(change.verdict.is_regression for change in found)
-        if not any(change.verdict is Verdict.LOST for change in found):
-            regressions += len(snapshot.absent_shards)
+        found = changes(baseline, run, window)
+        regressions += count_regressions(snapshot, found)
         for line in _lines(baseline, run, found):
             say("".join(c if c.isprintable() else "\ufffd" for c in line))
     for notice in dict.fromkeys(notices):
         say(f"Warning: {notice}")
-    if not compared:
+    if not compared and not is_in_history:
         raise UsageError("no run of BASE is of the kind and the GPU generation of one in NEW")
-    for series, runs in by_series(earlier).items():
-        columns = {(snapshot.column.generation, snapshot.manifest.kind) for snapshot in latest}
-        if (series[0].generation, series[1]) not in columns:
-            say(f"Warning: {series[0]} has no new {series[1]} run. Its last was at {runs[-1]}")
+    reported = {(snapshot.column.generation, snapshot.manifest.kind) for snapshot in latest}
+    is_a_night = is_in_history and not (new / MANIFEST).exists()
+    for last in current(earlier):
+        if (last.column.generation, last.manifest.kind) not in reported:
+            lost = is_a_night and not is_silent(last, earlier[-1].started)
+            regressions += lost
+            absent = f"{last.column} has no new {last.manifest.kind} run. Its last was at {last}"
+            say(f"{'lost' if lost else 'Warning'}: {absent}")
     say(f"{regressions} regression(s)." if regressions else "No regression.")
     return bool(regressions)
+
+
+def _earlier(given: list[Snapshot], new: list[Snapshot], *, is_in_history: bool) -> list[Snapshot]:
+    """A history holds the new runs too, and perhaps copies of them and later ones."""
+    own = [part for snapshot in new for part in snapshot.parts]
+    others = [
+        snapshot
+        for snapshot in given
+        if not any(
+            p.is_a_copy_of(o) or p.folder.samefile(o.folder) for p in snapshot.parts for o in own
+        )
+    ]
+    if is_in_history:
+        return [snapshot for snapshot in others if snapshot.started <= new[-1].started]
+    return others or given
 
 
 def _lines(base: Sequence[Digested], new: Digested, found: list[Change]) -> Iterator[str]:
@@ -80,7 +98,3 @@ def _lines(base: Sequence[Digested], new: Digested, found: list[Change]) -> Iter
             )
         if len(alike) > _CELLS_SHOWN:
             yield f"    and {len(alike) - _CELLS_SHOWN} more, which `quantcheck report` lists"
-
-
-def _folders(snapshot: Snapshot) -> set[Path]:
-    return {part.folder.resolve() for part in snapshot.parts}

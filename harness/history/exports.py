@@ -15,7 +15,7 @@ from harness.history.frames import COLUMNS, flat_rows
 from harness.history.reading import Entry, Record, read
 from harness.history.snapshots import Snapshot
 from harness.report import wording
-from harness.results.records import Evidence, Outcome
+from harness.results.records import BENCH, Evidence, Outcome
 from harness.spec.axes import Cell
 
 Export = Callable[[Sequence[Snapshot], list[str]], str]
@@ -195,8 +195,9 @@ FORMATS: MappingProxyType[str, Export] = MappingProxyType(
 def _timed(
     snapshots: Sequence[Snapshot], notices: list[str]
 ) -> Iterator[tuple[Snapshot, Cell, Entry, dict[str, Any]]]:
-    count = 0
-    for snapshot in snapshots:
+    """The matrix's noisy times stand in only where there is no benchmark."""
+    count, benchmarks = 0, [each for each in snapshots if each.manifest.kind == BENCH]
+    for snapshot in benchmarks or snapshots:
         for cell, entry in read(snapshot, notices).items():
             if entry.digest.outcome is not Outcome.PASSED or not entry.digest.microseconds:
                 continue

@@ -4,16 +4,18 @@ import json
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from harness.history.snapshots import Part, Snapshot
-from harness.results.records import Evidence, Outcome
+from harness.results.records import Evidence, Measurement, Outcome
 from harness.results.store import DAMAGE, ROWS, missing
 from harness.spec.axes import Cell
 
 Record = dict[str, Any]
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _EVIDENCE: dict[str | None, Evidence | None] = {None: None, **{e.value: e for e in Evidence}}
+_FIGURES = [field.name for field in fields(Measurement) if field.name != "method"]
 _LINES_SHOWN = 5
 
 
@@ -42,6 +44,16 @@ class Digest(NamedTuple):
     microseconds: float | None
     speed: Speed | None
 
+    @property
+    def grounds(self) -> str:
+        return f"{self.evidence}, emulated" if self.emulated else str(self.evidence)
+
+    @property
+    def strength(self) -> tuple[int, bool]:
+        return (Evidence.OFFLINE, Evidence.CPU, Evidence.GPU).index(
+            self.evidence or Evidence.OFFLINE
+        ), not self.emulated
+
 
 class Entry(NamedTuple):
     part: Part
@@ -52,6 +64,10 @@ class Entry(NamedTuple):
 def read(snapshot: Snapshot, notices: list[str]) -> dict[str, Entry]:
     """By cell id, as planned. The last line for an id wins, and a cell with none is `missing`."""
     entries = {}
+    if any(
+        p.manifest.environment.versions != snapshot.environment.versions for p in snapshot.parts
+    ):
+        notices.append(f"{snapshot.column}: the shards of {snapshot} had different versions")
     for part in snapshot.parts:
         reported = {entry.record["id"]: entry for entry in _entries(part, notices)}
         for cell in part.manifest.cells:
@@ -91,12 +107,14 @@ def _digest(record: Record) -> Digest:
         elif name == "recompiles" and not check.get("tensor"):
             graphs = _number(value)
     speed = microseconds = None
+    if timing := record.get("timing"):
+        microseconds = _positive(timing["forward_us"] + (timing.get("backward_us") or 0))
     if bench := record.get("bench"):
+        for name in _FIGURES:
+            _number(bench.get(name))
         times = (_positive(bench[f"{name}_us"]) for name in Speed._fields[:5])
         speed = Speed._make((*times, int(bench["rounds"]), sys.intern(bench["method"])))
         microseconds = speed.median
-    elif timing := record.get("timing"):
-        microseconds = _positive(timing["forward_us"] + (timing.get("backward_us") or 0))
     _number(record["seconds"])
     return Digest(
         _OUTCOMES[record["outcome"]],

@@ -1,6 +1,7 @@
 """Finding runs, and joining the shards of one into a snapshot."""
 
 import datetime
+import filecmp
 import functools
 import os
 import re
@@ -16,6 +17,7 @@ from harness.results.store import MANIFEST, ROWS, load_manifest
 
 # Without a --batch name, shards that start further apart than this are of different nights.
 _ONE_NIGHT = datetime.timedelta(hours=12)
+_A_MISSED_NIGHT = datetime.timedelta(hours=20)
 
 
 class Column(NamedTuple):
@@ -33,6 +35,11 @@ class Part(NamedTuple):
     @property
     def files(self) -> list[Path]:
         return [self.folder / MANIFEST, self.folder / ROWS]
+
+    def is_a_copy_of(self, other: "Part") -> bool:
+        ours, theirs = self.folder / ROWS, other.folder / ROWS
+        alike = self.manifest == other.manifest and ours.is_file() and theirs.is_file()
+        return alike and filecmp.cmp(ours, theirs, shallow=False)
 
     @property
     def started(self) -> datetime.datetime:
@@ -62,14 +69,25 @@ class Snapshot:
     def column(self) -> Column:
         return _column(self.environment)
 
-    @property
-    def series(self) -> tuple[Column, str]:
-        """Its previous run is the one before it with the same series."""
-        return self.column, self.manifest.kind
-
-    @property
+    @functools.cached_property
     def selection(self) -> object:
         return _selection(self.manifest)
+
+    @functools.cached_property
+    def cells(self) -> set[str]:
+        return {cell for part in self.parts for cell in part.manifest.cells}
+
+    def supersedes(self, earlier: "Snapshot") -> bool:
+        """A narrower run does not, and nor does another card's on the same night."""
+        if (self.column, self.manifest.kind) != (earlier.column, earlier.manifest.kind):
+            return False
+        covers = self.selection == earlier.selection or self.cells >= earlier.cells
+        return covers and not self.is_beside(earlier)
+
+    def is_beside(self, other: "Snapshot") -> bool:
+        """On another card, on the same night."""
+        same_card = self.environment.device_name == other.environment.device_name
+        return not same_card and abs(self.started - other.started) < _ONE_NIGHT
 
     @property
     def absent_shards(self) -> list[str]:
@@ -98,7 +116,7 @@ def find_snapshots(paths: Iterable[str | os.PathLike[str]], notices: list[str]) 
         raise UsageError("\n".join(unreadable) or "no run was given")
     notices += unreadable
     groups: dict[object, list[list[Part]]] = defaultdict(list)
-    for part in sorted(parts, key=lambda part: (part.started, _age(part))):
+    for part in sorted(_without_repeats(parts), key=lambda part: (part.started, _age(part))):
         request = part.manifest.request
         count = request.shard and request.shard[1]
         key = _column(part.manifest.environment), _selection(part.manifest), count, request.batch
@@ -107,20 +125,44 @@ def find_snapshots(paths: Iterable[str | os.PathLike[str]], notices: list[str]) 
     return sorted(snapshots, key=lambda snapshot: (snapshot.started, _age(snapshot.parts[0])))
 
 
-def by_series(snapshots: Iterable[Snapshot]) -> dict[tuple[Column, str], list[Snapshot]]:
-    series = defaultdict(list)
-    for snapshot in snapshots:
-        series[snapshot.series].append(snapshot)
-    return dict(series)
+def current(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    """Those that no later one supersedes: each environment's latest run of each selection."""
+    kept: list[Snapshot] = []
+    for snapshot in reversed(snapshots):
+        if not any(later.supersedes(snapshot) for later in kept):
+            kept.append(snapshot)
+    return kept[::-1]
+
+
+def is_silent(snapshot: Snapshot, newest: datetime.datetime) -> bool:
+    """It has missed the night of the newest run."""
+    return newest - snapshot.started > _A_MISSED_NIGHT
+
+
+def _without_repeats(parts: Sequence[Part]) -> Iterator[Part]:
+    """A copy of a run, and a shard that was set aside when it was run again in its folder."""
+    shards = {(part.folder, _shard_index(part)) for part in parts if _shard_index(part)}
+    by_start: dict[str, list[Part]] = defaultdict(list)
+    for part in parts:
+        above, together = part.folder.parent, by_start[part.manifest.started]
+        set_aside = above.name == "earlier" and (above.parent, _shard_index(part)) in shards
+        if not set_aside and not any(map(part.is_a_copy_of, together)):
+            together.append(part)
+            yield part
 
 
 def _join(alike: list[list[Part]], part: Part) -> None:
     request, last = part.manifest.request, alike[-1] if alike else []
     others = [known for known in last if _shard_index(known) != _shard_index(part)]
-    if request.shard and last and request.batch:
-        alike[-1] = [*others, part]  # a shard that was run again replaces its first attempt
-    elif request.shard and last and others == last and part.started - last[0].started < _ONE_NIGHT:
-        last.append(part)
+    is_new = others == last
+    same_night = bool(last) and part.started - last[0].started < _ONE_NIGHT
+    # Within a batch, a shard may have waited in a queue, or may be a second attempt.
+    if (
+        request.shard
+        and last
+        and (is_new or same_night if request.batch else is_new and same_night)
+    ):
+        alike[-1] = [*others, part]
     else:
         alike.append([part])
 

@@ -135,7 +135,7 @@ def load_manifest(folder: Path) -> Manifest:
 def _checked(manifest: Manifest) -> Manifest:
     """What readers rely on, so that a damaged run stops here and not in the middle of a report."""
     machine, request = manifest.environment, manifest.request
-    datetime.datetime.fromisoformat(manifest.started)
+    datetime.datetime.fromisoformat(manifest.started).astimezone(datetime.UTC)
     texts = [manifest.kind, machine.generation, machine.device_name, request.batch or ""]
     texts += [*machine.versions.values(), *manifest.sources.values(), *request.expect]
     "".join([*texts, request.tier or "", *itertools.chain(*request.axes.values())])

@@ -19,6 +19,7 @@ from harness.spec.generations import Generation, find_generation
 
 _MOST_REQUEUES = 10
 _POLL_SECONDS = 5
+_MOST_FAILED_POLLS = 120
 _SECONDS_TO_STOP = 20
 _TERMINATED = (130, -signal.SIGTERM)
 _LONGEST_GRACE_SECONDS = 3600
@@ -97,6 +98,7 @@ def submit(
     if any(out.glob(f"*/*/{MANIFEST}")):
         raise UsageError(f"{out} holds runs already: choose another --out")
     batch, jobs = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.getpid()}", list[Job]()
+    asks_for_gpus = any(option.startswith(("gres", "gpus")) for option in sbatch)
     try:
         for generation, partition, constraint in places:
             folder = out / generation.name
@@ -104,7 +106,7 @@ def submit(
             wanted = {
                 "partition": partition,
                 "constraint": constraint,
-                "gpus_per_node": int(generation.is_gpu),
+                "gpus_per_node": int(generation.is_gpu and not asks_for_gpus),
             }
             executor.update_parameters(
                 job_name=f"quantcheck-{generation.name}",
@@ -134,11 +136,13 @@ def submit(
 def wait(jobs: Sequence[Job]) -> None:
     """By `squeue`, since `sacct`, which submitit asks, needs an accounting database."""
     arrays = {_array(job) for job, _ in jobs}
+    command, failures = ["squeue", "--me", "--all", "--noheader", "--format=%F"], 0
     while True:
-        listed = subprocess.run(
-            ["squeue", "--me", "--all", "--noheader", "--format=%F"], capture_output=True, text=True
-        )
-        if listed.returncode == 0 and arrays.isdisjoint(listed.stdout.split()):
+        listed = subprocess.run(command, capture_output=True, text=True)
+        failures = failures + 1 if listed.returncode else 0
+        if failures > _MOST_FAILED_POLLS:
+            raise UsageError(f"the jobs go on, but squeue keeps failing: {listed.stderr.strip()}")
+        if not failures and arrays.isdisjoint(listed.stdout.split()):
             return
         time.sleep(_POLL_SECONDS)
 

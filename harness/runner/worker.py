@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from harness.errors import describe
+from harness.environment import context_damage
 from harness.execution.cell import run_cell
 from harness.execution.trial import Trial
 from harness.plan import Planner
@@ -75,22 +75,10 @@ class Worker:
                         cannot_run=planned.skip or "",
                     )
                 finally:
-                    if damage := _context_damage(self._device):
+                    if damage := context_damage(self._device):
                         log.write(f"The CUDA context is unusable after this cell\n{damage}\n")
                         log.flush()
                         os._exit(1)
             finally:
                 faulthandler.cancel_dump_traceback_later()
                 faulthandler.disable()
-
-
-def _context_damage(device: torch.device) -> str | None:
-    """An illegal access sticks to the context, and a failed capture to the random generator."""
-    if device.type != "cuda":
-        return None
-    try:
-        torch.rand(1, device=device).item()
-        torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        return describe(error)
-    return None

@@ -55,7 +55,7 @@ def bench(tmp_path, monkeypatch):
 def test_the_reference_passes_on_sampled_blocks_in_every_recipe(recipe, bench):
     trains = RECIPES[recipe].trainable
     row = bench(module, recipe, "1024x256x384." + ("train" if trains else "infer"))
-    assert (row.outcome, row.reason, len(row.checks)) == ("passed", "", 3 if trains else 1)
+    assert (row.outcome, row.reason, len(row.checks)) == ("passed", "", 4 if trains else 1)
     assert 0.001 < row.bench.relative_error < 0.2
 
 
@@ -95,6 +95,14 @@ def lose_a_tile(call, case, x, memory):
     return y
 
 
+def keep_the_weight(call, case, x, memory):
+    memory.append(weight := case.params["weight"].clone())
+    case.params["weight"].data.copy_(memory[0])
+    y = call(x)
+    case.params["weight"].data.copy_(weight)
+    return y
+
+
 def remember(call, case, x, memory):
     memory.append(call(x))
     return memory[0]
@@ -106,6 +114,7 @@ def remember(call, case, x, memory):
         (lambda call, case, x, memory: plain(case)(x), "closer to the unquantised result"),
         (lose_a_tile, "such as the one at [1056, 192]"),
         (remember, "expected every tile"),
+        (keep_the_weight, "expected every tile"),
         (lambda call, case, x, memory: call(x)[:-1], "expected shape (2048, 384)"),
     ],
 )

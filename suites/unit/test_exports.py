@@ -74,7 +74,7 @@ def test_pytorch_v3(runs):
         for r in records
         if r["metric"]["name"] == "latency (us)"
     }
-    assert latencies == {CELLS["steady"]: [300], BENCHED: [100]}
+    assert latencies == {BENCHED: [100]}
     for record in records:
         assert (record["benchmark"]["mode"], record["benchmark"]["extra_info"]["arch"]) == (
             "training",
@@ -87,7 +87,8 @@ def test_pytorch_v3(runs):
 def test_github_benchmark(runs):
     points = {point.pop("name"): point for point in json.loads(exported(runs, "github-benchmark"))}
     point = points[f"sm90, torch 2.13: {BENCHED}"]
-    assert (len(points), point["value"], point["unit"], point["range"]) == (2, 100, "us", "± 1")
+    assert (len(points), point["value"], point["unit"], point["range"]) == (1, 100, "us", "± 1")
+    assert [p["value"] for p in json.loads(exported(runs / "earlier", "github-benchmark"))] == [300]
 
 
 def test_an_export_goes_to_a_file_but_never_over_its_run(runs):

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import shutil
 import subprocess
 import sys
 
@@ -48,6 +50,10 @@ def verdicts(folder, *nights, **last):
         ("passed skipped", "new skip or xfail", 1),
         ("failed skipped", "new skip or xfail", 1),
         ("passed xfailed", "new skip or xfail", 1),
+        ("failed xfailed", "new skip or xfail", 1),
+        ("skipped failed failed", "never passed", 0),
+        ("passed" + " failed" * 9, "broken earlier", 1),
+        ("failed", "new failure", 1),
         ("passed missing", "lost", 1),
     ],
 )
@@ -98,6 +104,46 @@ def test_a_cell_is_lost_only_if_the_same_selection_no_longer_has_it(tmp_path):
     assert (result.exit_code, "leaves out 1 cell" in result.output) == (0, True)
 
 
+def headline(runs, site):
+    assert cli("report", runs, "--out", site).exit_code == 0
+    return re.search("<h1>quantcheck: (.*)</h1>", (site / "index.html").read_text())[1]
+
+
+@pytest.mark.parametrize(
+    ("tonight", "beside"),
+    [
+        ([row(A), row(B, "failed")], {"night": 1.1, "axes": {"mode": ["eager"]}}),
+        ([row(A)], {"night": 0.9, "axes": {"mode": ["eager"]}}),
+        ([row(A, "failed"), row(B)], {"night": 1.01, "device": "another card"}),
+        ([row(A), row(B, path="emulated")], None),
+        ([row(A), row(B, evidence="offline")], None),
+    ],
+)
+def test_no_narrow_run_other_card_or_copy_hides_a_regression(
+    tonight, beside, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("harness.dashboard.site.save_trends", lambda *args: None)
+    runs = tmp_path / "runs"
+    run_of(runs / "0", row(A), row(B))
+    shutil.copytree(run_of(runs / "1/main", *tonight, night=1), runs / "copy")
+    if beside:
+        rows = [row(A), row(B)] if "device" in beside else [row(A)]
+        run_of(runs / "1/beside", *rows, **beside)
+    assert cli("compare", runs, runs / "1").output.endswith("1 regression(s).\n")
+    assert headline(runs, tmp_path / "site") == "1 regression"
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_generation_that_is_absent_from_a_night_is_lost(damaged, tmp_path):
+    for night, generation in ((0, "sm90"), (0, "sm100"), (1, "sm90")):
+        run_of(tmp_path / f"{night}/{generation}", row(A), night=night, generation=generation)
+    if damaged:
+        (run_of(tmp_path / "1/sm100", row(A)) / "run.json").write_text("")
+    result = cli("compare", tmp_path, tmp_path / "1")
+    assert (result.exit_code, "lost: sm100" in result.output) == (1, True)
+    assert cli("compare", tmp_path, tmp_path / "1/sm90").exit_code == 0
+
+
 def test_another_generation_or_kind_is_no_baseline(tmp_path):
     base = run_of(tmp_path / "base", row(A))
     result = cli("compare", base, run_of(tmp_path / "ada", row(A, "skipped"), generation="sm89"))
@@ -114,7 +160,8 @@ def test_shards_are_joined_by_night_or_by_batch(tmp_path):
 
     assert shards("whole", (0, 2), (0.1, 1), (1, 1), (1.1, 2)) == [[], []]
     assert shards("alternating", (0, 1), (1, 2)) == [["2/2"], ["1/2"]]
-    assert shards("queued", (0, 1), (1, 2), (1.5, 1), batch="friday") == [[]]
+    assert shards("queued", (0, 1), (1, 2), (1.5, 1), batch="friday") == [[], ["2/2"]]
+    assert shards("retried", (0, 1), (0, 2), (0.2, 1), batch="friday") == [[]]
 
 
 def test_what_the_board_knows_of_a_week(week):
@@ -123,7 +170,7 @@ def test_what_the_board_knows_of_a_week(week):
     assert [str(view.column) for view in board.columns] == [
         f"{g}, torch 2.13" for g in ("sm89", "sm90", "cpu")
     ]
-    assert (board.is_silent(ada), board.is_silent(hopper)) == (True, False)
+    assert [view.updates[0].is_silent for view in (ada, hopper)] == [True, False]
     assert (hopper.flaky, board.never_on_a_gpu) == ([CELLS["flaky"]], [CELLS["nowhere"]])
     assert board.never_reported == ["sm80", "sm100", "sm120", "gfx942", "gfx950"]
     assert [(w.outcome, w.days, w.from_the_start) for w in hopper.waivers] == [
