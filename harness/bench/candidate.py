@@ -36,7 +36,7 @@ class Candidate:
     def __init__(self, cell: Cell, trial: Trial, problem: Problem, cache: Path) -> None:
         self.cell, self.trial, self._problem, self._cache = cell, trial, problem, cache
         self.turns: list[Turn] = []
-        self.calls_in_a_turn = 1
+        self._calls_in_a_turn = 1
         self._findings: list[tuple[str, Finding]] = []
         self._skip: str | None = None
         self._compile_seconds: list[float] = []
@@ -109,10 +109,13 @@ class Candidate:
                 )
             )
 
+    def size_its_turns(self, clock: Clock) -> None:
+        self._calls_in_a_turn = clock.calls_for_a_turn(self.call)
+
     def take_a_turn(self, clock: Clock) -> None:
         logs = self._instance.call.calls if isinstance(self._instance.call, Logged) else []
         earlier = len(logs)
-        self.turns.append(clock.turn(self.call, self.calls_in_a_turn))
+        self.turns.append(clock.turn(self.call, self._calls_in_a_turn))
         for log in logs[earlier:]:
             if log.graphs_built or not log.graphs_run:
                 what = "compiled" if log.graphs_built else "ran eagerly"

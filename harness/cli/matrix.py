@@ -50,7 +50,8 @@ def run(workers: int | None, dashboard: bool, **values: Any) -> None:
 
 
 def _with_dashboard(session: "Session", status: int) -> int:
-    from harness.bench.session import NothingToTimeError, Options, run_bench
+    from harness.bench.plan import NothingToTimeError, Options
+    from harness.bench.session import run_bench
     from harness.report.wording import NO_GPU
 
     request = session.manifest.request
@@ -68,7 +69,7 @@ def _with_dashboard(session: "Session", status: int) -> int:
         try:
             status |= int(run_bench(options, as_typed("bench")) == 1)
         except NothingToTimeError as reason:
-            click.echo(f"None, since {reason}")
+            click.echo(f"Skipped, since {reason}")
     build_site([session.folder], session.folder / "dashboard")
     if not session.manifest.environment.gpus:
         click.echo(NO_GPU)

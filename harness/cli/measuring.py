@@ -54,7 +54,8 @@ def bench(**values: Any) -> None:
 
     Its exit statuses are those of `run`.
     """
-    from harness.bench.session import Options, run_bench
+    from harness.bench.plan import Options
+    from harness.bench.session import run_bench
 
     options = Options(**{name: value for name, value in values.items() if value is not None})
     with terminate_like_ctrl_c():
