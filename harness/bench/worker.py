@@ -4,6 +4,7 @@ It says whose turn it is, so a crash or a hang costs that one cell. The shape's 
 again in a new process.
 """
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ from harness.bench.shapes import Shape
 from harness.results.records import Evidence, Manifest, Outcome, Request, Row
 from harness.spec.axes import Cell
 
+_SECONDS_TO_END = 10
 _Job = tuple[Shape, Sequence[Cell]]
 
 
@@ -38,6 +40,8 @@ def measured(settings: Settings, jobs: Mapping[Shape, Sequence[Cell]]) -> Iterat
             theirs.close()
             try:
                 yield from _while_it_lives(pipe, waiting, settings.manifest)
+                pipe.close()
+                process.join(_SECONDS_TO_END)
             finally:
                 process.kill()
                 process.join()
@@ -83,5 +87,6 @@ def _serve(pipe: Connection, settings: Settings, scratch: Path) -> None:
     from harness.bench.contest import Contest
 
     contest = Contest(*settings, scratch, pipe.send)
-    while True:
-        pipe.send(contest.run(*pipe.recv()))
+    with contextlib.suppress(EOFError):  # there is no more to do
+        while True:
+            pipe.send(contest.run(*pipe.recv()))
