@@ -101,7 +101,8 @@ def _install(session: nox.Session, folder: Path, arguments: list[str], purpose: 
     contents = repr((arguments, (_ROOT / "constraints.txt").read_text()))
     if not stamp.exists() or stamp.read_text() != contents:
         session.run(_OWN_PYTHON, "-m", "venv", folder)
-        session.run(python, "-m", "pip", "install", *arguments, silent=True)
+        # Most of torch's files are never imported, so compiling them all is wasted time.
+        session.run(python, "-m", "pip", "install", "--no-compile", *arguments, silent=True)
         stamp.write_text(contents)
     return python
 

@@ -212,8 +212,9 @@ def test_both_fronts_and_any_worker_count_give_the_same_verdicts(tmp_path):
         module="pytest",
     )
     assert status == 0, output
+    no_verdict = dict.fromkeys(("seconds", "compile_seconds", "log"))
     one, two = (
-        {name: row | {"seconds": 0} for name, row in rows_in(tmp_path / folder).items()}
+        {name: row | no_verdict for name, row in rows_in(tmp_path / folder).items()}
         for folder in ("one", "two")
     )
     assert one == two
