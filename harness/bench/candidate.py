@@ -19,7 +19,7 @@ from harness.checks.base import Finding
 from harness.checks.capture import NOT_CAPTURED
 from harness.errors import Unsupported, describe
 from harness.execution.cell import gemm_path
-from harness.execution.compiled import Logged
+from harness.execution.compiled import CallLog, Logged
 from harness.execution.instance import Results, Staged
 from harness.execution.outcomes import conclude
 from harness.execution.trial import Trial
@@ -113,7 +113,8 @@ class Candidate:
         self._calls_in_a_turn = clock.calls_for_a_turn(self.call)
 
     def take_a_turn(self, clock: Clock) -> None:
-        logs = self._instance.call.calls if isinstance(self._instance.call, Logged) else []
+        call = self._instance.call
+        logs: Sequence[CallLog] = call.calls if isinstance(call, Logged) else []
         earlier = len(logs)
         self.turns.append(clock.turn(self.call, self._calls_in_a_turn))
         for log in logs[earlier:]:
