@@ -76,7 +76,7 @@ def _attention(tokens: int, device: torch.device) -> Pair:
     def fused() -> Tensor:
         output = torch.empty_like(query[0], dtype=_FP8)
         cache = keys, values, starts, starts[1:]
-        attention_op(query[0], *cache, output, True, None, None, scale, None)
+        attention_op(query[0], *cache, output, True, None, None, scale, None, None)
         return output
 
     def unfused() -> Tensor:

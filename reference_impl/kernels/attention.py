@@ -28,7 +28,7 @@ def attention(
     value_scale: Tensor | None,
     output_scale: Tensor | None,
     output_max: float | None,
-    output_block_scale: Tensor | None = None,
+    output_block_scale: Tensor | None,  # torch 2.11 allows a mutated argument no default
 ) -> None:
     """The scales are decode factors. An FP8 output saturates at `output_max`, or its format's.
 

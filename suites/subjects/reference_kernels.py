@@ -51,7 +51,7 @@ def attention(case: Case) -> quantcheck.Hooked:
 
     def call(query: Tensor, *cache: Tensor) -> Tensor:
         output = query.new_empty(query.shape, dtype=dtype)
-        attention_op(query, *cache, output, causal, *scales, top)
+        attention_op(query, *cache, output, causal, *scales, top, None)
         return output
 
     return _on_kernels(case, call)

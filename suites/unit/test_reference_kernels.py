@@ -181,7 +181,7 @@ def test_bad_offsets_stay_within_bounds(ends):
     with hardware.targeting("sm90"), running_kernels(CPU):
         assert grouped_gemm(x, weights, ends, torch.float32)[-1].max() == 32 * (ends[-1] > 0)
         assert grouped_weight_gemm(x.t(), x.t(), ends, torch.float32).max() <= 90
-        attention_op(query, cache, cache, ends, ends[1:], output, False, None, None, None, None)
+        attention_op(query, cache, cache, ends, ends[1:], output, False, *[None] * 5)
     assert set(output.unique().tolist()) <= {0, 1}
 
 
@@ -200,7 +200,7 @@ def test_bad_arguments_name_the_cause():
     turned = dataclasses.replace(matrix, scales=matrix.scales.t())
     query, cache, counts = torch.ones(4, 3, 16), torch.ones(1, 8, 2, 16), torch.tensor([0, 4])
     fp8 = cache[:, :, :1].to(torch.float8_e4m3fn)
-    rest = counts, counts[1:], query, True, None, None, None, None
+    rest = counts, counts[1:], query, True, *[None] * 5
     for call, message in (
         (lambda: gemm(matrix, turned, torch.float32), r"b needs scales of shape \(32, 2\)"),
         (lambda: gemm(query[0], cache[0, 0, :, :8], torch.float32), "sum 16 columns against 8"),
