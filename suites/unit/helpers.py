@@ -135,6 +135,18 @@ def command(*arguments, cwd, module="quantcheck"):
     return process.returncode, output
 
 
+def assert_two_ranks_check(module, folder):
+    """Each runs `module` with its rank and a store's path, and must print "checked"."""
+    ranks = [start(rank, folder / "store", cwd=folder, module=module) for rank in range(2)]
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [process.returncode for process in ranks] == [0, 0], "\n".join(outputs)
+    assert all("checked" in output for output in outputs)
+
+
 def rows_in(folder):
     lines = (folder / "cells.jsonl").read_text().splitlines()
     return {row["id"]: row for row in map(json.loads, lines)}

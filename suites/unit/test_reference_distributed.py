@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from quantcheck import reference
-from suites.unit.helpers import start
+from suites.unit.helpers import assert_two_ranks_check
 from suites.unit.reference_modules import (
     LINEAR,
     MLP,
@@ -23,14 +23,7 @@ from suites.unit.reference_modules import (
 
 
 def test_two_ranks(tmp_path):
-    ranks = [start(rank, tmp_path / "store", cwd=tmp_path, module=__name__) for rank in range(2)]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert [process.returncode for process in ranks] == [0, 0], "\n".join(outputs)
-    assert all("checked" in output for output in outputs)
+    assert_two_ranks_check(__name__, tmp_path)
 
 
 def on_cpu(cls, **options):

@@ -20,7 +20,7 @@ from reference_impl.passes.training.partition import partition
 from reference_impl.passes.training.regions import compile_regions
 from reference_impl.passes.training.tracing import trace
 from reference_impl.passes.training.validation import is_fp8_compute, validate
-from suites.unit.helpers import DEVICE, start
+from suites.unit.helpers import DEVICE, assert_two_ranks_check
 from suites.unit.llamas import Recorder, drop, eagerly, float8_linear, gradients, llama, text
 
 CPU = torch.device("cpu")
@@ -223,14 +223,7 @@ def test_ten_steps_follow_eager_and_the_loss_falls():
 
 
 def test_two_stages_in_two_processes(tmp_path):
-    ranks = [start(rank, tmp_path / "store", cwd=tmp_path, module=__name__) for rank in range(2)]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert [process.returncode for process in ranks] == [0, 0], "\n".join(outputs)
-    assert all("checked" in output for output in outputs)
+    assert_two_ranks_check(__name__, tmp_path)
 
 
 def check_one_rank(group):

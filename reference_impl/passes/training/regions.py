@@ -22,6 +22,7 @@ def find_regions(module: fx.GraphModule) -> list[list[fx.Node]]:
     GEMM is in another graph. A region lies within one run of the graph, so it makes no cycle.
     """
     regions = []
+    # On the graph's own iterator, groupby never stops.
     for stamp, grouped in itertools.groupby(list(module.graph.nodes), provenance):
         run = [node for node in grouped if stamp and node.op == "call_function"]
         for piece in _pieces(run):
