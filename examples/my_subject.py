@@ -1,4 +1,4 @@
-"""A subject to copy: `quantcheck run --subject examples/my_subject.py`.
+"""A subject to copy: `quantcheck run --subject my_subject.py`.
 
 Replace `MyLinear` with an import of your own library, and keep the few lines after it.
 """

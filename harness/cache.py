@@ -21,6 +21,12 @@ def triton_cache() -> Path:
     return _root() / "triton"
 
 
+def use_own_caches() -> None:
+    """Call this before torch is imported."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
+    os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
+
+
 def locks_folder() -> Path:
     return _root() / "locks"
 

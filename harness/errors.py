@@ -9,10 +9,11 @@ from pathlib import Path
 
 _MESSAGE_LINES = 6
 _LINE_LENGTH = 300
+_CHOICES_SHOWN = 24
 
 
 class UsageError(Exception):
-    """Bad usage or input: one message, and exit status 2."""
+    """Bad usage or input. The command line prints its message, and exits with 2."""
 
 
 class Unsupported(Exception):  # noqa: N818  (a pinned name)
@@ -23,7 +24,8 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UsageError:
     names = list(choices)
     close = difflib.get_close_matches(str(value).lower(), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UsageError(f"unknown {kind} {value!r}.{hint} Choose from: {', '.join(names)}.")
+    shown = ", ".join(names[:_CHOICES_SHOWN]) + ", and more" * (len(names) > _CHOICES_SHOWN)
+    return UsageError(f"unknown {kind} {value!r}.{hint} Choose from: {shown}.")
 
 
 def describe(error: BaseException) -> str:
@@ -33,8 +35,19 @@ def describe(error: BaseException) -> str:
     # A C++ compiler's complaint comes after pages of its command line.
     lines = lines[:1] + ([line for line in lines[1:] if "error:" in line][:1] or lines[1:])
     message = "\n".join(line[:_LINE_LENGTH] for line in lines[:_MESSAGE_LINES])
+    cause = _root_cause(error)
+    if (words := str(cause).strip().partition("\n")[0][:_LINE_LENGTH]) not in message:
+        message += f"\ncaused by {type(cause).__name__}: {words}"
     place = subject_frame(traceback.extract_tb(error.__traceback__))
     return shorten_paths(f"{type(error).__name__}: {message}" + (f"\nat {place}" if place else ""))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """A compiler wraps the subject's own error in a long one of its own."""
+    seen = [error]
+    while (inner := seen[-1].__cause__ or seen[-1].__context__) and inner not in seen:
+        seen.append(inner)
+    return seen[-1] if type(error).__module__.startswith("torch.") else error
 
 
 def subject_frame(stack: Iterable[traceback.FrameSummary]) -> str | None:

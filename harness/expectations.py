@@ -10,11 +10,12 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from harness.errors import UsageError, unknown
+from harness.sizes import EXPECTATIONS_BYTES, read_at_most
 from harness.spec.axes import AXES, Cell
 from harness.spec.generations import find_generation, find_target
 
 _KINDS = ("xfail", "skip")
-_KEYS = (*AXES, "check", "generation", "target", "versions", "match", "reason")
+_KEYS = (*AXES, "check", "tensor", "generation", "target", "versions", "match", "reason")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Entry:
     reason: str
     axes: Mapping[str, frozenset[str]]
     checks: frozenset[str]  # empty: any
+    tensors: frozenset[str] = frozenset()  # or kernels. Empty: any
     generations: frozenset[str]
     targets: frozenset[str] = frozenset()  # empty: the device and any target
     versions: Mapping[str, SpecifierSet]
@@ -41,26 +43,19 @@ class Entry:
             for name, allowed in self.versions.items()
         )
 
-    def covers(self, check: str, target: str | None = None) -> bool:
-        return (not self.checks or check in self.checks) and (
-            not self.targets or target in self.targets
-        )
+    def covers(self, check: str, target: str | None = None, tensor: str | None = None) -> bool:
+        given = (check, self.checks), (target, self.targets), (tensor, self.tensors)
+        return all(value in allowed for value, allowed in given if allowed)
 
-    def excuses(self, check: str, target: str | None, problem: str) -> bool:
+    def excuses(self, check: str, target: str | None, tensor: str | None, problem: str) -> bool:
         matches = self.match is None or bool(self.match.search(problem))
-        return matches and self.covers(check, target)
+        return matches and self.covers(check, target, tensor)
 
 
 def load_expectations(path: Path, vocabulary: Mapping[str, Collection[str]]) -> list[Entry]:
     """`vocabulary` holds the legal values of `check`, and of every axis but `subject`."""
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read expectations file {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"expectations file {path} is not valid UTF-8 TOML: {error}") from None
     entries = []
-    for kind, tables in document.items():
+    for kind, tables in read_document(path)[1].items():
         if kind not in _KINDS:
             raise UsageError(f"{path}: {unknown('table', kind, _KINDS)}")
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -73,6 +68,16 @@ def load_expectations(path: Path, vocabulary: Mapping[str, Collection[str]]) -> 
     return entries
 
 
+def read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
+    try:
+        content = read_at_most(path, EXPECTATIONS_BYTES)
+        return content, tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read expectations file {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"expectations file {path} is not valid UTF-8 TOML: {error}") from None
+
+
 def _parse(
     kind: str, table: dict[str, Any], origin: str, vocabulary: Mapping[str, Collection[str]]
 ) -> Entry:
@@ -82,14 +87,15 @@ def _parse(
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise UsageError("every entry needs a `reason`")
-    listed = (*AXES, "check", "generation", "target")
+    listed = (*AXES, "check", "tensor", "generation", "target")
     values = {key: _strings(table, key) for key in listed if key in table}
     for key, legal in vocabulary.items():
         for value in values.get(key, ()):
             if value not in legal:
                 raise unknown(key, value, legal)
-    if "match" in table and kind == "skip":
-        raise UsageError("`match` selects failures, so it belongs in an xfail")
+    for key in ("match", "tensor"):
+        if key in table and kind == "skip":
+            raise UsageError(f"`{key}` selects failures, so it belongs in an xfail")
     if "target" in table and kind == "skip" and values.get("check") != frozenset({"build"}):
         raise UsageError('a skip with a `target` must have check = "build"')
     return Entry(
@@ -98,6 +104,7 @@ def _parse(
         reason=" ".join(reason.split()),
         axes={axis: values[axis] for axis in AXES if axis in values},
         checks=values.get("check", frozenset()),
+        tensors=values.get("tensor", frozenset()),
         generations=frozenset(find_generation(name).name for name in values.get("generation", ())),
         targets=frozenset(find_target(name).name for name in values.get("target", ())),
         versions=_versions(table.get("versions", {})),

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import logging
 import sys
@@ -13,17 +14,21 @@ from types import MappingProxyType, ModuleType
 from harness.errors import UsageError, describe, unknown
 from harness.ops import OPS
 from harness.spec.axes import NO_FALLBACK
-from harness.subject import Subject, implementations
+from harness.spec.recipes import RECIPES
+from harness.subject import Subject, implementations, recipes_of
 
 BUILT_IN = MappingProxyType(
     {
         "reference": "suites.subjects.reference",
         "torchao": "suites.subjects.torchao",
+        "torchao_inference": "suites.subjects.torchao_inference",
+        "torchao_prototypes": "suites.subjects.torchao_prototypes",
         "torch": "suites.subjects.pytorch",
         "transformer_engine": "suites.subjects.transformer_engine",
     }
 )
 DEFAULT_SUBJECTS = ("reference", "torchao", "torch")
+_ENTRY_POINTS = "quantcheck.subjects"
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,11 @@ class LoadedSubject:
     absent: tuple[str, ...]  # the modules it requires that are not installed
 
 
-def load_subject(source: str) -> LoadedSubject:
-    is_file = source.endswith(".py") or "/" in source
-    if is_file:
-        source = str(Path(source).expanduser().absolute())
+def load_subject(given: str | Subject) -> LoadedSubject:
+    """A name, a file or a module. The last two may end in `:attribute`."""
+    source = given.name if isinstance(given, Subject) else _absolute(given)
     try:
-        module = _import_file(Path(source)) if is_file else _import_module(source)
-        subject = getattr(module, "subject", None)
-        if not isinstance(subject, Subject):
-            raise UsageError("it must set `subject = quantcheck.Subject(...)`")
+        subject = given if isinstance(given, Subject) else _find(source)
         _validate(subject)
         absent = tuple(name for name in subject.requires if not _import_if_installed(name))
     except UsageError as error:
@@ -51,6 +52,43 @@ def load_subject(source: str) -> LoadedSubject:
     except BaseException as error:  # sys.exit and pytest.skip are no Exception
         raise UsageError(f"subject {source} failed to import: {describe(error)}") from None
     return LoadedSubject(subject, source, absent)
+
+
+def _is_file(place: str) -> bool:
+    return place.endswith(".py") or "/" in place
+
+
+def _split(source: str) -> tuple[str, str]:
+    place, _, attribute = source.rpartition(":")
+    is_attribute = place and not _is_file(attribute)
+    return (place, attribute) if is_attribute else (source, "subject")
+
+
+def _absolute(source: str) -> str:
+    return str(Path(source).expanduser().absolute()) if _is_file(_split(source)[0]) else source
+
+
+def _registered() -> dict[str, str]:
+    """What installed packages offer, beside the built-in subjects."""
+    points = importlib.metadata.entry_points(group=_ENTRY_POINTS)
+    return {point.name: point.value for point in points} | BUILT_IN
+
+
+def _find(source: str) -> Subject:
+    place, attribute = _split(source)
+    if _is_file(place):
+        module = _import_file(Path(place))
+    elif registered := BUILT_IN.get(source) or _registered().get(source):
+        place, attribute = _split(registered.replace(" ", ""))
+        module = importlib.import_module(place)
+    else:
+        module = _import_module(place)
+    subject: object = module
+    for name in attribute.split("."):
+        subject = getattr(subject, name, None)
+    if not isinstance(subject, Subject):
+        raise UsageError(f"it must set `{attribute} = quantcheck.Subject(...)`")
+    return subject
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -73,17 +111,15 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import_module(source: str) -> ModuleType:
-    name = BUILT_IN.get(source, source)
-    if source not in BUILT_IN:
-        _prefer(Path.cwd())
+def _import_module(name: str) -> ModuleType:
+    _prefer(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise UsageError(
-            f"{unknown('module', source, BUILT_IN)} Or give a .py file or an importable module."
+            f"{unknown('module', name, _registered())} Or give a .py file or an importable module."
         ) from None
 
 
@@ -120,11 +156,13 @@ def _validate(subject: Subject) -> None:
         if not found.recipes:
             raise UsageError(f"its {found.op} names no recipe")
         for kind, names, legal in (
-            ("recipe", found.recipes, list(OPS[found.op].recipes)),
+            ("recipe", found.recipes, OPS[found.op].recipes_among(recipes_of(subject))),
             ("variant", found.variants, list(OPS[found.op].variants)),
             ("fallback", found.fallbacks, [NO_FALLBACK, *OPS[found.op].fallbacks]),
         ):
             for name in names:
+                if name not in legal and name in recipes_of(subject).keys() - RECIPES.keys():
+                    raise UsageError(f"{found.op} takes only built-in recipes, and not {name}")
                 if name not in legal:
                     raise unknown(kind, name, legal)
         for recipe in found.recipes:

@@ -10,7 +10,7 @@ from harness.ops.variants import Variant
 from harness.spec.axes import AOT_EAGER, BASE, EAGER, MODES, NO_FALLBACK, SHAPES, STATIC, Cell
 from harness.spec.fallbacks import FALLBACKS
 from harness.spec.recipes import RECIPES
-from harness.subject import Subject, find_implementation
+from harness.subject import Subject, find_implementation, recipes_of
 
 Named = Mapping[str, Sequence[str]]
 
@@ -87,7 +87,8 @@ def _changes(op: Op, named: Named) -> Iterator[tuple[str, str]]:
 def _base(
     subject: Subject, op: Op, named: Named, *, on_gpu: bool
 ) -> Iterator[tuple[str, str, str]]:
-    recipes, shapes = named.get("recipe", op.recipes), named.get("shapes", tuple(SHAPES))
+    recipes = named.get("recipe", op.recipes_among(recipes_of(subject)))
+    shapes = named.get("shapes", tuple(SHAPES))
     tuned = next((r for r in _implemented(subject, op) if r in recipes), recipes[0]), shapes[0]
     for recipe, mode, shape in itertools.product(recipes, named.get("mode", MODES), shapes):
         # Autotuning is slow on a CPU, and tells little there.
@@ -118,17 +119,17 @@ def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
     def cell(recipe: str, mode: str, shapes: str) -> Cell:
         return Cell(subject.name, op.name, recipe, mode, shapes, *_PLAIN)
 
-    recipes = _implemented(subject, op)
+    recipes, every = _implemented(subject, op), op.recipes_among(recipes_of(subject))
     compiles = [pair for pair in _QUICK_COMPILES if pair[0] in op.modes]
     repeated = [pair for pair in compiles if not MODES[pair[0]].autotunes]
     if op.costly:  # each recipe once
         compiled = [cell(recipe, *pair) for recipe, pair in zip(recipes, repeated, strict=False)]
-        eager = [recipe for recipe in op.recipes if recipe not in recipes[: len(compiled)]]
+        eager = [recipe for recipe in every if recipe not in recipes[: len(compiled)]]
     else:
         pairs = itertools.chain(compiles, itertools.cycle(repeated))
         count = max(len(recipes), len(compiles)) if recipes else 0
         compiled = [cell(recipes[index % len(recipes)], *next(pairs)) for index in range(count)]
-        eager = list(op.recipes)
+        eager = every
     yield from (cell(recipe, EAGER.name, STATIC.name) for recipe in eager)
     yield from compiled
 
@@ -160,7 +161,8 @@ def _quick_changes(subject: Subject) -> Iterator[Cell]:
 
 def _implemented(subject: Subject, op: Op) -> list[str]:
     """Those that say most about a compiled mode come first."""
-    recipes = [r for r in RECIPES.values() if find_implementation(subject, op.name, r.name)]
+    known = recipes_of(subject).values()
+    recipes = [r for r in known if find_implementation(subject, op.name, r.name)]
     recipes.sort(key=lambda recipe: not recipe.quantizes or recipe.eager_reason is not None)
     return [recipe.name for recipe in recipes]
 
@@ -176,12 +178,13 @@ def _usual_recipes(subject: Subject, op: Op, fallback: str, variant: Variant) ->
 def _declaring(
     subject: Subject, op: Op, fallback: str, variant: Variant, recipes: Sequence[str]
 ) -> list[str]:
+    known = recipes_of(subject)
     return [
         recipe
         for recipe in recipes
         if (found := find_implementation(subject, op.name, recipe))
         and variant.name in found.variants
         and fallback in found.fallbacks
-        and op.has_variant(RECIPES[recipe], variant)
-        and FALLBACKS[fallback].applies_to(RECIPES[recipe], variant.name)
+        and op.has_variant(known[recipe], variant)
+        and FALLBACKS[fallback].applies_to(known[recipe], variant.name)
     ]

@@ -5,19 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from harness.checks import CHECK_NAMES
 from harness.environment import library_version
 from harness.errors import UsageError, unknown
+from harness.execution.trial import Trial
 from harness.expectations import Entry, load_expectations
 from harness.loading import BUILT_IN, DEFAULT_SUBJECTS, LoadedSubject, load_subject
-from harness.matrix import AXIS_VALUES, full_tier, quick_tier
+from harness.matrix import AXIS_VALUES, Named, full_tier, quick_tier
 from harness.ops import OPS
 from harness.results.records import Request
+from harness.sizes import CELLS
 from harness.spec.axes import NO_FALLBACK, TIERS, Cell
 from harness.spec.fallbacks import FALLBACKS
 from harness.spec.generations import DEFAULT_TARGET, Generation, find_target
-from harness.spec.recipes import RECIPES
-from harness.subject import Implementation, find_implementation
+from harness.spec.recipes import RECIPES, Recipe
+from harness.subject import Implementation, Subject, find_implementation, recipes_of
 
 
 @dataclass(frozen=True)
@@ -31,53 +35,75 @@ class PlannedCell:
 
 
 class Planner:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, subjects: Sequence[str | Subject] = ()) -> None:
+        """`subjects` stand in for those of the request."""
         if not 0 < request.timeout < 10**6:
             raise UsageError(f"--timeout must be a number of seconds, not {request.timeout}")
+        if not 0 <= request.seed < 10**6:
+            raise UsageError(f"--seed must be from 0 to 999999, not {request.seed}")
+        self.request = request
         self.named = {
             axis: tuple(dict.fromkeys(request.axes[axis]))
             for axis in AXIS_VALUES
             if request.axes.get(axis)
         }
-        for axis, values in self.named.items():
-            for value in values:
-                if value not in AXIS_VALUES[axis]:
-                    raise unknown(f"--{axis}", value, AXIS_VALUES[axis])
-        self.tier = request.tier or ("full" if self.named else "quick")
+        self._listed = list(dict.fromkeys(map(Cell.from_id, request.cells)))
+        if self._listed and (self.named or request.tier == "quick"):
+            raise UsageError("--cell names whole cells, so it takes no tier and no other axis")
+        self.tier = request.tier or ("full" if self.named or self._listed else "quick")
         if self.tier not in TIERS:
             raise unknown("--tier", self.tier, TIERS)
-        self._shard = request.shard
         self._targets = list(dict.fromkeys(map(find_target, request.targets)))
-        self._given = [entry for path in request.expect for entry in _load(Path(path))]
-        self.subjects = _load_subjects(request.axes.get("subject") or DEFAULT_SUBJECTS)
+        owners = [cell.subject for cell in self._listed]
+        self.subjects = _load_subjects(
+            subjects or request.axes.get("subject") or [*dict.fromkeys(owners)] or DEFAULT_SUBJECTS
+        )
+        self.recipes = _all_recipes(self.subjects)
+        values = {**AXIS_VALUES, "recipe": tuple(self.recipes)}
+        self._check_selection(values)
+        load = functools.partial(load_expectations, vocabulary={**values, "check": CHECK_NAMES})
+        self._given = [entry for path in request.expect for entry in load(Path(path))]
         self._own = {
-            name: _load(loaded.subject.expectations) if loaded.subject.expectations else []
+            name: load(loaded.subject.expectations) if loaded.subject.expectations else []
             for name, loaded in self.subjects.items()
         }
         self._version_of = functools.cache(library_version)
 
+    def _check_selection(self, legal: Named) -> None:
+        values: Sequence[str]
+        for axis, values in self.named.items():
+            for value in values:
+                if value not in legal[axis]:
+                    raise unknown(f"--{axis}", value, legal[axis])
+        for cell in self._listed:
+            for axis, values in {"subject": tuple(self.subjects), **legal}.items():
+                if getattr(cell, axis) not in values:
+                    raise UsageError(f"{cell.id}: {unknown(axis, getattr(cell, axis), values)}")
+
     def cells(self, generation: Generation) -> list[Cell]:
         tier = quick_tier if self.tier == "quick" else full_tier
-        cells = [
+        cells = self._listed[:] or [
             cell
             for loaded in self.subjects.values()
             for cell in tier(loaded.subject, self.named, on_gpu=generation.is_gpu)
         ]
+        if len(cells) > CELLS:
+            raise UsageError(f"the selection has {len(cells)} cells, and the limit is {CELLS}")
         # Neighbours then share inputs and verdicts, which a worker caches.
-        ops, recipes = list(OPS), list(RECIPES)
+        ops, recipes = list(OPS), list(self.recipes)
         cells.sort(key=lambda cell: (ops.index(cell.op), recipes.index(cell.recipe)))
-        if self._shard is None:
+        if self.request.shard is None:
             return cells
         # Skips are dealt out last, so that every shard gets its share of the work.
-        index, count = self._shard
-        dealt = sorted(cells, key=lambda cell: self._cannot_run(cell) is not None)
+        index, count = self.request.shard
+        dealt = sorted(cells, key=lambda cell: not self.is_declared(cell))
         own = set(dealt[index - 1 :: count])
         return [cell for cell in cells if cell in own]
 
-    def _cannot_run(self, cell: Cell) -> str | None:
+    def is_declared(self, cell: Cell) -> bool:
         """By the subject's declarations alone, which are the same on every machine."""
         loaded = replace(self.subjects[cell.subject], absent=())
-        return _unsupported(cell, loaded, find_implementation(loaded.subject, cell.op, cell.recipe))
+        return _unsupported(cell, loaded, self.recipes) is None
 
     def plan(self, cell: Cell, generation: Generation) -> PlannedCell:
         loaded = self.subjects[cell.subject]
@@ -87,18 +113,36 @@ class Planner:
             for entry in (*self._own[cell.subject], *self._given)
             if entry.names(cell) and entry.holds_on(generation.name, self._version_of)
         ]
-        emulated = OPS[cell.op].has_gemm and not generation.has_gemm(RECIPES[cell.recipe])
+        recipe = self.recipes[cell.recipe]
+        emulated = OPS[cell.op].has_gemm and not generation.has_gemm(recipe)
         skips = (entry.reason for entry in entries if entry.kind == "skip" and not entry.checks)
-        skip = _unsupported(cell, loaded, implementation) or next(skips, None)
+        skip = _unsupported(cell, loaded, self.recipes) or next(skips, None)
         needed = emulated and implementation is not None and not implementation.emulates
-        lack = None if skip else generation.lacks(RECIPES[cell.recipe], needed=needed)
+        lack = None if skip else generation.lacks(recipe, needed=needed)
         return PlannedCell(cell, implementation, skip or lack, entries, bool(lack), emulated)
+
+    def trial(self, cell: Cell, device: torch.device, generation: Generation) -> Trial:
+        found = find_implementation(self.subjects[cell.subject].subject, cell.op, cell.recipe)
+        assert found is not None
+        recipe, targets = self.recipes[cell.recipe], self.targets(generation)
+        return Trial(
+            cell,
+            recipe,
+            found.build,
+            device,
+            generation,
+            targets,
+            found.emulates,
+            self.request.seed,
+        )
 
     def targets(self, generation: Generation) -> list[Generation]:
         return self._targets or ([] if generation.is_gpu else [DEFAULT_TARGET])
 
     def unmatched_entries(self, selected: Sequence[Cell]) -> list[str]:
         """Entries that can never apply: to no cell of the full matrix, on any generation."""
+        if not self._given and not any(self._own.values()):
+            return []
         implemented = {
             name: [
                 cell
@@ -136,11 +180,16 @@ class Planner:
         return [name for loaded in self.subjects.values() for name in loaded.subject.requires]
 
 
-def _load(path: Path) -> list[Entry]:
-    return load_expectations(path, {**AXIS_VALUES, "check": CHECK_NAMES})
+def _all_recipes(subjects: Mapping[str, LoadedSubject]) -> dict[str, Recipe]:
+    recipes = dict(RECIPES)
+    for loaded in subjects.values():
+        for name, recipe in recipes_of(loaded.subject).items():
+            if recipes.setdefault(name, recipe) != recipe:
+                raise UsageError(f"two subjects declare unlike recipes named {name!r}: rename one")
+    return recipes
 
 
-def _load_subjects(sources: Sequence[str]) -> Mapping[str, LoadedSubject]:
+def _load_subjects(sources: Sequence[str | Subject]) -> Mapping[str, LoadedSubject]:
     subjects: dict[str, LoadedSubject] = {}
     for loaded in map(load_subject, sources):
         earlier = subjects.setdefault(loaded.subject.name, loaded)
@@ -152,21 +201,22 @@ def _load_subjects(sources: Sequence[str]) -> Mapping[str, LoadedSubject]:
     return subjects
 
 
-def _unsupported(cell: Cell, loaded: LoadedSubject, found: Implementation | None) -> str | None:
+def _unsupported(cell: Cell, loaded: LoadedSubject, recipes: Mapping[str, Recipe]) -> str | None:
+    found = find_implementation(loaded.subject, cell.op, cell.recipe)
     variant = OPS[cell.op].variants.get(cell.variant)
     if loaded.absent:
         return f"{loaded.absent[0]} is not installed"
-    if cell.recipe not in OPS[cell.op].recipes:
+    if cell.recipe not in OPS[cell.op].recipes_among(recipes):
         return f"{cell.op} has no recipe {cell.recipe}"
     if cell.mode not in OPS[cell.op].modes:
         return f"{cell.op} has no mode {cell.mode}"
     if found is None:
         return f"{cell.subject} does not implement {cell.op} in this recipe"
-    if variant is None or not OPS[cell.op].has_variant(RECIPES[cell.recipe], variant):
+    if variant is None or not OPS[cell.op].has_variant(recipes[cell.recipe], variant):
         return f"{cell.op} in {cell.recipe} has no variant {cell.variant}"
     if cell.fallback != NO_FALLBACK and not (
         OPS[cell.op].has_fallback(cell.fallback, variant)
-        and FALLBACKS[cell.fallback].applies_to(RECIPES[cell.recipe], cell.variant)
+        and FALLBACKS[cell.fallback].applies_to(recipes[cell.recipe], cell.variant)
     ):
         return (
             f"{cell.op} in {cell.recipe}, variant {cell.variant}, has no fallback {cell.fallback}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
@@ -11,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from harness.errors import UsageError
-from harness.spec.axes import BASE, NO_FALLBACK
-from harness.spec.recipes import Recipe
+from harness.spec.axes import BASE, NO_FALLBACK, check_name
+from harness.spec.recipes import RECIPES, Recipe
 
 if TYPE_CHECKING:
     import torch
@@ -133,35 +132,39 @@ class Subject:
         requires: Iterable[str] = (),
         expectations: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
-            raise UsageError(
-                f"a subject's name goes into cell ids, so {name!r} may hold only letters, "
-                "digits, '_', '.', '+' and '-'"
-            )
+        check_name("subject", name)
         self.name = name
         self.requires = _names(requires)
         self.expectations = None if expectations is None else Path(expectations)
         self._implementations: list[Implementation] = []
+        self._recipes: dict[str, Recipe] = {}
 
     def implements(
         self,
         op: str,
         *,
-        recipes: Iterable[str],
+        recipes: Iterable[str | Recipe],
         variants: Iterable[str] = (),
         fallbacks: Iterable[str] = (),
         emulates: bool = False,
     ) -> Callable[[_B], _B]:
         """Register a builder. It always gets variant `base` and fallback `none`.
 
-        With `emulates`, its cells also run on a GPU that has no GEMM for the recipe.
+        A recipe is a name, or what `declare_recipe` returned. With `emulates`, its cells also run
+        on a GPU that has no GEMM for the recipe.
         """
+        listed = [recipes] if isinstance(recipes, str | Recipe) else list(recipes)
+        for own in (recipe for recipe in listed if isinstance(recipe, Recipe)):
+            if recipes_of(self).get(own.name, own) != own:
+                raise UsageError(f"two recipes are named {own.name!r}: rename one")
+            self._recipes[own.name] = own
+        names = tuple(recipe.name if isinstance(recipe, Recipe) else recipe for recipe in listed)
 
         def register(build: _B) -> _B:
             self._implementations.append(
                 Implementation(
                     op,
-                    _names(recipes),
+                    names,
                     (BASE, *_names(variants)),
                     (NO_FALLBACK, *_names(fallbacks)),
                     emulates,
@@ -175,6 +178,11 @@ class Subject:
 
 def implementations(subject: Subject) -> list[Implementation]:
     return subject._implementations
+
+
+def recipes_of(subject: Subject) -> dict[str, Recipe]:
+    """The built-in ones, and then its own."""
+    return {**RECIPES, **subject._recipes}
 
 
 def find_implementation(subject: Subject, op: str, recipe: str) -> Implementation | None:

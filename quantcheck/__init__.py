@@ -4,9 +4,18 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from harness import __version__
-from harness.assertions import assert_rewrites
-from harness.errors import Unsupported
+from harness.errors import Unsupported, UsageError
 from harness.history.frames import load_results
+from harness.spec.declaring import declare_recipe
+from harness.standalone.assertions import (
+    assert_capturable,
+    assert_compiles_like_eager,
+    assert_conforms,
+    assert_no_recompiles,
+    assert_rewrites,
+    collect,
+    replay,
+)
 from harness.subject import Case, Hooked, Quantized, Rewrite, Scaled, Subject
 
 __all__ = [
@@ -17,9 +26,17 @@ __all__ = [
     "Scaled",
     "Subject",
     "Unsupported",
+    "UsageError",
     "__version__",
+    "assert_capturable",
+    "assert_compiles_like_eager",
+    "assert_conforms",
+    "assert_no_recompiles",
     "assert_rewrites",
+    "collect",
+    "declare_recipe",
     "load_results",
+    "replay",
 ]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from harness import compat
 from harness.bench.clock import Clock, Roof, Turn, median_and_interval
@@ -163,7 +162,7 @@ class Candidate:
             cold_compile_seconds=cold,
             warm_compile_seconds=warm,
             peak_bytes=compat.peak_bytes(self.call, self.trial.device),
-            saved_bytes=self._saved_bytes() if problem.shape.trains else None,
+            saved_bytes=self._instance.saved_bytes(self._staged) if problem.shape.trains else None,
         )
         return None
 
@@ -171,8 +170,8 @@ class Candidate:
         if self._skip is not None:
             return Row(cell=self.cell, outcome=Outcome.SKIPPED, reason=self._skip)
         # An xfail is strict only in the matrix, which has all the checks and inputs.
-        failures = [(name, problem) for name, found in self._findings for problem in found.problems]
-        met = [e for e in entries if any(e.excuses(name, None, text) for name, text in failures)]
+        failures = [(n, None, f.tensor, text) for n, f in self._findings for text in f.problems]
+        met = [e for e in entries if any(e.excuses(*failure) for failure in failures)]
         row = conclude(self.cell, self.trial.evidence, self._findings, met)
         bench = self._measurement if row.outcome is Outcome.PASSED else None
         cold = bench.cold_compile_seconds if bench else None
@@ -182,21 +181,6 @@ class Candidate:
 
     def _fail(self, check: str, problem: str) -> None:
         self._findings.append((check, Finding(problems=[problem])))
-
-    def _saved_bytes(self) -> int:
-        saved: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            for storage in compat.storages_of(tensor):
-                saved[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
-
-        with torch.enable_grad():
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                outputs = self._instance.forward(self._staged)
-            self._instance.backward(self._staged, outputs)
-        held = {param.untyped_storage().data_ptr() for param in self._problem.params.values()}
-        return sum(size for address, size in saved.items() if address not in held)
 
 
 def _impossible(tflops: float, gb_per_second: float, roof: Roof) -> str:

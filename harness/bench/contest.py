@@ -16,7 +16,6 @@ from harness.bench.clock import Clock, Turn
 from harness.bench.problem import Problem
 from harness.bench.shapes import Shape
 from harness.environment import context_damage
-from harness.execution.trial import Trial
 from harness.plan import Planner
 from harness.results.records import Manifest, Row
 from harness.spec.axes import BASE, MODES, Cell
@@ -50,8 +49,7 @@ class Contest:
         planned = [self._planner.plan(cell._replace(variant=BASE), generation) for cell in cells]
         everyone = []
         for cell, plan in zip(cells, planned, strict=True):
-            assert plan.implementation is not None
-            trial = Trial(plan.cell, plan.implementation.build, self._device, generation)
+            trial = self._planner.trial(plan.cell, self._device, generation)
             cache = Path(tempfile.mkdtemp(dir=self._scratch))
             everyone.append(Candidate(cell, trial, problem, cache))
         compiled = [candidate for candidate in everyone if candidate.trial.mode.compiled]

@@ -16,7 +16,7 @@ from harness.plan import Planner
 from harness.results.records import BENCH, Manifest, Outcome, Request, Row
 from harness.spec.axes import BASE, DYNAMO_MODES, NO_FALLBACK, STATIC, Cell
 from harness.spec.generations import GENERATIONS
-from harness.spec.recipes import RECIPES
+from harness.spec.recipes import RECIPES, Recipe
 from harness.subject import find_implementation
 
 _BASELINE = "bf16"
@@ -68,13 +68,13 @@ def plan(options: Options, started: datetime.datetime) -> Plan:
     environment = detect(planner.libraries)
     generation = GENERATIONS[environment.generation]
     shapes = _shapes(options, on_gpu=generation.is_gpu)
-    candidates = list(_candidates(options, list(named.subjects), on_gpu=generation.is_gpu))
+    candidates = list(_candidates(options, named, on_gpu=generation.is_gpu))
     skips, jobs, asked_for = [], defaultdict[Shape, list[Cell]](list), False
     for shape, (subject, recipe, mode) in itertools.product(shapes, candidates):
         cell = Cell(subject, shape.op, recipe, mode, STATIC.name, NO_FALLBACK, shape.name)
         found = find_implementation(planner.subjects[subject].subject, shape.op, recipe)
         reason = planner.plan(cell._replace(variant=BASE), generation).skip
-        if not (reason := reason or _misfit(shape, recipe)):
+        if not (reason := reason or _misfit(shape, planner.recipes[recipe])):
             jobs[shape].append(cell)
             asked_for |= subject in named.subjects and recipe in (options.recipe or [recipe])
         elif found or recipe in options.recipe:
@@ -96,10 +96,11 @@ def plan(options: Options, started: datetime.datetime) -> Plan:
 
 
 def _candidates(
-    options: Options, subjects: Sequence[str], *, on_gpu: bool
+    options: Options, named: Planner, *, on_gpu: bool
 ) -> Iterator[tuple[str, str, str]]:
-    quick = options.tier == "quick"
-    recipes = options.recipe or (_QUICK_RECIPES if quick else RECIPES)
+    quick, subjects = options.tier == "quick", list(named.subjects)
+    own = [name for name in named.recipes if name not in RECIPES]
+    recipes = options.recipe or [*(_QUICK_RECIPES if quick else RECIPES), *own]
     modes = options.mode or (["eager"] if quick and not on_gpu else ["eager", "default"])
     baselines = itertools.product(_BASELINE_SUBJECTS, [_BASELINE], modes)
     yield from dict.fromkeys(
@@ -118,8 +119,8 @@ def _shapes(options: Options, *, on_gpu: bool) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def _misfit(shape: Shape, name: str) -> str | None:
-    recipe, groups = RECIPES[name], group_count(shape)
+def _misfit(shape: Shape, recipe: Recipe) -> str | None:
+    name, groups = recipe.name, group_count(shape)
     if shape.trains and not recipe.trainable:
         return f"{name} has no backward pass"
     if recipe.stateful and not shape.trains:

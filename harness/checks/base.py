@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from harness.errors import describe
 from harness.execution.trial import Trial
 from harness.results.records import Binary, Evidence
 
@@ -33,6 +34,10 @@ class Check:
 
 def skipped(reason: str) -> list[Finding]:
     return [Finding(skipped=True, note=reason)]
+
+
+def unfinished(error: BaseException) -> str:
+    return f"expected the check to finish, saw {describe(error)}"
 
 
 def counted(problems: Sequence[str], note: str, evidence: Evidence | None = None) -> list[Finding]:

@@ -13,12 +13,13 @@ from unittest import mock
 import torch
 
 from harness import compat
+from harness.checks import hidden_memory
 from harness.checks.base import Finding, counted, skipped
 from harness.errors import describe
 from harness.execution.graphed import GraphReplay
 from harness.execution.instance import Instance, Observation
-from harness.execution.judging import judge_calls, problems
-from harness.execution.tape import Replay
+from harness.execution.judging import Judged, judge_calls, judged_calls, problems
+from harness.execution.tape import Replay, Tape
 from harness.execution.trial import Trial
 from harness.ops.families import STEPS
 from harness.ops.inputs import Inputs
@@ -35,9 +36,10 @@ def run(trial: Trial) -> list[Finding]:
         reason = skipped("it falls back to eager, so there is no graph to capture")
         return [replace(reason[0], evidence=evidence)]
 
+    freed = list(hidden_memory.problems(trial))  # before a tape holds on to it
     # On a GPU too: a capture that fails names no line, and leaves the CUDA context unusable.
     replay = Replay(trial.traced, trial.inputs)
-    found = _host_reads(trial, replay)
+    found = host_reads(replay.tape, lambda: Replay(trial.eager(), trial.inputs).tape)
     if found:
         note = ""
     elif on_gpu and trial.mode.traces:
@@ -48,16 +50,17 @@ def run(trial: Trial) -> list[Finding]:
     else:
         found = _judge_replays(trial, replay.run)
         note = "simulated: the graph was taped op by op, then replayed on new inputs and weights"
+    found += freed
     if found and on_gpu:
         trial.compile_with(cuda_graphs=False)
     return counted(found, note, evidence)
 
 
-def _host_reads(trial: Trial, replay: Replay) -> list[str]:
-    hazards = list(replay.tape.hazards)
+def host_reads(tape: Tape, eager_tape: Callable[[], Tape]) -> list[str]:
+    hazards = list(tape.hazards)
     if any(place is None for _, place in hazards):
         # A traced graph has lost the subject's lines, which an eager call still has.
-        hazards = list(Replay(trial.eager(), trial.inputs).tape.hazards) or hazards
+        hazards = list(eager_tape().hazards) or hazards
     return [
         f"expected no exchange with the host, saw {what} at {place or 'an unknown line'}"
         for what, place in hazards
@@ -66,14 +69,15 @@ def _host_reads(trial: Trial, replay: Replay) -> list[str]:
 
 def _judge_replays(trial: Trial, replay: Callable[[Inputs], Observation]) -> list[str]:
     """Only what the replay gets wrong: a subject that is wrong anyway fails `numerics`."""
-    found = []
+    found, calls = [], trial.judged.setdefault("capture", [])
     for family in (*STEPS[:2], trial.inputs.family):
-        inputs = replace(trial.inputs, family=family, seed=1)
-        verdicts = judge_calls(replay, inputs)
+        inputs = replace(trial.inputs, family=family, seed=trial.inputs.seed + 1)
+        draws, verdicts = judged_calls(replay, inputs)
         if any(verdict.problem for verdict in verdicts.values()):
             direct = judge_calls(trial.eager().run, inputs)
             verdicts = {name: v for name, v in verdicts.items() if not direct[name].problem}
             found += problems(verdicts, f"replay on {inputs.label}")
+        calls.append(Judged(draws, verdicts))
     return found
 
 

@@ -26,6 +26,7 @@ def run(trial: Trial) -> list[Finding]:
         *_boundary(trial),
         *_writes_on_unusual_inputs(trial),
         *audit.problems,
+        *_saved_weights(trial),
     ]
     for family in (trial.inputs.family, *trial.op.leaves_unwritten):
         found += memory.problems(trial, replace(trial.inputs, family=family))
@@ -102,6 +103,32 @@ def _metadata(trial: Trial, output: Any) -> Iterator[str]:
         seen = f"{output.dtype} {tuple(output.shape)} on {output.device.type}"
     if seen != expected:
         yield f"expected an output of {expected}, saw {seen}"
+
+
+def _saved_weights(trial: Trial) -> Iterator[str]:
+    """One graph for two token counts shows how much of what it saves does not follow them."""
+    params = trial.inputs.sample.params
+    weights = sum(params[name].numel() for name in trial.op.weights(params))
+    one_graph = trial.mode.compiled and trial.shapes.marked and trial.fullgraph and trial.is_plain
+    if not (weights and one_graph and trial.inputs.trains) or trial.op.whole_step:
+        return
+    if trial.uses_cuda_graphs:
+        return  # whose saved tensors lie in one pool
+    few, many, _ = trial.setting.token_counts
+
+    def fixed(instance: Instance) -> float:
+        first, second = (
+            instance.saved_bytes(instance.stage(replace(trial.inputs, tokens=tokens)))
+            for tokens in (None, many)
+        )
+        return first - (second - first) * few / (many - few)
+
+    # Half of the smallest copy that there can be, in FP4.
+    if (extra := fixed(trial.main) - fixed(trial.eager())) > weights / 4:
+        yield (
+            "expected no copy of the weights among what the compiled call saves for the backward "
+            f"pass beyond eager mode, saw {extra:.0f} more bytes for {weights} weights"
+        )
 
 
 def _audit_custom_ops(trial: Trial) -> CustomOpAudit:

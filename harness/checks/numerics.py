@@ -9,7 +9,7 @@ import torch
 from harness import compat
 from harness.checks.base import Finding, skipped
 from harness.errors import Unsupported, describe
-from harness.execution.judging import Draws, Verdicts, call_repeatedly, confirmed, judge_steps
+from harness.execution.judging import Draws, Judged, call_repeatedly, confirmed, judge_steps
 from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
 from harness.offline.accesses import OverrunError
@@ -56,11 +56,13 @@ def _judge_all(trial: Trial) -> list[Finding]:
     judged: dict[str, list[tuple[str, Verdict]]] = defaultdict(list)
     refused = []
     always_wrong: set[str] = set()
+    calls = trial.judged["numerics"] = []
     for inputs in _all_inputs(trial):
         if refusal := _refusal(trial, inputs):
             refused.append(f"; refuses {inputs.label} inputs ({refusal})")
             continue
-        for verdicts in _judge(trial, inputs, always_wrong):
+        for draws, verdicts in _judge(trial, inputs, always_wrong):
+            calls += [Judged(draws, verdicts)] if draws else []
             if inputs == trial.inputs:
                 always_wrong |= confirmed(verdicts)
             for name, verdict in verdicts.items():
@@ -93,7 +95,7 @@ def _refusal(trial: Trial, inputs: Inputs) -> str | None:
     return None
 
 
-def _judge(trial: Trial, inputs: Inputs, leave_out: Collection[str]) -> list[Verdicts]:
+def _judge(trial: Trial, inputs: Inputs, leave_out: Collection[str]) -> list[Judged]:
     stateful = trial.setting.recipe.stateful
 
     def record(seeded: Inputs) -> list[Draws]:
@@ -106,7 +108,8 @@ def _judge(trial: Trial, inputs: Inputs, leave_out: Collection[str]) -> list[Ver
     except Exception as error:
         if trial.fullgraph and compat.is_graph_break(error):
             raise
-        return [{OUTPUT: Verdict(None, None, f"expected a result, saw {describe(error)}")}]
+        problem = f"expected a result, saw {describe(error)}"
+        return [Judged((), {OUTPUT: Verdict(None, None, problem)})]
 
 
 def _summarise(tensor: str, verdicts: list[tuple[str, Verdict]], note: str) -> Finding:

@@ -62,15 +62,14 @@ def _graphs(trial: Trial, counts: Sequence[int]) -> Finding:
     sequence = f"{len(calls)} calls with {', '.join(map(str, counts))} tokens"
     problems = []
     if built > budget:
-        problems.append(
-            f"expected at most {budget} graph(s) for {sequence}, saw {built}; {_guards(calls)}"
-        )
+        guards = failed_guards(calls)
+        problems.append(f"expected at most {budget} graph(s) for {sequence}, saw {built}; {guards}")
     if eager := sum(not call.graphs_run for call in calls):
         problems.append(f"expected a compiled graph to run every time, but {eager} calls ran none")
     return Finding(problems=problems, value=built, limit=budget, note=sequence)
 
 
-def _guards(calls: list[CallLog]) -> str:
+def failed_guards(calls: list[CallLog]) -> str:
     reasons = dict.fromkeys(
         shorten_paths(guard.splitlines()[0]).split(": ", 1)[-1].strip()
         for call in calls

@@ -54,9 +54,11 @@ def run(trial: Trial) -> list[Finding]:
 
     found: list[str] = []
     wrong: set[str] = set()
-    for index, verdicts in enumerate(judge_steps(record, trial.inputs, wrong)):
-        found += problems(verdicts, sequences[0].labels[index])
-        wrong |= confirmed(verdicts)
+    calls = trial.judged["state"] = []
+    for index, call in enumerate(judge_steps(record, trial.inputs, wrong)):
+        calls.append(call)
+        found += problems(call.verdicts, sequences[0].labels[index])
+        wrong |= confirmed(call.verdicts)
     found += _history_problems(sequences[0])
     note = f"{len(sequences[0].draws)} calls over {len(STEPS)} steps with new values"
     return counted(found, note + ", and the amax history of each" * bool(sequences[0].histories))

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from harness import __version__
-from harness.cli import history, matrix, measuring
+from harness.cli import adopting, history, matrix, measuring
 from harness.errors import UsageError
 
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*matrix.COMMANDS, *measuring.COMMANDS, *history.COMMANDS],
+    commands=[*matrix.COMMANDS, *adopting.COMMANDS, *measuring.COMMANDS, *history.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="quantcheck")

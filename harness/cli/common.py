@@ -7,10 +7,18 @@ from typing import Any, TypeVar
 
 import click
 
+from harness import sizes
 from harness.runner.options import Flag
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
+WORKERS = click.option(
+    "-n",
+    "--workers",
+    type=click.IntRange(min=1, max=sizes.WORKERS),
+    metavar="WORKERS",
+    help="The default is one for each GPU or, without one, for each core.",
+)
 
 
 def with_flags(flags: Sequence[Flag]) -> Callable[[_F], _F]:

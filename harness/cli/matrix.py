@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from harness.bench.shapes import GROUPED, LINEAR
-from harness.cli.common import PATH, as_typed, count, with_flags
+from harness.cli.common import PATH, WORKERS, as_typed, count, with_flags
 from harness.cli.history import build_site
 from harness.errors import UsageError
 from harness.results.records import MOST_SHARDS
@@ -21,19 +21,13 @@ if TYPE_CHECKING:
 
 _FORWARDED = (
     *(flag for flag in SELECTION if flag.name != "shard"),
-    *(flag for flag in EXECUTION if flag.name in ("target", "timeout", "no-bench")),
+    *(flag for flag in EXECUTION if flag.name in ("target", "seed", "timeout", "no-bench")),
 )
 
 
 @click.command()
 @with_flags((*SELECTION, *EXECUTION))
-@click.option(
-    "-n",
-    "--workers",
-    type=click.IntRange(min=1),
-    metavar="WORKERS",
-    help="The default is one for each GPU or, without one, for each core.",
-)
+@WORKERS
 @click.option(
     "--dashboard", is_flag=True, help="Then run a quick bench, and build the site of both."
 )

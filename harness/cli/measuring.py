@@ -1,4 +1,4 @@
-"""`bench` and `llama`."""
+"""`bench`, `llama` and `mutants`."""
 
 import importlib
 import sys
@@ -8,12 +8,14 @@ from typing import Any
 import click
 
 from harness.bench.shapes import GROUPED, LINEAR, MODELS, PASSES
-from harness.cli.common import PATH, as_typed, count, with_flags
+from harness.cache import use_own_caches
+from harness.cli.common import PATH, WORKERS, as_typed, count, with_flags
 from harness.runner.options import EXECUTION, SELECTION
 from harness.runner.signals import terminate_like_ctrl_c
 from harness.spec.axes import DYNAMO_MODES, TIERS
 
-_LLAMA = "suites.serving.command"  # which needs the reference, so the harness only names it
+# These need the reference, so the harness only names them.
+_LLAMA, _MUTANTS = "suites.serving.command", "suites.mutants.command"
 _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
 
 
@@ -91,4 +93,21 @@ def llama(**values: Any) -> None:
     sys.exit(importlib.import_module(_LLAMA).run(**values))
 
 
-COMMANDS = (bench, llama)
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@count("--seeds", 1, 1, "On how many seeds each correct implementation is tried.")
+@click.option("--list", "only_list", is_flag=True, help="Show them, and run nothing.")
+@click.option("--out", type=PATH, metavar="DIR", help="The default is a new folder.")
+@WORKERS
+def mutants(**values: Any) -> None:
+    """Run planted faults and correct implementations through the matrix, and score it.
+
+    NAME is a mutant's or a control's, or a pattern such as 'amax_*'. The default is all. Exits with
+    1 if a fault survived or got a wrong cause, or if a correct implementation failed.
+    """
+    use_own_caches()
+    with terminate_like_ctrl_c():
+        sys.exit(importlib.import_module(_MUTANTS).run(**values))
+
+
+COMMANDS = (bench, llama, mutants)

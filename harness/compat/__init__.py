@@ -113,6 +113,15 @@ def compile_cache(folder: Path) -> Iterator[None]:
         yield
 
 
+def cache_keyed_by(tag: str) -> Any:
+    return importlib.import_module("torch.compiler.config").patch(cache_key_tag=tag)
+
+
+def eager_randomness() -> Any:
+    """Inductor otherwise draws other random numbers than eager mode does from the same seed."""
+    return importlib.import_module("torch._inductor.config").patch(fallback_random=True)
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     # The lenient form: code that specialises then recompiles, which names the guard.
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -175,11 +184,20 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return int(max(itertools.accumulate(changes, initial=0)))
 
 
-def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """The plain tensors inside a subclass, by the attributes that lead to each."""
     if not is_wrapper_subclass(type(tensor)):
-        return [tensor.untyped_storage()]
-    inner = (getattr(tensor, name) for name in cast("Any", tensor).__tensor_flatten__()[0])
-    return [storage for each in tensors_in(list(inner)) for storage in storages_of(each)]
+        return {"": tensor}
+    return {
+        f".{name}{rest}": inner
+        for name in cast("Any", tensor).__tensor_flatten__()[0]
+        if isinstance(held := getattr(tensor, name), Tensor)
+        for rest, inner in inner_tensors(held).items()
+    }
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    return [inner.untyped_storage() for inner in inner_tensors(tensor).values()]
 
 
 # Watching operators

@@ -57,15 +57,24 @@ function historyOf(details, column) {
   ];
 }
 
+function diagnosisOf({ name, tensor, diagnosis }) {
+  const { detail, layer, legend, map } = diagnosis;
+  const lines = [detail && `Cause: ${detail}`, layer && `First wrong in: ${layer}`, legend, ...(map ?? [])];
+  return element("pre", {}, [[name, tensor].filter(Boolean).join(" "), ...lines].filter(Boolean).join("\n"));
+}
+
 function resultOf({ row, rerun }) {
   const checks = row.checks.map((check) => [
     [check.name, check.target, check.tensor].filter(Boolean).join(" "),
     ["failed", "xpassed"].includes(check.outcome) ? element("span", { class: "state bad" }, check.outcome) : check.outcome,
     check.evidence, check.value, check.limit, check.detail,
   ]);
+  const diagnoses = row.checks.filter((check) => check.diagnosis).map(diagnosisOf);
   const figures = Object.entries(row.bench ?? row.timing ?? {}).filter(([, value]) => value !== null);
   return [
     row.reason ? element("pre", {}, row.reason) : "",
+    diagnoses.length ? element("h3", {}, "Diagnosis") : "",
+    ...diagnoses,
     element("h3", {}, "Rerun"),
     element("pre", {}, rerun),
     element("h3", {}, "Checks"),

@@ -12,7 +12,8 @@ import torch
 from harness import compat
 from harness.cache import source_fingerprint
 from harness.checks import CHECKS, build, graph_breaks
-from harness.checks.base import Check, Finding, skipped
+from harness.checks.base import Check, Finding, skipped, unfinished
+from harness.diagnosis import diagnosed
 from harness.errors import Unsupported, describe
 from harness.execution.launches import running_kernels
 from harness.execution.outcomes import conclude
@@ -25,16 +26,22 @@ from harness.results.records import Evidence, Outcome, Row
 
 
 def run_cell(
-    trial: Trial, entries: Sequence[Entry] = (), *, bench: bool = False, cannot_run: str = ""
+    trial: Trial,
+    entries: Sequence[Entry] = (),
+    *,
+    bench: bool = False,
+    cannot_run: str = "",
+    timeout: float = 0.0,
 ) -> Row:
-    """A cell that the device `cannot_run`, for that reason, is still built for its targets."""
+    """A cell that the device `cannot_run`, for that reason, is still built for its targets.
+
+    A diagnosis gets a third of what is left of `timeout`, so that it never costs the verdict.
+    """
     started = time.perf_counter()
-    with _isolated(trial):
+    with isolated(trial):
         findings: list[tuple[str, Finding]] = []
-        # On a GPU, launches are left alone wherever no check is watching them.
-        interprets = trial.device.type == "cpu"
         try:
-            with trial.noting_kernels() if interprets else contextlib.nullcontext():
+            with trial.interpreting():
                 findings = [] if cannot_run else _run_checks(trial, entries)
         except Unsupported as reason:
             cannot_run = str(reason) or "unsupported"
@@ -52,6 +59,8 @@ def run_cell(
                 row = conclude(trial.cell, trial.evidence, findings, entries)
         if any(name == "numerics" and not finding.skipped for name, finding in findings):
             row = replace(row, path=gemm_path(trial))
+        if row.outcome is Outcome.FAILED and (left := started + timeout - time.perf_counter()) > 0:
+            row = diagnosed(row, trial, deadline=time.perf_counter() + left / 3)
     seconds = round(time.perf_counter() - started, 3)
     return replace(row, seconds=seconds, compile_seconds=trial.compile_seconds)
 
@@ -74,7 +83,7 @@ def _build(trial: Trial, entries: Sequence[Entry]) -> list[tuple[str, Finding]]:
         try:
             found = skipped(skip.reason) if skip else build.run(trial, target)
         except Exception as error:
-            found = [Finding(problems=[f"expected the check to finish, saw {describe(error)}"])]
+            found = [Finding(problems=[unfinished(error)])]
         findings += [replace(f, target=target.name, evidence=Evidence.OFFLINE) for f in found]
     return [(build.NAME, finding) for finding in findings]
 
@@ -90,7 +99,7 @@ def _run_checks(trial: Trial, entries: Sequence[Entry]) -> list[tuple[str, Findi
     if trial.mode.compiled and trial.evidence is Evidence.OFFLINE and _traces_a_launch(trial):
         raise Unsupported("without a GPU, torch.compile takes a Triton launch only in a custom_op")
     # Only now has the subject imported all that it uses.
-    with torch.compiler.config.patch(cache_key_tag=source_fingerprint()):  # type: ignore[attr-defined]
+    with compat.cache_keyed_by(source_fingerprint()):
         results: dict[str, list[Finding]] = {}
         for check in CHECKS:
             if check.applies(trial):
@@ -113,8 +122,7 @@ def _run_check(
             results["graph_breaks"] = graph_breaks.broke(trial, error)
             _run_check(check, trial, entries, results)
         else:
-            problem = f"expected the check to finish, saw {describe(error)}"
-            results[check.name] = [Finding(problems=[problem])]
+            results[check.name] = [Finding(problems=[unfinished(error)])]
 
 
 def _traces_a_launch(trial: Trial) -> bool:
@@ -149,10 +157,10 @@ def gemm_path(trial: Trial, *, eagerly: bool = False) -> str | None:
 
 
 @contextlib.contextmanager
-def _isolated(trial: Trial) -> Iterator[None]:
+def isolated(trial: Trial) -> Iterator[None]:
     """Keep a verdict independent of the cells that ran before it in this process."""
     compat.reset_compiler()
-    seed = zlib.crc32(trial.cell.id.encode())
+    seed, python_random = zlib.crc32(trial.cell.id.encode()) + trial.seed, random.getstate()
     torch.manual_seed(seed)
     random.seed(seed)
     dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
@@ -161,6 +169,7 @@ def _isolated(trial: Trial) -> Iterator[None]:
         with compat.preserved_compiler_settings(), torch.enable_grad():
             yield
     finally:
+        random.setstate(python_random)
         torch.set_default_dtype(dtype)
         torch.set_float32_matmul_precision(precision)
         torch.set_num_threads(threads)

@@ -85,9 +85,11 @@ class Compiled(Logged):
     def _backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         mode = self._mode.name if self._mode.inductor else None
         options = self._pass.options if self._pass else {}
-        compiled = compat.compile_graph(
-            graph, inputs, mode, cuda_graphs=self._cuda_graphs, options=options
-        )
+        compiled = graph.forward
+        if self._mode.autograd:
+            compiled = compat.compile_graph(
+                graph, inputs, mode, cuda_graphs=self._cuda_graphs, options=options
+            )
         self._built += 1
 
         def counted(*args: Any) -> Any:

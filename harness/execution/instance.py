@@ -27,6 +27,7 @@ class Observation:
     inputs: Inputs
     results: Mapping[str, Any]
     previous: "Observation | None" = None  # the last step that delayed scaling has recorded
+    earlier: tuple[Inputs, ...] = ()  # of every call that its instance had before
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Instance:
     def __init__(self, case: Case, hooks: Hooked, call: Callable[..., Any], probes: Probes) -> None:
         self.case, self.hooks, self.call, self._probes = case, hooks, call, probes
         self._last_step: Observation | None = None
+        self._calls: list[Inputs] = []
 
     def run(self, inputs: Inputs) -> Observation:
         """Update the parameters in place, then run forward and backward."""
@@ -127,9 +129,25 @@ class Instance:
                 main_grad.zero_()
         return results
 
+    def saved_bytes(self, staged: Staged) -> int:
+        """Runs a step. Gives what it keeps for its backward pass, beside the parameters."""
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.update({each.data_ptr(): each.nbytes() for each in compat.storages_of(tensor)})
+            return tensor.detach()
+
+        with torch.enable_grad():
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                outputs = self.forward(staged)
+            self.backward(staged, outputs)
+        held = {param.untyped_storage().data_ptr() for param in self.case.params.values()}
+        return sum(size for address, size in saved.items() if address not in held)
+
     def observe(self, inputs: Inputs, results: Results) -> Observation:
         """Copy a call's results before a graph replay overwrites them, and count it as a step."""
-        observation = Observation(inputs, copy_to_cpu(results), self._last_step)
+        observation = Observation(inputs, copy_to_cpu(results), self._last_step, tuple(self._calls))
+        self._calls.append(inputs)
         if inputs.setting.recipe.stateful and inputs.trains:
             self._last_step = observation
         return observation

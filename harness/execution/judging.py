@@ -7,15 +7,16 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from harness import compat
 from harness.execution.instance import Observation, raw_bytes
-from harness.ops.base import History, Probed
+from harness.ops.base import Expected, History, Probed
 from harness.ops.families import GAUSSIAN, UNLIKE_BLOCKS
 from harness.ops.inputs import Inputs
+from harness.oracle.operand import Suppose, as_written
 from harness.oracle.verdict import Verdict
 
 Verdicts = dict[str, Verdict]
@@ -34,6 +35,11 @@ _remembered: collections.OrderedDict[object, Any] = collections.OrderedDict()
 _histories: weakref.WeakKeyDictionary[Observation, History] = weakref.WeakKeyDictionary()
 
 
+class Judged(NamedTuple):
+    draws: Draws
+    verdicts: Verdicts
+
+
 def call_repeatedly(run: Run, inputs: Inputs) -> Draws:
     """As often as the recipe's rounding needs."""
     count = 1
@@ -45,12 +51,16 @@ def call_repeatedly(run: Run, inputs: Inputs) -> Draws:
 
 
 def judge_calls(run: Run, inputs: Inputs, leave_out: Collection[str] = ()) -> Verdicts:
+    return judged_calls(run, inputs, leave_out).verdicts
+
+
+def judged_calls(run: Run, inputs: Inputs, leave_out: Collection[str] = ()) -> Judged:
     return next(judge_steps(lambda usual: [call_repeatedly(run, usual)], inputs, leave_out))
 
 
 def judge_steps(
     record: Callable[[Inputs], Sequence[Draws]], inputs: Inputs, leave_out: Collection[str] = ()
-) -> Iterator[Verdicts]:
+) -> Iterator[Judged]:
     """Judge each step that `record` runs. To confirm a problem, all run again on fresh seeds.
 
     Tensors in `leave_out` are not judged. The caller may add to it between steps.
@@ -71,12 +81,18 @@ def judge_steps(
             if doubtful:
                 fresh = judge(steps(attempt)[index], leave_out)
                 verdicts |= {name: found.retried(fresh[name]) for name, found in doubtful.items()}
-        yield verdicts
+        yield Judged(draws, verdicts)
 
 
 def judge(draws: Draws, leave_out: Collection[str] = ()) -> Verdicts:
     names = [name for name in draws[0].results if name not in leave_out]
     return _look_up(draws, names)
+
+
+def expected_of(seen: Observation, suppose: Suppose = as_written) -> Expected:
+    inputs = seen.inputs
+    sample = replace(inputs.sample, probes=_probes(seen))
+    return inputs.op.expect(replace(inputs.setting, suppose=suppose), sample, _in_force(seen))
 
 
 def recorded_amaxes(step: Observation) -> History:
@@ -102,12 +118,11 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     digests = {name: _digest(tensors) for name, tensors in results.items()}
     digests[_AMAXES] = b"".join(digests.values())
     # With probes, what is expected of one result depends on the others.
-    probes = {name: seen for name, seen in draws[0].results.items() if isinstance(seen, Probed)}
-    context = inputs, tuple(sorted(history.items())), *(digests[name] for name in probes)
+    context = inputs, tuple(sorted(history.items())), *(digests[name] for name in _probes(draws[0]))
     keys = {name: (context, name, digest) for name, digest in digests.items()}
     found = {name: _remembered[keys[name]] for name in names if keys[name] in _remembered}
     if len(found) < len(names):
-        expected = inputs.op.expect(inputs.setting, replace(inputs.sample, probes=probes), history)
+        expected = expected_of(draws[0])
         # A chain's amaxes depend on the legal results that its search finds.
         for name in results if _AMAXES in names else [n for n in names if n not in found]:
             found[name] = expected.tensors[name].judge(results[name])
@@ -117,6 +132,10 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
         while len(_remembered) > _REMEMBERED:
             _remembered.popitem(last=False)
     return {name: found[name] for name in names}
+
+
+def _probes(seen: Observation) -> dict[str, Probed]:
+    return {name: result for name, result in seen.results.items() if isinstance(result, Probed)}
 
 
 def _in_force(observation: Observation) -> History:

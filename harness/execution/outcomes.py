@@ -1,6 +1,7 @@
 """From findings and expectations to outcomes."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from harness.results.records import CheckRecord, Evidence, Outcome, Row
 from harness.spec.axes import Cell
 
 _PROBLEMS_SHOWN = 4
+_SYMPTOM_LENGTH = 120
 
 
 def conclude(
@@ -23,13 +25,16 @@ def conclude(
     met = [
         entry
         for entry in xfails
-        if any(entry.excuses(name, f.target, p) for name, f in findings for p in f.problems)
+        if any(
+            entry.excuses(name, f.target, f.tensor, p) for name, f in findings for p in f.problems
+        )
     ]
     # An xfail is strict: where its check ran and its failure did not come, the entry must go.
     unmet = []
     for entry in (entry for entry in xfails if entry not in met):
         for index, check in enumerate(checks):
-            if entry.covers(check.name, check.target) and check.outcome is not Outcome.SKIPPED:
+            covered = entry.covers(check.name, check.target, check.tensor)
+            if covered and check.outcome is not Outcome.SKIPPED:
                 unmet.append(f"expected to fail ({entry.origin}: {entry.reason}), but did not")
                 if check.outcome is Outcome.PASSED:
                     checks[index] = replace(check, outcome=Outcome.XPASSED, detail=unmet[-1])
@@ -49,11 +54,18 @@ def conclude(
     return Row(cell=cell, outcome=outcome, reason=reason, evidence=evidence, checks=tuple(checks))
 
 
+def symptom(problem: str) -> str:
+    """Its beginning, without the figures that differ from one machine to the next."""
+    if labelled := re.match(r"\[[^]]*\]( [\w.]+:)?", problem):
+        return labelled[0]
+    return problem.splitlines()[0][:_SYMPTOM_LENGTH]
+
+
 def _record(name: str, finding: Finding, evidence: Evidence, xfails: list[Entry]) -> CheckRecord:
     unexcused = [
         problem
         for problem in finding.problems
-        if not any(entry.excuses(name, finding.target, problem) for entry in xfails)
+        if not any(entry.excuses(name, finding.target, finding.tensor, problem) for entry in xfails)
     ]
     if unexcused:
         outcome, detail = Outcome.FAILED, _listed(unexcused)
@@ -71,6 +83,7 @@ def _record(name: str, finding: Finding, evidence: Evidence, xfails: list[Entry]
         tensor=finding.tensor,
         target=finding.target,
         binary=finding.binary,
+        symptoms=list(dict.fromkeys(map(symptom, unexcused))) or None,
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from harness.errors import Unsupported
 from harness.execution.compiled import Compiled
 from harness.execution.instance import Instance
+from harness.execution.judging import Judged
 from harness.execution.launches import running_kernels
 from harness.execution.probes import Probes
 from harness.execution.stepping import TracedStep
@@ -32,18 +33,24 @@ from harness.spec.axes import (
 )
 from harness.spec.fallbacks import FALLBACKS, Fallback
 from harness.spec.generations import Generation
-from harness.spec.recipes import RECIPES
+from harness.spec.recipes import Recipe
 from harness.subject import Builder, Case, Hooked
+
+_SEED_STRIDE = 10_000  # leaves room for the seeds that checks derive
 
 
 @dataclass
 class Trial:
     cell: Cell
+    recipe: Recipe  # as declared. `setting` has it as this generation and variant use it
     builder: Builder
     device: torch.device
     generation: Generation
     targets: Sequence[Generation] = ()
     emulates: bool = False
+    seed: int = 0
+    part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
+    judged: dict[str, list[Judged]] = field(default_factory=dict, init=False)  # by check
     kernels: set[str] = field(default_factory=set, init=False)  # the Triton builds seen so far
     # A check that finds a fault lowers one of these, so that later checks can still judge.
     fullgraph: bool = field(default=True, init=False)
@@ -59,7 +66,7 @@ class Trial:
 
     @property
     def mode(self) -> Mode:
-        return MODES[self.cell.mode]
+        return self.part_of_stack or MODES[self.cell.mode]
 
     @property
     def shapes(self) -> Shapes:
@@ -101,6 +108,10 @@ class Trial:
             self.device, lambda launch, _: self.kernels.add(launch.specialisation)
         )
 
+    def interpreting(self) -> contextlib.AbstractContextManager[object]:
+        """On a GPU, launches are left alone wherever no check is watching them."""
+        return self.noting_kernels() if self.device.type == "cpu" else contextlib.nullcontext()
+
     def run_eagerly(self) -> None:
         """A first call, which also shows whether the subject launches kernels."""
         with self.noting_kernels():
@@ -111,14 +122,15 @@ class Trial:
     @functools.cached_property
     def setting(self) -> Setting:
         variant = self.op.variants[self.cell.variant]
-        recipe = RECIPES[self.cell.recipe]
-        return self.op.adjust(Setting.on(self.generation, recipe, variant, self.fallback))
+        return self.op.adjust(Setting.on(self.generation, self.recipe, variant, self.fallback))
 
     @functools.cached_property
     def inputs(self) -> Inputs:
         """The usual ones. Checks derive others with `dataclasses.replace`."""
-        usual = self.op.families[0]
-        return Inputs(self.op, self.setting, usual, evaluate=self.setting.variant.inference)
+        usual, evaluate = self.op.families[0], self.setting.variant.inference
+        return Inputs(
+            self.op, self.setting, usual, seed=self.seed * _SEED_STRIDE, evaluate=evaluate
+        )
 
     @functools.cached_property
     def main(self) -> Instance:

@@ -190,7 +190,7 @@ def _selection(manifest: Manifest) -> object:
         manifest.request, axes={**manifest.request.axes, "subject": [*manifest.sources]}
     )
     axes = tuple(sorted((axis, tuple(sorted(names))) for axis, names in request.axes.items()))
-    return manifest.kind, request.tier, axes
+    return manifest.kind, request.tier, axes, tuple(sorted(request.cells))
 
 
 def _shard_index(part: Part) -> int | None:

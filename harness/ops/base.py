@@ -14,6 +14,7 @@ from harness.ops.layouts import LAYOUTS, Layout
 from harness.ops.layouts import Sizes as Sizes
 from harness.ops.variants import Variant
 from harness.oracle.llama import Probed as Probed
+from harness.oracle.operand import Suppose, as_written
 from harness.oracle.verdict import Expectation
 from harness.spec.axes import DYNAMO_MODES
 from harness.spec.fallbacks import Fallback
@@ -33,6 +34,7 @@ class Setting:
     recipe: Recipe
     variant: Variant
     accumulator: Accumulator
+    suppose: Suppose = as_written
 
     @classmethod
     def on(
@@ -67,7 +69,7 @@ class Setting:
         return first, self._length(6), self._length(5)
 
     def _length(self, units: int) -> int:
-        unit = max(64, *self.recipe.input.block)
+        unit = max(64, self.recipe.alignment, *self.recipe.input.block)
         return units * unit + self.variant.ragged * self.recipe.alignment
 
 
@@ -102,6 +104,7 @@ class Op(ABC):
     costly: bool = False  # so the quick tier compiles only some of its recipes
     layouts: tuple[Layout, ...] = LAYOUTS
     recipes: tuple[str, ...] = tuple(RECIPES)
+    takes_own_recipes: bool = False
     modes: tuple[str, ...] = DYNAMO_MODES
     whole_step: bool = False  # a call may run its own backward pass, and has no other use
     needs_a_pass: bool = False  # which should have as many `matches` as the op says
@@ -115,6 +118,10 @@ class Op(ABC):
     @property
     def variants(self) -> dict[str, Variant]:
         return {variant.name: variant for variant in (*self.common_variants, *self.own_variants)}
+
+    def recipes_among(self, known: Iterable[str]) -> list[str]:
+        own = [name for name in known if name not in RECIPES and self.takes_own_recipes]
+        return [*self.recipes, *own]
 
     def has_fallback(self, name: str, variant: Variant) -> bool:
         return name in self.fallbacks

@@ -10,16 +10,20 @@ from harness.ops.base import History, Setting
 from harness.oracle.chain.graph import Constant, Node, Use
 from harness.oracle.chain.search import Chain
 from harness.oracle.chain.stages import Arithmetic
-from harness.oracle.scales import RULES
+from harness.oracle.operand import copy_name
+from harness.oracle.scales import rounds_by_block
 from harness.oracle.verdict import Expectation
 
 
 class ChainBuilder:
     def __init__(self, op: str, setting: Setting, history: History) -> None:
         recipe, dtype = setting.recipe, setting.variant.dtype
-        self.arithmetic = Arithmetic(dtype, setting.accumulator, recipe.bfloat16_products)
+        self.arithmetic = Arithmetic(
+            dtype, setting.accumulator, recipe.bfloat16_products, setting.suppose
+        )
         self._casts, self._history = recipe.casts, history
-        self._chain = Chain((op, recipe.name), dtype, two_level=RULES[recipe.input.rule].two_level)
+        by_block = any(map(rounds_by_block, recipe.casts.values()))
+        self._chain = Chain((op, recipe.name), dtype, rounds_by_block=by_block)
         self._operands: dict[str, Node] = {}
 
     def linear(self, prefix: str, x: Node, weight: Tensor, bias: Tensor | None) -> "ChainedLinear":
@@ -29,7 +33,7 @@ class ChainBuilder:
         """`name` is the operand's in delayed scaling's history."""
         self._operands[name] = source
         earlier = self._history.get(name, (0.0,))
-        label = f"the column-wise {name}" if columnwise else name
+        label = copy_name(name, columnwise=columnwise)
         return self.arithmetic.copy(
             label, source, self._casts[role], earlier, columnwise=columnwise
         )

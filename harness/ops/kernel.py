@@ -85,8 +85,8 @@ class GemmOp(Op):
     ) -> GemmExpectation:
         first, second = (setting.recipe.casts[role] for role in self.roles(setting))
         return GemmExpectation(
-            GivenOperand(a, first),
-            GivenOperand(b, second),
+            setting.suppose("the first operand", GivenOperand(a, first)),
+            setting.suppose("the second operand", GivenOperand(b, second)),
             torch.Size((len(a.data), len(b.data))),
             setting.variant.dtype,
             setting.accumulator,

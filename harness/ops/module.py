@@ -16,7 +16,7 @@ from harness.ops.patterns import Canvas
 from harness.oracle.chain.graph import Constant
 from harness.oracle.exact import Exactly
 from harness.oracle.gemm import GemmExpectation
-from harness.oracle.operand import Operand, finite_amax
+from harness.oracle.operand import Operand, copy_name, finite_amax
 from harness.oracle.verdict import Expectation
 from harness.spec.generations import FLOAT32_SUM
 from harness.spec.recipes import Cast, ScaleRule
@@ -26,6 +26,7 @@ _HADAMARD_RUN = 16
 
 
 class ModuleOp(Op):
+    takes_own_recipes = True
     default_options: tuple[tuple[str, object], ...] = (
         ("bias", True),
         ("return_bias", False),
@@ -148,7 +149,8 @@ class SingleLinear:
         if columnwise and cast.hadamard:
             matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % _HADAMARD_RUN))
         earlier = self._history.get(role + self._suffix, (0.0,))[0]
-        return Operand(matrix, cast, columnwise=columnwise, earlier_amax=earlier)
+        operand = Operand(matrix, cast, columnwise=columnwise, earlier_amax=earlier)
+        return self._setting.suppose(copy_name(role + self._suffix, columnwise=columnwise), operand)
 
     def _gemm(
         self, a: Operand, b: Operand, shape: torch.Size, bias: Tensor | None = None

@@ -9,7 +9,7 @@ from harness.ops.layouts import FOR_MATRICES
 from harness.ops.patterns import Canvas
 from harness.ops.variants import Variant
 from harness.oracle.cast import CastExpectation
-from harness.oracle.operand import Operand, finite_amax
+from harness.oracle.operand import Operand, copy_name, finite_amax
 from harness.spec.recipes import Cast
 
 _GRADIENT = (("role", "grad_output"),)
@@ -20,7 +20,7 @@ class Quantize(Op):
     families = families.COMMON + families.FOR_QUANTISERS
     has_gemm = False
     layouts = FOR_MATRICES
-    runs_for_targets = True
+    runs_for_targets = takes_own_recipes = True
     default_options = (("role", "input"), ("columnwise", False))
     own_variants = (
         Variant("weight", (("role", "weight"),), recipes=("fp8_current", "fp8_block", "nvfp4")),
@@ -42,6 +42,7 @@ class Quantize(Op):
         columnwise = self.options(setting)["columnwise"]
         (earlier,) = history.get(role, (0.0,))
         operand = Operand(x, self._cast(setting), columnwise=columnwise, earlier_amax=earlier)
+        operand = setting.suppose(copy_name(role, columnwise=columnwise), operand)
         tensors = {OUTPUT: CastExpectation(operand, columnwise)}
         return Expected(tensors, lambda: {role: (finite_amax(x),)})
 

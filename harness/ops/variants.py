@@ -27,11 +27,12 @@ class Variant:
     input_grad: bool = True
 
     def applies_to(self, recipe: Recipe) -> bool:
+        casts = recipe.casts.values()
         return (
             (recipe.trainable or not self.needs_backward)
             and (recipe.quantizes or not self.needs_quantization)
             and (recipe.stochastic or not self.nearest_rounding)
-            and (self.dtype is BFLOAT16 or recipe.input.format is not BFLOAT16)
+            and (self.dtype is BFLOAT16 or all(c.format is not BFLOAT16 for c in casts))
             and (self.dtype is BFLOAT16 or not recipe.input.hadamard)
         )
 

@@ -45,9 +45,13 @@ def accumulation_error(
         torch.where(operand == 0, 0.0, operand.abs().maximum(smallest))
         for operand, smallest in zip((a, b), smallest_normals, strict=True)
     )
-    largest_product = (aligned_a**4 @ (aligned_b**4).t()).sqrt().sqrt()  # a 4-norm bounds it
-    terms = a.sign().abs() @ b.sign().abs().t()
-    imbalance = (a.sign() @ b.sign().t()).abs()
+    # A 4-norm bounds it.
+    largest_product = (
+        (aligned_a.square_().square_() @ aligned_b.square_().square_().t()).sqrt().sqrt()
+    )
+    signs_a, signs_b = a.sign().float(), b.sign().float()  # counts are exact in float32
+    terms = (signs_a.abs() @ signs_b.abs().t()).double()
+    imbalance = (signs_a @ signs_b.t()).abs_().double()
     steps = terms.clamp(max=math.ceil(a.shape[1] / accumulator.step))
     precision = 2.0**-accumulator.fraction_bits
 

@@ -69,6 +69,9 @@ class AttentionExpectation:
             failures.append((norm(got - limits.legal), verdict))
         return min(failures, key=lambda failure: failure[0])[1]
 
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        return self._written(next(self._forms())[0]).view(self.shape)
+
     def _limits(self, exact: Tensor, typical: Tensor, worst: Tensor) -> Limits:
         def bracket(error: Tensor) -> tuple[Tensor, Tensor]:
             return self._written(exact - error), self._written(exact + error)

@@ -19,8 +19,8 @@ from harness.subject import Quantized
 _DECODING_ERROR = 8 * 2.0**-23
 
 
-class _MalformedError(Exception):
-    pass
+class MalformedError(Exception):
+    """A result whose values cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class CastExpectation:
         for draw in draws:
             try:
                 values, nearest, problem = self._compare(draw, written)
-            except _MalformedError as error:
+            except MalformedError as error:
                 return Verdict(None, None, str(error))
             value = ratio(norm(values - nearest), unit)
             limit = ratio(_DECODING_ERROR * norm(nearest), unit)
@@ -51,12 +51,21 @@ class CastExpectation:
             return Verdict(value, limit)
         return self._judge_stochastic(torch.stack(decoded), unit)
 
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        written = next(self.operand.distinct())
+        if not near or self.operand.cast.stochastic:
+            return self._orient(written.values)
+        return self._orient(self._compare(near[0], written)[1])
+
+    def decoded(self, draw: Quantized) -> Tensor:
+        return self._orient(self._compare(draw, next(self.operand.distinct()))[0])
+
     def _compare(self, draw: Result, written: Quantization) -> tuple[Tensor, Tensor, str | None]:
         """The decoded values, the nearest legal ones, and what is wrong."""
         if isinstance(draw, Quantized):
             return self._compare_bytes(draw, written)
         if problem := shape_problem(draw, self._orient(written.values).shape):
-            raise _MalformedError(problem)
+            raise MalformedError(problem)
         assert draw is not None
         got = self._orient(draw.double())
         nearest, wrong = self._nearest(got, _legal_values, _DECODING_ERROR)
@@ -67,7 +76,7 @@ class CastExpectation:
     ) -> tuple[Tensor, Tensor, str | None]:
         for field, value in draw._asdict().items():
             if not isinstance(value, Tensor):
-                raise _MalformedError(f"Quantized.{field}: expected a tensor, saw {value!r}")
+                raise MalformedError(f"Quantized.{field}: expected a tensor, saw {value!r}")
         codes, scales = self._read_data(draw.data), self._read_scales(draw.scales, written)
         # Beside a NaN or an infinity, libraries store unlike bytes for the same decoded values.
         reached = self.operand.reach_of_nonfinite()
@@ -132,7 +141,7 @@ class CastExpectation:
         rows, columns = self.operand.unquantised.shape
         stored = self._orient(torch.empty(rows, columns * fmt.bits // 8, device="meta")).shape
         if problem := shape_problem(data, stored):
-            raise _MalformedError(f"Quantized.data: {problem}")
+            raise MalformedError(f"Quantized.data: {problem}")
         packed = self._orient(_as_bytes(data, fmt, "data"))
         if fmt.bits == 8:
             return decode(packed, fmt)
@@ -153,11 +162,11 @@ class CastExpectation:
         if values.dim() == len(grid) and self._orient(values).shape == (rows * height, columns):
             copies = self._orient(values).reshape(rows, height, columns)
             if not torch.equal(copies.nan_to_num(), copies[:, :1].nan_to_num().expand_as(copies)):
-                raise _MalformedError(
+                raise MalformedError(
                     f"expected one scale for all {height} rows of a block, saw several"
                 )
             return copies[:, 0]
-        raise _MalformedError(
+        raise MalformedError(
             f"Quantized.scales: expected shape {tuple(grid)}, saw {tuple(scales.shape)}"
         )
 
@@ -180,7 +189,7 @@ def _legal_values(quantization: Quantization) -> Iterable[Tensor]:
 
 def _as_bytes(tensor: Tensor, fmt: Format, field: str) -> Tensor:
     if tensor.dtype not in (torch.uint8, getattr(torch, fmt.torch_name)) or fmt.bits > 8:
-        raise _MalformedError(
+        raise MalformedError(
             f"Quantized.{field}: expected torch.{fmt.torch_name} or its bytes, saw {tensor.dtype}"
         )
     return tensor.view(torch.uint8)

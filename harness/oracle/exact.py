@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from harness.oracle.verdict import Expectation, Result, Verdict, mismatch, shape_problem
+from harness.oracle.verdict import (
+    Expectation,
+    Result,
+    Showable,
+    Verdict,
+    average,
+    mismatch,
+    shape_problem,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,9 @@ class Exactly:
             if (wrong := draw.double() != self.expected.double()).any():
                 return Verdict(None, None, mismatch(wrong, draw, self.expected))
         return Verdict(0.0, 0.0)
+
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        return self.expected.double()
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,15 @@ class Grouped:
             verdicts.append(verdict)
         return max(verdicts, key=lambda verdict: verdict.share)
 
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        """Rows that belong to no group may hold anything."""
+        whole = average(near) if near else torch.zeros(self.shape, dtype=torch.float64)
+        groups = whole.split(list(self.counts))
+        for index, part in self.parts.items():
+            assert isinstance(part, Showable)
+            groups[index].copy_(part.legal([groups[index]] if near else ()))
+        return whole
+
 
 @dataclass(frozen=True)
 class Stacked:
@@ -61,8 +81,13 @@ class Stacked:
         for draw in draws:
             if problem := shape_problem(draw, self.shape):
                 return Verdict(None, None, problem)
+        return self._flat.judge([draw.flatten(0, 1) for draw in draws if isinstance(draw, Tensor)])
+
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        return self._flat.legal([average(near).flatten(0, 1)] if near else ()).view(self.shape)
+
+    @property
+    def _flat(self) -> Grouped:
         groups, rows, columns = self.shape
-        flat = Grouped(
-            dict(enumerate(self.parts)), [rows] * groups, torch.Size((groups * rows, columns))
-        )
-        return flat.judge([draw.flatten(0, 1) for draw in draws if isinstance(draw, Tensor)])
+        shape = torch.Size((groups * rows, columns))
+        return Grouped(dict(enumerate(self.parts)), [rows] * groups, shape)

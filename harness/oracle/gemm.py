@@ -14,9 +14,10 @@ from harness.oracle.accumulation import SCALING_ERROR, AccumulationError, accumu
 from harness.oracle.limits import Limits
 from harness.oracle.operand import Operand, Quantization
 from harness.oracle.rounding import round_nearest, single, spacing
-from harness.oracle.scales import RULES
+from harness.oracle.scales import rounds_by_block
 from harness.oracle.stochastic import judge_draws
-from harness.oracle.verdict import Result, Verdict, mismatch, norm, shape_problem
+from harness.oracle.ties import fit_ties
+from harness.oracle.verdict import Result, Verdict, average, mismatch, norm, shape_problem
 from harness.spec.formats import BFLOAT16, FLOAT32, Format
 from harness.spec.generations import Accumulator
 from harness.spec.recipes import WHOLE
@@ -82,6 +83,17 @@ class GemmExpectation:
                 verdict = self._judge_nearest(other)
         return verdict
 
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        if near and not self.a.cast.stochastic:
+            got, tried = average(near).reshape(self._unquantised.shape), list[_Candidate]()
+            for candidate in self._candidates(got):
+                tried = [min([*tried, candidate], key=lambda found: found.distance)]
+                if _is_exact(got, candidate.legal):
+                    return candidate.legal.reshape(self.shape)
+            return tried[0].legal.reshape(self.shape)
+        a, b = next(self._pairs())
+        return Epilogue(self.output, self.bias)(a.values @ b.values.t()).reshape(self.shape)
+
     def _judge_nearest(self, got: Tensor) -> Verdict:
         """Any legal result that meets every limit will do, and a failure is told by the nearest.
 
@@ -92,8 +104,7 @@ class GemmExpectation:
         for candidate in self._candidates(got):
             if nearest is None or candidate.distance < nearest.distance:
                 nearest = candidate
-            far = candidate.distance > reach and candidate.ties is None
-            if far or math.isinf(candidate.distance):
+            if candidate.distance > reach or math.isinf(candidate.distance):
                 continue
             limits = self._limits(candidate)
             reach = 2 * limits.whole  # they differ little from one candidate to the next
@@ -109,13 +120,22 @@ class GemmExpectation:
 
     def _limits(self, candidate: _Candidate) -> Limits:
         error = self._error(candidate.first, candidate.second)
-        ties = 0.0 if candidate.ties is None else candidate.ties
-        return Limits(
-            candidate.legal,
-            self.output,
-            typical=candidate.epilogue.bracket(candidate.product, error.typical + ties),
-            worst=candidate.epilogue.bracket(candidate.product, error.worst + ties),
-        )
+
+        def allowing(more: Tensor | float) -> Limits:
+            return Limits(
+                candidate.legal,
+                self.output,
+                typical=candidate.epilogue.bracket(candidate.product, error.typical + more),
+                worst=candidate.epilogue.bracket(candidate.product, error.worst + more),
+            )
+
+        tight = allowing(0.0)
+        if candidate.ties is None:
+            return tight
+        # The fit cannot see the ties of faint blocks, which matter only to their own elements.
+        loose = allowing(candidate.ties)
+        loose.accumulator, loose.whole = tight.accumulator, tight.whole
+        return loose
 
     def _verdict(self, got: Tensor, limits: Limits) -> Verdict:
         verdict = limits.judge(got, self._unit)
@@ -158,8 +178,20 @@ class GemmExpectation:
         smallest_normals = a.smallest_normal, b.smallest_normal
         return accumulation_error(a.values, b.values, self.accumulator, smallest_normals)
 
-    def _ties(self, a: Quantization, b: Quantization) -> Tensor:
-        moves_a, moves_b = self.a.ambiguity(a), self.b.ambiguity(b)
+    def _ties(self, a: Quantization, b: Quantization, held: Format = FLOAT32) -> Tensor:
+        """Where an emulation has `held` the operands in that format, it has ties too."""
+
+        def moves(operand: Operand, result: Quantization) -> Tensor:
+            codes = operand.ambiguity(result)
+            if held is FLOAT32:
+                return codes
+            high, low = (
+                _held(result.values * (1 + e), held) for e in (SCALING_ERROR, -SCALING_ERROR)
+            )
+            step = spacing(result.values.abs() + codes, held)
+            return codes + torch.where((codes > 0) | (high != low), step, 0.0).nan_to_num(0.0)
+
+        moves_a, moves_b = moves(self.a, a), moves(self.b, b)
         size_a, size_b = (q.values.abs().nan_to_num(0.0, 0.0) for q in (a, b))
         return moves_a @ (size_b + moves_b).t() + size_a @ moves_b.t()
 
@@ -182,12 +214,17 @@ class GemmExpectation:
             for a, b in self._pairs():
                 for first, second in itertools.product(forms(a.values), forms(b.values)):
                     yield from candidates(a, b, first @ second.t())
-        if RULES[self.a.cast.rule].two_level:
-            for a, b in self._pairs():
-                ties = self._ties(a, b)
-                yield from (
-                    c._replace(ties=ties) for c in candidates(a, b, a.values @ b.values.t())
+        if rounds_by_block(self.a.cast) or rounds_by_block(self.b.cast):
+            for held, (a, b) in itertools.product((FLOAT32, self.output), list(self._pairs())):
+                ties = self._ties(a, b, held)
+                first, second = fit_ties(
+                    got if self.bias is None else got - self.bias,
+                    _held_forms(self.a.with_other_ties(a), held),
+                    _held_forms(self.b.with_other_ties(b), held),
+                    (self.a.block[1], self.b.block[1]),
                 )
+                product = first @ second.t()
+                yield from (c._replace(ties=ties) for c in candidates(a, b, product))
 
     def _dequantised_to_output(self, values: Tensor) -> list[Tensor]:
         """As an emulation may hold an operand. The scale's last bits decide the ties."""
@@ -228,3 +265,20 @@ class GemmExpectation:
         oracle = a.values @ b.values.t() + (0.0 if self.bias is None else self.bias)
         rounding = norm(spacing(oracle, self.output)) / math.sqrt(12)
         return max(norm(oracle - self._unquantised), rounding)
+
+
+def _held(values: Tensor, fmt: Format) -> Tensor:
+    return values if fmt is FLOAT32 else round_nearest(single(values), fmt)
+
+
+def _held_forms(forms: Sequence[Tensor], fmt: Format) -> list[Tensor]:
+    distinct: list[Tensor] = []
+    for form in (_held(values, fmt) for values in forms):
+        if not any(torch.allclose(form, known, 2.0**-19, 0, equal_nan=True) for known in distinct):
+            distinct.append(form)
+    return distinct
+
+
+def _is_exact(got: Tensor, legal: Tensor) -> bool:
+    """But for the few elements that a float32 sum rounds the other way."""
+    return bool((got != legal).double().mean() < 0.01)

@@ -54,6 +54,7 @@ class GivenOperand(Operand):
     def __init__(self, stored: Scaled, cast: Cast) -> None:
         codes, rule = read(stored.data, cast.format), RULES[cast.rule]
         super().__init__(codes, cast)
+        self.stored = stored
         scales = codes.new_ones(1, 1)
         if stored.scales is not None:
             scales = read(stored.scales, rule.stored_as)
@@ -65,7 +66,8 @@ class GivenOperand(Operand):
         self.unquantised = self._only.values
 
     def distinct(self) -> Iterator[Quantization]:
+        self.is_used = True
         yield self._only
 
-    def ambiguity(self, quantization: Quantization) -> Tensor:
-        return torch.zeros_like(self.unquantised)
+    def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
+        return [quantization.values]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.oracle.rounding import round_nearest, saturate, single, spacing
-from harness.oracle.scales import AMAX_FLOOR, RULES, Context, Freedoms, Nonfinite, Scales, nudge
+from harness.oracle.scales import (
+    AMAX_FLOOR,
+    RULES,
+    Context,
+    Freedoms,
+    Nonfinite,
+    Scales,
+    nudge,
+    rounds_by_block,
+)
 from harness.spec.formats import BFLOAT16, E8M0
 from harness.spec.recipes import Cast, ScaleRule
 
@@ -73,29 +82,35 @@ class Operand:
         earlier_amax: float = 0.0,
         measured: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        self.cast, self._measured = cast, measured
+        self.cast, self.measured = cast, measured
         self.rotated = columnwise and cast.hadamard
         self.earlier_amax = earlier_amax
-        matrix = (matrix.t() if columnwise else matrix).double().contiguous()
+        matrix = self.unrotated = (matrix.t() if columnwise else matrix).double().contiguous()
         self.unquantised = rotate(matrix) if self.rotated else matrix
+        self.is_used = False  # whether anything has asked for its quantised values
         self._distinct: list[Quantization] = []
+        self._other_ties: dict[Freedoms, list[Tensor]] = {}
         self._rule = RULES[cast.rule]
 
     def legal(self) -> Iterator[Quantization]:
         """Every legal result, beginning with the recipe as written."""
         return map(self.quantize, self._freedoms(self._rule.arithmetic()))
 
-    def ambiguity(self, quantization: Quantization) -> Tensor:
-        """How far each value can move if its block breaks a tie the other way.
+    def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
+        """Its values under each arithmetic, where each block may have any of them.
 
-        With two levels of scales, each block's arithmetic rounds its own way. The combinations
-        are too many for `distinct`, which leaves them to this bound.
+        Those combinations are too many for `distinct`.
         """
-        moves = torch.zeros_like(quantization.values)
-        for arithmetic in self._rule.arithmetic() if self._rule.two_level else ():
-            other = self.quantize(_combined(arithmetic, quantization.freedoms))
-            moves = torch.maximum(moves, (other.values - quantization.values).abs().nan_to_num(0.0))
-        return moves
+        if quantization.freedoms not in self._other_ties:
+            every = self._rule.arithmetic() if rounds_by_block(self.cast) else ()
+            others = (self.quantize(_combined(each, quantization.freedoms)) for each in every)
+            self._other_ties[quantization.freedoms] = [other.values for other in others]
+        return [quantization.values, *self._other_ties[quantization.freedoms]]
+
+    def ambiguity(self, quantization: Quantization) -> Tensor:
+        """How far each value can move if its block breaks a tie the other way."""
+        others = torch.stack(self.with_other_ties(quantization))
+        return (others - quantization.values).abs().nan_to_num(0.0).amax(dim=0)
 
     def distinct(self) -> Iterator[Quantization]:
         """The legal results that differ by more than a scale's last bits. Lazy, and cached."""
@@ -110,12 +125,11 @@ class Operand:
 
     @functools.cached_property
     def _untried(self) -> list[Freedoms]:
-        return list(
-            self._freedoms([Freedoms()] if self._rule.two_level else self._rule.arithmetic())
-        )
+        arithmetic = [Freedoms()] if rounds_by_block(self.cast) else self._rule.arithmetic()
+        return list(self._freedoms(arithmetic))
 
     def quantize(self, freedoms: Freedoms) -> Quantization:
-        cast, matrix = self.cast, self.unquantised
+        cast, matrix, self.is_used = self.cast, self.unquantised, True
         if cast.rule is ScaleRule.NONE:
             ones = torch.ones_like(matrix)
             return Quantization(cast, freedoms, matrix, ones, ones[:1, :1])
@@ -161,12 +175,12 @@ class Operand:
             yield _combined(rounding, choices)
 
     def _scales(self, matrix: Tensor, freedoms: Freedoms) -> Scales:
-        if self._measured is None:
+        if self.measured is None:
             amax = block_max(matrix.abs().nan_to_num(0.0, 0.0), self.cast)
             amax = amax.clamp(min=freedoms.amax_floor)
             tensor_amax = amax.max()
         else:
-            amax, tensor_amax = self._measured
+            amax, tensor_amax = self.measured
         tensor_amax = tensor_amax * (torch.nan if freedoms.tensor_nonfinite == "poisons" else 1)
         context = Context(self.cast, freedoms, tensor_amax, self.earlier_amax)
         if freedoms.nonfinite == "ignored":
@@ -195,6 +209,18 @@ class Operand:
         if per_block.shape[0] > 1:
             per_block = per_block.repeat_interleave(self.block[0], dim=0)[:rows]
         return per_block.expand(rows, columns)
+
+
+# Gets each quantised copy with its name, and gives the one to use. A diagnosis gives faulty ones.
+Suppose = Callable[[str, Operand], Operand]
+
+
+def as_written(name: str, operand: Operand) -> Operand:
+    return operand
+
+
+def copy_name(operand: str, *, columnwise: bool) -> str:
+    return f"the column-wise {operand}" if columnwise else operand
 
 
 def finite_amax(matrix: Tensor) -> float:

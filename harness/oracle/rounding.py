@@ -17,15 +17,15 @@ def binade(values: Tensor) -> Tensor:
 
 def spacing(values: Tensor, fmt: Format) -> Tensor:
     """The gap between the two neighbours of each value on the format's grid."""
-    power = binade(values).clamp(2.0**fmt.min_exponent, 2.0**fmt.max_exponent)
-    return power * 2.0**-fmt.mantissa_bits
+    power = binade(values).clamp_(2.0**fmt.min_exponent, 2.0**fmt.max_exponent)
+    return power.mul_(2.0**-fmt.mantissa_bits)
 
 
 def round_nearest(values: Tensor, fmt: Format) -> Tensor:
     """Ties go to even. Overflow gives infinity, and NaN stays NaN."""
     gap = spacing(values, fmt)
     rounded = (values / gap).round_().mul_(gap)
-    if not (rounded.abs() > fmt.max).any():
+    if not rounded.numel() or all(abs(float(end)) <= fmt.max for end in rounded.aminmax()):
         return rounded
     return torch.where(rounded.abs() > fmt.max, rounded * torch.inf, rounded)
 

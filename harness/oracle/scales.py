@@ -11,7 +11,7 @@ from torch import Tensor
 
 from harness.oracle.rounding import binade, round_nearest, saturate, single, spacing
 from harness.spec.formats import E4M3, E8M0, FLOAT32, Format
-from harness.spec.recipes import Cast, ScaleRule
+from harness.spec.recipes import WHOLE, Cast, ScaleRule
 
 AMAX_FLOOR = 1e-12  # torchao's
 
@@ -171,3 +171,8 @@ RULES = MappingProxyType(
         ScaleRule.NVFP4_TORCHAO: Rule(_nvfp4_torchao, stored_as=E4M3, two_level=True),
     }
 )
+
+
+def rounds_by_block(cast: Cast) -> bool:
+    """Whether each block's scale has last bits of its own, which decide its ties."""
+    return not RULES[cast.rule].exact and cast.block != (WHOLE, WHOLE)

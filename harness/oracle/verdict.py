@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -53,6 +53,16 @@ class Verdict:
 class Expectation(Protocol):
     def judge(self, draws: Sequence[Result]) -> Verdict:
         """`draws` are the results of identical calls: several where rounding is stochastic."""
+
+
+@runtime_checkable
+class Showable(Expectation, Protocol):
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        """In the result's shape: the nearest legal one, or else the recipe as written."""
+
+
+def average(draws: Sequence[Result]) -> Tensor:
+    return torch.stack([draw.double() for draw in draws if isinstance(draw, Tensor)]).mean(dim=0)
 
 
 def ratio(distance: float, unit: float) -> float:

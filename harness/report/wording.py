@@ -4,7 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from harness.results.records import BENCH, Environment, Evidence, Manifest, Outcome, Row
+from harness.results.records import BENCH, Diagnosis, Environment, Evidence, Manifest, Outcome, Row
 from harness.results.store import Run
 from harness.spec.axes import AXES, MODES
 
@@ -58,11 +58,19 @@ def worst(rows: Iterable[Row]) -> Outcome:
 def explain(row: Row) -> list[str]:
     """What was expected and what was seen, for a cell that did not go as expected."""
     lines = [
-        f"{check.title}: {check.detail}"
+        "\n".join([f"{check.title}: {check.detail}", *diagnosis(check.diagnosis)])
         for check in row.checks
         if check.outcome in (Outcome.FAILED, Outcome.XPASSED)
     ]
     return lines or [row.reason]
+
+
+def diagnosis(found: Diagnosis | None) -> list[str]:
+    if found is None:
+        return []
+    lines = [f"Cause: {found.detail}"] if found.detail else []
+    lines += [f"First wrong in: {found.layer}"] if found.layer else []
+    return lines + ([found.legend, *(f"  {line}" for line in found.map)] if found.map else [])
 
 
 def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
@@ -75,6 +83,7 @@ def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
     flags += [word for path in manifest.request.expect for word in ("--expect", path)]
     targets = dict.fromkeys(c.target for c in row.checks if c.target and not c.outcome.expected)
     flags += [word for target in targets for word in ("--target", target)]
+    flags += ["--seed", str(manifest.request.seed)] if manifest.request.seed else []
     if row.outcome is Outcome.TIMEOUT:
         flags += ["--timeout", f"{manifest.request.timeout:g}"]
     return f"{command} {shlex.join(flags)}"

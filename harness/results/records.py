@@ -10,6 +10,7 @@ from harness.spec.axes import AXES, Cell
 FORMAT = 1
 MOST_SHARDS = 10_000
 MATRIX, BENCH = "matrix", "bench"  # the kinds of run
+UNKNOWN = "unknown"  # as a cause
 
 
 class Outcome(StrEnum):
@@ -59,6 +60,16 @@ class Binary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    cause: str = UNKNOWN
+    operands: Sequence[str] = ()  # the quantised copies that have it
+    detail: str = ""
+    layer: str | None = None  # the first of the stack in which the failure shows
+    legend: str = ""  # of the map
+    map: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckRecord:
     name: str
     outcome: Outcome
@@ -69,6 +80,8 @@ class CheckRecord:
     tensor: str | None = None
     target: str | None = None
     binary: Binary | None = None
+    symptoms: Sequence[str] | None = None  # how each failure begins. `detail` has only a few
+    diagnosis: Diagnosis | None = None
 
     @property
     def title(self) -> str:
@@ -77,11 +90,12 @@ class CheckRecord:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "CheckRecord":
-        binary = record.get("binary")
+        binary, diagnosis = record.get("binary"), record.get("diagnosis")
         nested = {
             "outcome": Outcome(record["outcome"]),
             "evidence": Evidence(record["evidence"]),
             "binary": binary and Binary(**_known(Binary, binary)),
+            "diagnosis": diagnosis and Diagnosis(**_known(Diagnosis, diagnosis)),
         }
         return cls(**_known(cls, {**record, **nested}))
 
@@ -185,9 +199,11 @@ class Request:
     """What was asked for. `axes` holds the axis flags that were given, `subject` among them."""
 
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    cells: Sequence[str] = ()  # by id, in place of the axes
     tier: str | None = None
     expect: Sequence[str] = ()
     targets: Sequence[str] = ()
+    seed: int = 0
     timeout: float = 600.0
     bench: bool = True
     shard: Sequence[int] | None = None  # which, from 1, and of how many

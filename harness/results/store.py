@@ -13,6 +13,7 @@ import filelock
 
 from harness.errors import UsageError
 from harness.results.records import FORMAT, MOST_SHARDS, Manifest, Outcome, Row
+from harness.sizes import MANIFEST_BYTES, ROWS_BYTES, check_size, read_at_most
 from harness.spec.axes import AXES, Cell
 
 MANIFEST, ROWS, REPORT = "run.json", "cells.jsonl", "report.html"
@@ -45,7 +46,7 @@ def load_run(folder: Path) -> Run:
     """The last line for an id wins. A cell with no readable line is `missing`."""
     manifest = load_manifest(folder)
     reported, damaged = {}, []
-    lines = (folder / ROWS).read_bytes().splitlines() if (folder / ROWS).exists() else []
+    lines = read_at_most(folder / ROWS, ROWS_BYTES).splitlines() if (folder / ROWS).exists() else []
     for number, line in enumerate(lines, start=1):
         try:
             row = Row.from_json(json.loads(line))
@@ -120,7 +121,8 @@ class RunWriter:
 def load_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        record = json.loads(path.read_bytes())
+        check_size(folder / ROWS, ROWS_BYTES)
+        record = json.loads(read_at_most(path, MANIFEST_BYTES))
         if record["format"] != FORMAT:
             raise UsageError(
                 f"{path} has format {record['format']}, and this quantcheck reads format {FORMAT}"
@@ -138,6 +140,7 @@ def _checked(manifest: Manifest) -> Manifest:
     datetime.datetime.fromisoformat(manifest.started).astimezone(datetime.UTC)
     texts = [manifest.kind, machine.generation, machine.device_name, request.batch or ""]
     texts += [*machine.versions.values(), *manifest.sources.values(), *request.expect]
+    texts += request.cells
     "".join([*texts, request.tier or "", *itertools.chain(*request.axes.values())])
     if wrong := [cell for cell in manifest.cells if cell.count("/") != len(AXES) - 1]:
         raise ValueError(f"{wrong[0]!r} is not the id of a cell")

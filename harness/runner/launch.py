@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.cache import inductor_cache, triton_cache
+from harness.cache import use_own_caches
 from harness.runner.options import request_from
 
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ def suite_folder() -> Path:
 
 
 def open_session(values: Mapping[str, Any], workers: int | None, command: str) -> "Session":
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
-    os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
+    use_own_caches()
     from harness.runner.session import Options, Session
 
     return Session(

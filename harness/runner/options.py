@@ -32,14 +32,16 @@ def _axis(name: str, values: str) -> Flag:
 SELECTION = (
     _axis(
         "subject",
-        "reference, torchao, torch (the default three), transformer_engine, a .py file or a module",
+        "reference, torchao, torch (the default three), transformer_engine, a name that an "
+        "installed package registers, a .py file or a module",
     ),
     _axis("op", "Such as quantize, linear or layernorm_mlp"),
-    _axis("recipe", ", ".join(RECIPES)),
+    _axis("recipe", ", ".join([*RECIPES, "or one that the subject declares"])),
     _axis("mode", ", ".join(MODES)),
     _axis("shapes", ", ".join(SHAPES)),
     _axis("fallback", ", ".join(FALLBACKS)),
     _axis("variant", "base, or the name of one of an op's variants"),
+    Flag("cell", "A cell's id, in place of those axes. Repeatable.", "ID", repeats=True),
     Flag("tier", "quick or full. The default is full if an axis but --subject is named.", "TIER"),
     Flag("expect", "A TOML file of xfails and skips. Repeatable.", "FILE", repeats=True),
     Flag("shard", "Only every Nth cell of the selection, from the Ith, such as 1/4.", "I/N"),
@@ -51,6 +53,7 @@ EXECUTION = (
         "NAME",
         repeats=True,
     ),
+    Flag("seed", "Draw other inputs. The default is 0.", "N", kind=int),
     Flag("out", "The run's folder. The default is a new one under quantcheck-runs/.", "DIR"),
     Flag("timeout", f"For each cell. The default is {Request.timeout:g}.", "SECONDS", kind=float),
     Flag(
@@ -70,6 +73,8 @@ def request_from(values: Mapping[str, Any]) -> Request:
     timeout = values.get("timeout")
     return Request(
         axes={axis: list(values[axis]) for axis in AXES if values.get(axis)},
+        cells=list(values.get("cell") or ()),
+        seed=values.get("seed") or 0,
         tier=values.get("tier"),
         expect=list(values.get("expect") or ()),
         targets=list(values.get("target") or ()),

@@ -72,20 +72,25 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def judge_cell(request: pytest.FixtureRequest) -> Callable[[Cell], None]:
     """Runs a cell, sends its row to the controller, and gives pytest the matching outcome."""
-    from harness.report.wording import explain
     from harness.runner.worker import ROW
 
     def judge(cell: Cell) -> None:
         row: Row = request.config.stash[_WORKER].judge(cell)
         request.node.user_properties.append((ROW, json.dumps(row.to_json())))
-        if row.outcome is Outcome.SKIPPED:
-            pytest.skip(row.reason)
-        if row.outcome is Outcome.XFAILED:
-            pytest.xfail(row.reason)
-        if row.outcome is not Outcome.PASSED:
-            pytest.fail("\n".join(explain(row)), pytrace=False)
+        tell_pytest(row)
 
     return judge
+
+
+def tell_pytest(row: Row) -> None:
+    from harness.report.wording import explain
+
+    if row.outcome is Outcome.SKIPPED:
+        pytest.skip(row.reason)
+    if row.outcome is Outcome.XFAILED:
+        pytest.xfail(row.reason)
+    if row.outcome is not Outcome.PASSED:
+        pytest.fail("\n".join(explain(row)), pytrace=False)
 
 
 def _find_controller(config: pytest.Config) -> Any:

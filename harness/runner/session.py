@@ -140,20 +140,23 @@ def _check_resumable(earlier: Manifest, request: Request) -> Manifest:
     """The selection is the earlier run's. Flags that repeat it are fine; others are refused."""
     if earlier.kind != MATRIX:
         raise UsageError(f"cannot resume a {earlier.kind} run: run it again")
-    selects = any(request.axes.values()) or request.tier
+    selects = any(request.axes.values()) or request.tier or request.cells
     wanted = replace(
         request,
         expect=request.expect or earlier.request.expect,
         targets=request.targets or earlier.request.targets,
         shard=request.shard or earlier.request.shard,
+        seed=request.seed or earlier.request.seed,
         batch=request.batch or earlier.request.batch,
     )
     if not selects:
-        wanted = replace(wanted, axes=earlier.request.axes, tier=earlier.request.tier)
+        then = earlier.request
+        wanted = replace(wanted, axes=then.axes, cells=then.cells, tier=then.tier)
     now = _plan(wanted, datetime.datetime.now(datetime.UTC))
     other_cells = (selects or request.shard) and set(now.cells) != set(earlier.cells)
     other_targets = request.targets and set(now.request.targets) != set(earlier.request.targets)
-    if now.sources != earlier.sources or other_cells or other_targets:
+    other_seed = wanted.seed != earlier.request.seed
+    if now.sources != earlier.sources or other_cells or other_targets or other_seed:
         raise UsageError("cannot resume with another selection: give --resume and --out alone")
     if _identity(now.environment) != _identity(earlier.environment):
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import json
 import os
 import signal
@@ -13,10 +14,9 @@ from typing import Any
 import torch
 
 from harness.environment import context_damage
-from harness.execution.cell import run_cell
-from harness.execution.trial import Trial
 from harness.plan import Planner
-from harness.results.records import Outcome, Request, Row
+from harness.results.records import Request, Row
+from harness.runner.cells import judge_cell
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
 
@@ -51,29 +51,19 @@ class Worker:
         if self.job.gpu is not None:
             self._device = torch.device("cuda", self.job.gpu)
             torch.cuda.set_device(self._device)
-        return Planner(self._request)
+        planner = Planner(self._request)
+        gc.freeze()  # the collector need not walk the libraries' objects ever again
+        return planner
 
     def judge(self, cell: Cell) -> Row:
         with Path(self.job.crash_log).open("w") as log:
             faulthandler.enable(log)
             try:
-                planned = self._planner.plan(cell, self._generation)
-                found = planned.implementation
-                if found is None or (planned.skip is not None and not planned.lacks_hardware):
-                    return Row(cell=cell, outcome=Outcome.SKIPPED, reason=planned.skip or "")
+                planner = self._planner
                 # This watchdog is a C thread, so it fires even if the cell never yields the GIL.
                 faulthandler.dump_traceback_later(self._request.timeout, file=log, exit=True)
-                targets = self._planner.targets(self._generation)
-                trial = Trial(
-                    cell, found.build, self._device, self._generation, targets, found.emulates
-                )
                 try:
-                    return run_cell(
-                        trial,
-                        planned.entries,
-                        bench=self._request.bench,
-                        cannot_run=planned.skip or "",
-                    )
+                    return judge_cell(planner, cell, self._device, self._generation)
                 finally:
                     if damage := context_damage(self._device):
                         log.write(f"The CUDA context is unusable after this cell\n{damage}\n")

@@ -1,8 +1,11 @@
 """The axes of the matrix, and the values of those that belong to no op or recipe."""
 
+import re
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
+
+from harness.errors import UsageError
 
 BASE = "base"
 NO_FALLBACK = "none"
@@ -26,16 +29,27 @@ class Cell(NamedTuple):
 
     @classmethod
     def from_id(cls, cell_id: str) -> "Cell":
-        return cls(*cell_id.split("/"))
+        if len(parts := cell_id.split("/")) != len(cls._fields):
+            raise UsageError(f"a cell's id is {'/'.join(cls._fields)}, not {cell_id!r}")
+        return cls(*parts)
 
 
 AXES = Cell._fields
+
+
+def check_name(axis: str, name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
+        raise UsageError(
+            f"a {axis}'s name goes into cell ids, so {name!r} may hold only letters, digits, "
+            "'_', '.', '+' and '-'"
+        )
 
 
 @dataclass(frozen=True)
 class Mode:
     name: str
     compiled: bool = True
+    autograd: bool = True  # AOTAutograd
     inductor: bool = True
     cuda_graphs: bool = False
     autotunes: bool = False

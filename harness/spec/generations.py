@@ -175,7 +175,7 @@ DEFAULT_TARGET = GENERATIONS["sm90"]  # what a run without a GPU builds for
 
 def find_generation(spelling: str) -> Generation:
     """Accepts `sm90`, `SM_90`, `H100` and the like."""
-    name = re.sub(r"[\s_.-]", "", spelling.lower())
+    name = re.sub(r"[\s_.-]", "", spelling.lower()).removeprefix("nvidia").removeprefix("amd")
     for generation in _DECLARED:
         if name == generation.name or name in generation.aliases:
             return generation

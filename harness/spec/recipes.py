@@ -71,7 +71,7 @@ class Recipe:
 
     @property
     def quantizes(self) -> bool:
-        return self.gemm is not Gemm.BF16
+        return any(cast.rule is not ScaleRule.NONE for cast in self.casts.values())
 
     @property
     def trainable(self) -> bool:
@@ -94,7 +94,7 @@ class Recipe:
         )
 
 
-_UNQUANTISED = Cast(BFLOAT16, ScaleRule.NONE)
+UNQUANTISED = Cast(BFLOAT16, ScaleRule.NONE)
 _ROW = Cast(E4M3, ScaleRule.POWER_OF_TWO, (1, WHOLE))
 _BLOCK = Cast(E4M3, ScaleRule.POWER_OF_TWO, (1, 128))
 _MX = Cast(E4M3, ScaleRule.MX_CEIL, (1, 32))
@@ -105,9 +105,9 @@ _DECLARED = (
     Recipe(
         name="bf16",
         gemm=Gemm.BF16,
-        input=_UNQUANTISED,
-        weight=_UNQUANTISED,
-        grad_output=_UNQUANTISED,
+        input=UNQUANTISED,
+        weight=UNQUANTISED,
+        grad_output=UNQUANTISED,
     ),
     Recipe(
         name="fp8_current",

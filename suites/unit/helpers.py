@@ -20,6 +20,7 @@ from harness.execution.trial import Trial
 from harness.offline.stand_in import GemmAudit
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
+from harness.spec.recipes import RECIPES
 from reference_impl import hardware
 
 ROOT = Path(__file__).parents[2]
@@ -42,9 +43,10 @@ def trial_of(
     device=DEVICE,
     targets=(),
 ):
-    cell = Cell("test", op, recipe, mode, shapes, fallback, variant)
+    declared = RECIPES[recipe] if isinstance(recipe, str) else recipe
+    cell = Cell("test", op, declared.name, mode, shapes, fallback, variant)
     own = GENERATIONS[generation or detect().generation]
-    return Trial(cell, builder, device, own, [GENERATIONS[name] for name in targets])
+    return Trial(cell, declared, builder, device, own, [GENERATIONS[name] for name in targets])
 
 
 def judge(

@@ -6,8 +6,8 @@ import torch
 from harness.environment import detect
 from harness.oracle.accumulation import accumulation_error
 from harness.spec.generations import FLOAT32_SUM, GENERATIONS
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.unit.helpers import needs_gpu
-from suites.unit.tensor_core import truncating_matmul
 
 SMALLEST = torch.tensor(2.0**-6, dtype=torch.float64)
 DATA = {

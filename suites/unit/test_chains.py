@@ -14,10 +14,11 @@ from harness.oracle.operand import Operand
 from harness.oracle.verdict import Verdict
 from reference_impl.quantizers.nvfp4 import NVFP4Quantizer
 from reference_impl.recipes import NVFP4BlockScaling
+from suites.mutants.plain import linears, modules
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects import reference
-from suites.unit import linears, modules
+from suites.unit import planting
 from suites.unit.helpers import assert_passes, check, failed_checks, judge, wrong_tensors
-from suites.unit.tensor_core import truncating_matmul
 
 MLP, NORM_LINEAR = "layernorm_mlp", "layernorm_linear"
 HOPPER = {"generation": "sm90", "device": torch.device("cpu")}
@@ -36,12 +37,12 @@ def test_a_correct_mlp_passes_through_hoppers_accumulator():
     assert wrong_tensors(builder, MLP, variant="float32", generation="cpu", only=["output"])
 
 
-@pytest.mark.parametrize("operand", modules.SHOWN_BY)
+@pytest.mark.parametrize("operand", planting.SHOWN_BY)
 @pytest.mark.parametrize("layer", ["fc1", "fc2"])
 def test_any_one_unquantised_operand_fails_even_under_hoppers_limits(layer, operand):
     layers = dict.fromkeys(("fc1", "fc2"), linears.fused(matmul=truncating_matmul))
-    layers[layer] = modules.leaving_unquantised(operand, matmul=truncating_matmul)
-    shown = modules.SHOWN_BY[operand].format(f"{layer}_weight")
+    layers[layer] = planting.leaving_unquantised(operand, matmul=truncating_matmul)
+    shown = planting.SHOWN_BY[operand].format(f"{layer}_weight")
     wrong = wrong_tensors(modules.mlp(**layers), MLP, only={"output", shown}, **HOPPER)
     assert list(wrong) == [shown]
     assert wrong[shown].value > 0.25
@@ -203,7 +204,7 @@ def test_a_search_frees_its_tensors_without_the_garbage_collector():
 
 
 def test_a_failing_mlp_fails_its_cell_and_its_forward_pass_does_not():
-    builder = modules.mlp(linears.fused(), modules.leaving_unquantised("x_t"))
+    builder = modules.mlp(linears.fused(), planting.leaving_unquantised("x_t"))
     row = judge(builder, MLP, shapes="auto")
     assert failed_checks(row) == {"numerics", "state"}
     assert [c.tensor for c in row.checks if c.outcome == "failed" and c.tensor] == [
@@ -221,7 +222,7 @@ def test_stochastic_rounding_in_a_chain_is_told_from_rounding_to_nearest(monkeyp
 
 
 def test_nvfp4s_ties_may_break_any_way_and_still_hide_no_unquantised_operand(monkeypatch):
-    monkeypatch.setattr(NVFP4Quantizer, "rowwise", linears.nvfp4_in_another_order)
+    monkeypatch.setattr(NVFP4Quantizer, "rowwise", planting.nvfp4_in_another_order)
     judged = functools.partial(wrong_tensors, op=MLP, recipe="nvfp4", variant="nearest_rounding")
     assert not judged(reference.module)
 
@@ -229,7 +230,7 @@ def test_nvfp4s_ties_may_break_any_way_and_still_hide_no_unquantised_operand(mon
         quantizer = NVFP4Quantizer(block=(16, 16) if operand == "weight" else (1, 16))
         return quantizer.rowwise(matrix).dequantize(), matrix.new_ones(())
 
-    builder = modules.mlp(linears.fused(quantize), modules.leaving_unquantised("x", quantize))
+    builder = modules.mlp(linears.fused(quantize), planting.leaving_unquantised("x", quantize))
     assert "fc2_input left unquantised" in judged(builder, only=["output"])["output"].problem
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from reference_impl import fallback
+from suites.mutants.plain.linears import after
 from suites.subjects import reference
 from suites.unit.helpers import (
     ON_GPU,
@@ -18,7 +19,6 @@ from suites.unit.helpers import (
     judge,
     needs_gpu,
 )
-from suites.unit.linears import after
 
 
 def bfloat16(case):

@@ -7,9 +7,9 @@ import torch
 
 import quantcheck
 from reference_impl.recipes import DelayedScaling
+from suites.mutants.plain.linears import after, fused, per_tensor
 from suites.subjects import reference
 from suites.unit.helpers import ON_GPU, assert_passes, check, failed_checks, failures, judge
-from suites.unit.linears import after, fused, per_tensor
 
 LIBRARY = torch.library.Library("quantcheck_contract", "DEF")
 

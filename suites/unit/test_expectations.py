@@ -7,8 +7,8 @@ from harness.plan import Planner
 from harness.results.records import Evidence, Request
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
+from suites.mutants.plain.linears import fused
 from suites.unit.helpers import check, judge, write
-from suites.unit.linears import fused
 
 CELL = Cell("reference", "linear", "fp8_current", "default", "static", "none", "base")
 GOOD = [("numerics", Finding(tensor="output")), ("recompiles", Finding())]
@@ -58,6 +58,8 @@ def test_what_an_entry_applies_to(planner, keys, applies):
         ('check = "recompiles"', BAD, "failed"),
         ('check = "capture"', GOOD, "passed"),
         ('match = "tiny"', BAD, "xfailed"),
+        ('tensor = "output"', BAD, "xfailed"),
+        ('tensor = "grad_input"', BAD, "failed"),
         ('match = "huge"', BAD, "failed"),
         ('match = "tiny"', [*BAD, ("state", Finding(problems=["stale"]))], "failed"),
         ('match = "tiny"', [("numerics", Finding(problems=["[tiny] a", "[huge] b"]))], "failed"),
@@ -104,9 +106,22 @@ def test_an_entry_that_matches_no_cell_is_reported(planner, keys, reported):
     ] * reported
 
 
-def test_a_file_saved_on_windows(planner):
-    made = planner(b'\xef\xbb\xbf[[skip]]\r\ngeneration = "SM_90"\r\nreason = "hangs"\r\n')
-    assert made.plan(CELL, GENERATIONS["sm90"]).skip == "hangs"
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+@pytest.mark.parametrize(
+    "name", ['"SM90"', '"sm_90"', '"NVIDIA H100"', '["H100"]', "['L4', 'sm90']"]
+)
+def test_a_file_reads_alike_however_it_was_saved(planner, start, newline, name):
+    lines = ["# mine", "[[skip]]", f"generation = {name}", 'reason = """it', 'hangs"""']
+    made = planner(start + newline.join(map(str.encode, lines)))
+    assert [made.plan(CELL, GENERATIONS[g]).skip for g in ("sm90", "sm100")] == ["it hangs", None]
+
+
+def test_a_file_past_the_size_limit_is_not_read(planner):
+    with pytest.raises(UsageError, match="larger than the limit of 1 MiB"):
+        planner(b"#" * (2**20 + 1))
+    with pytest.raises(UsageError, match="larger than the limit"):
+        Planner(Request(axes={"subject": ["torch"]}, expect=["/dev/zero"]))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +140,7 @@ def test_a_file_saved_on_windows(planner):
         ('[[xfail]]\nreason = "a"\nmode = []', "must be a string or a list"),
         ('[[xfail]]\nreason = "a"\nversions = { torch = "2.13" }', "must look like"),
         ('[[xfail]]\nreason = "a"\nmatch = "("', "regular expression"),
+        ("a = " + "[" * 5000, "not valid UTF-8 TOML"),
         ('[[skip]]\nreason = "a"\nmatch = "b"', "belongs in an xfail"),
     ],
 )

@@ -8,14 +8,19 @@ import pytest
 import torch
 
 import quantcheck
-from harness.execution.trial import Trial
-from harness.spec.axes import Cell
-from harness.spec.generations import CPU
 from reference_impl import fallback
 from reference_impl.quantizers.delayed import DelayedQuantizer
+from suites.mutants.plain import linears
 from suites.subjects import reference, transformer_engine
-from suites.unit import linears
-from suites.unit.helpers import assert_passes, check, failed_checks, failures, judge
+from suites.unit.helpers import (
+    ON_CPU,
+    assert_passes,
+    check,
+    failed_checks,
+    failures,
+    judge,
+    trial_of,
+)
 
 
 def cell(builder, name, op="linear", mode="aot_eager"):
@@ -214,8 +219,7 @@ def test_the_transformer_engine_adapter_drives_a_library_with_its_signatures(mon
 
 
 def test_the_transformer_engine_adapter_reads_each_operands_column_of_the_history():
-    names = Cell("test", "layernorm_mlp", "fp8_delayed", "eager", "static", "none", "base")
-    case = Trial(names, reference.module, torch.device("cpu"), CPU).main.case
+    case = trial_of(reference.module, "layernorm_mlp", "fp8_delayed", **ON_CPU).main.case
     adapter = transformer_engine._TransformerEngine(case, quantcheck.reference, None)
     adapter.module.fp8_meta = {
         key: types.SimpleNamespace(amax_history=start + torch.arange(width)[None])

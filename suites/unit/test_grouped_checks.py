@@ -11,8 +11,10 @@ from harness.ops.inputs import Inputs
 from harness.spec.fallbacks import FALLBACKS
 from harness.spec.generations import CPU
 from harness.spec.recipes import RECIPES
+from suites.mutants.plain import linears, modules
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects import reference
-from suites.unit import linears, modules
+from suites.unit import planting
 from suites.unit.helpers import (
     assert_passes,
     check,
@@ -21,7 +23,6 @@ from suites.unit.helpers import (
     judge,
     wrong_tensors,
 )
-from suites.unit.tensor_core import truncating_matmul
 
 OP = "grouped_linear"
 HOPPER = {"generation": "sm90", "device": torch.device("cpu")}
@@ -73,10 +74,10 @@ def test_a_loop_over_the_experts_passes_through_hoppers_accumulator(variant):
 
 @pytest.mark.parametrize(
     ("operand", "tensor"),
-    [(operand, tensor.format("weight2")) for operand, tensor in modules.SHOWN_BY.items()],
+    [(operand, tensor.format("weight2")) for operand, tensor in planting.SHOWN_BY.items()],
 )
 def test_one_unquantised_operand_of_one_expert_fails(operand, tensor):
-    builder = modules.grouped(modules.leaving_unquantised(operand), expert=2)
+    builder = modules.grouped(planting.leaving_unquantised(operand), expert=2)
     wrong = wrong_tensors(builder, OP, **HOPPER)
     assert list(wrong) == [tensor]
     assert tensor == "grad_weight2" or wrong[tensor].problem.startswith("expert 2: ")

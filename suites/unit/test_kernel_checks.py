@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from harness.ops import OPS
-from suites.unit import kernels
+from suites.mutants.plain import kernels
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.unit.helpers import (
     ON_CPU,
     assert_passes,
@@ -18,7 +19,6 @@ from suites.unit.helpers import (
     trial_of,
     wrong_tensors,
 )
-from suites.unit.tensor_core import truncating_matmul
 
 
 def cell(builder, op, recipe="fp8_current", variant="base", **options):

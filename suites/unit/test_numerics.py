@@ -9,11 +9,22 @@ import quantcheck
 from harness.execution.trial import Trial
 from harness.ops.inputs import Inputs
 from reference_impl.quantizers import nvfp4
+from suites.mutants.plain import linears
+from suites.mutants.plain.linears import (
+    E4M3,
+    E5M2,
+    after,
+    dtype_of,
+    fused,
+    only_in,
+    per_tensor,
+    to_fp8,
+    unquantised,
+)
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects import reference
-from suites.unit import linears
+from suites.unit import planting
 from suites.unit.helpers import assert_passes, check, failures, judge
-from suites.unit.linears import E4M3, E5M2, after, dtype_of, fused, per_tensor, to_fp8
-from suites.unit.tensor_core import truncating_matmul
 
 CORRECT = {
     "fused": ("fp8_current", fused),
@@ -36,14 +47,6 @@ ALL_GEMMS = {"output", "grad_input", "grad_weight"}
 
 def wrong_tensors(row):
     return {c.tensor for c in row.checks if c.name == "numerics" and c.outcome == "failed"}
-
-
-def only_in(operand, faulty, correct=per_tensor):
-    return lambda matrix, name: (faulty if name == operand else correct)(matrix, name)
-
-
-def unquantised(matrix, operand):
-    return matrix, matrix.new_ones((), dtype=torch.float32)
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -300,7 +303,7 @@ def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch)
 
 
 def test_nvfp4_in_another_order_of_operations_breaks_ties_block_by_block(monkeypatch):
-    monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", linears.nvfp4_in_another_order)
+    monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", planting.nvfp4_in_another_order)
     for variant in ("base", "nearest_rounding"):
         assert_passes(judge(reference.module, recipe="nvfp4", variant=variant))
 

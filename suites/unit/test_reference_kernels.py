@@ -15,9 +15,9 @@ from reference_impl.kernels.gemm import gemm
 from reference_impl.kernels.grouped_gemm import grouped_gemm, grouped_weight_gemm
 from reference_impl.kernels.quantize import quantize
 from reference_impl.recipes import NAMED_RECIPES, NVFP4BlockScaling
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects.reference import subject
 from suites.unit.helpers import DEVICE, ON_CPU, ON_GPU, assert_passes, check, judge, wrong_tensors
-from suites.unit.tensor_core import truncating_matmul
 
 pytest.importorskip("triton")
 

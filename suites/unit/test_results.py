@@ -1,6 +1,7 @@
 """A run's folder, and the page made from it."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -8,50 +9,13 @@ import pytest
 from harness.errors import UsageError
 from harness.report.html import render_report
 from harness.results.records import (
-    CheckRecord,
-    Environment,
-    Evidence,
-    Manifest,
     Outcome,
-    Request,
     Row,
-    Timing,
 )
 from harness.results.store import Run, RunWriter, load_run
 from harness.spec.axes import Cell
 from suites.unit.helpers import ROOT, rows_in
-
-CELL = Cell("mine", "linear", "mxfp8", "eager", "static", "none", "base")
-OTHER = CELL._replace(mode="default")
-PASSED = Row(
-    cell=CELL,
-    outcome=Outcome.PASSED,
-    evidence=Evidence.CPU,
-    path="emulated",
-    checks=(
-        CheckRecord(name="numerics", outcome=Outcome.PASSED, evidence=Evidence.CPU, value=0.1),
-    ),
-    timing=Timing(
-        forward_us=10.0,
-        backward_us=20.0,
-        samples=5,
-        sizes=[8, 16, 32],
-        forward_flops=8192,
-        backward_flops=16384,
-        forward_bytes=1792,
-    ),
-)
-MANIFEST = Manifest(
-    started="2026-01-01T00:00:00+00:00",
-    environment=Environment(
-        device="cpu", device_name="a CPU", generation="cpu", python="3.11", platform="", versions={}
-    ),
-    request=Request(tier="quick", expect=[], targets=[]),
-    workers=1,
-    sources={"mine": "my subject.py"},
-    unmatched_expectations=[],
-    cells=[CELL.id, OTHER.id],
-)
+from suites.unit.stored import CELL, MANIFEST, OTHER, PASSED
 
 
 @pytest.fixture
@@ -93,6 +57,13 @@ def test_a_manifest_that_cannot_be_read(tmp_path, text, words):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(UsageError, match=words):
         load_run(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["run.json", "cells.jsonl"])
+def test_a_file_past_its_size_limit_is_refused_unread(writer, name):
+    os.truncate(writer.folder / name, 2**31)
+    with pytest.raises(UsageError, match=f"{name} is larger than the limit"):
+        load_run(writer.folder)
 
 
 def test_two_runs_cannot_share_a_folder(writer):

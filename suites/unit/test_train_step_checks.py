@@ -14,10 +14,10 @@ from quantcheck.reference import TrainStep, cross_entropy
 from reference_impl.llama import feed_forward
 from reference_impl.llama import model as llama_model
 from reference_impl.passes.training import regions, step
+from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects.reference_passes import llama, train_step
 from suites.unit.helpers import ON_CPU, assert_passes, failures, judge, trial_of, wrong_tensors
 from suites.unit.llamas import CASTS, LAYERS, drop
-from suites.unit.tensor_core import truncating_matmul
 
 OP = "train_step"
 

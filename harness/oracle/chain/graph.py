@@ -34,7 +34,7 @@ class Reading:
 
     picks: Picks = field(default_factory=dict)
     sign: int = 0  # every inexact step errs by its bound: 1 away from zero, -1 toward it
-    loose_ties: bool = False  # two-level scales then break their ties by `sign` too
+    loose_ties: bool = False  # scales that round by block then break their ties by `sign` too
     draw: int | None = None  # of stochastic rounding. None gives its expectation
     unquantised: bool = False  # and unrounded
     left_out: str | None = None  # the one copy that is not quantised

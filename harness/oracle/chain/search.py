@@ -24,8 +24,8 @@ _last_match: dict[Hashable, Picks] = {}
 class Chain:
     """One call's search. Each result is a stage of it, which starts where the last one ended."""
 
-    def __init__(self, kind: Hashable, dtype: Format, *, two_level: bool) -> None:
-        self.dtype, self.two_level = dtype, two_level
+    def __init__(self, kind: Hashable, dtype: Format, *, rounds_by_block: bool) -> None:
+        self.dtype, self.rounds_by_block = dtype, rounds_by_block
         self.picks: Picks = _last_match.get(kind, {})
         self.searched: set[Choice] = set()
         self._kind = kind
@@ -73,6 +73,12 @@ class ChainExpectation:
                 verdict = self._judge_nearest(other[None])
         return verdict
 
+    def legal(self, near: Sequence[Result] = ()) -> Tensor:
+        if near:
+            self.judge(near)
+        legal: Tensor = self.node.at(Reading(self.chain.picks))
+        return legal.reshape(self.shape)
+
     def _judge_nearest(self, draws: Tensor) -> Verdict:
         start = self.chain.picks
         picks, verdict = start, self._verdict(draws, Reading(start))
@@ -87,7 +93,7 @@ class ChainExpectation:
                         picks, verdict = found, nearer
                 if not verdict.problem:
                     break
-            if verdict.problem and self.chain.two_level:
+            if verdict.problem and self.chain.rounds_by_block:
                 verdict = self._verdict(draws, Reading(picks, loose_ties=True))
         if copy := self._left_unquantised(draws.mean(dim=0), picks):
             fit = f"fits best with {copy} left unquantised"

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from harness.oracle.accumulation import SCALING_ERROR, accumulation_error
 from harness.oracle.chain.graph import Node, Pinned, Reading, Step, Use
-from harness.oracle.operand import Operand, Quantization, block_max, rotate
+from harness.oracle.operand import Operand, Quantization, Suppose, as_written, block_max, rotate
 from harness.oracle.rounding import round_nearest, single
-from harness.oracle.scales import RULES, Freedoms
+from harness.oracle.scales import RULES, Freedoms, rounds_by_block
 from harness.spec.formats import BFLOAT16, FLOAT32, Format
 from harness.spec.generations import Accumulator
 from harness.spec.recipes import WHOLE, Cast, ScaleRule
@@ -40,20 +40,25 @@ def maybe_round(fmt: Format | None, values: Tensor) -> Tensor:
     return values if fmt is None else round_nearest(values, fmt)
 
 
-def _quantize(cast: Cast, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor) -> Quantization:
+def _quantize(
+    name: str, cast: Cast, suppose: Suppose, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor
+) -> Quantization:
     if cast.rule is ScaleRule.DELAYED:
-        return Operand(matrix, cast, earlier_amax=float(amaxes[0])).quantize(freedoms)
-    measured = (amaxes[0], amaxes[-1]) if amaxes else None
-    return Operand(matrix, cast, measured=measured).quantize(freedoms)
+        operand = Operand(matrix, cast, earlier_amax=float(amaxes[0]))
+    else:
+        operand = Operand(matrix, cast, measured=(amaxes[0], amaxes[-1]) if amaxes else None)
+    return suppose(name, operand).quantize(freedoms)
 
 
 class _Quantised(Step):
     """Its inputs are the matrix, then an earlier amax or the blocks' and the tensor's."""
 
-    def __init__(self, name: str, cast: Cast, *inputs: Node) -> None:
+    def __init__(self, name: str, cast: Cast, suppose: Suppose, *inputs: Node) -> None:
         self._name, self._cast, self._rule = name, cast, RULES[cast.rule]
         super().__init__(
-            functools.partial(_quantize, cast), *inputs, options=self._rule.arithmetic()
+            functools.partial(_quantize, name, cast, suppose),
+            *inputs,
+            options=self._rule.arithmetic(),
         )
         self.random |= cast.stochastic
         if not cast.stochastic and cast.rule is not ScaleRule.NONE:
@@ -81,7 +86,7 @@ class _Quantised(Step):
         return reading.unquantised or reading.left_out == self._name
 
     def _nudge(self, reading: Reading) -> int:
-        return 4 * reading.sign if reading.loose_ties and self._rule.two_level else 0
+        return 4 * reading.sign if reading.loose_ties and rounds_by_block(self._cast) else 0
 
     def _equal(self, first: Any, second: Any) -> bool:
         return torch.equal(first.values, second.values)
@@ -94,6 +99,7 @@ class Arithmetic:
     dtype: Format
     accumulator: Accumulator
     bfloat16_products: bool = False
+    suppose: Suppose = as_written
 
     def stored(self, node: Node) -> Node:
         """A value that an eager library writes to memory, and a compiler may not."""
@@ -123,7 +129,7 @@ class Arithmetic:
             if cast.block == (WHOLE, WHOLE) or RULES[cast.rule].two_level:
                 whole = Step(lambda amax: amax.amax(dim=(0, 1), keepdim=True), blocks)
                 inputs.append(Pinned(f"{name} amax error", whole) if whole.choices else whole)
-        return Use(f"{name} scale", _Quantised(name, cast, *inputs))
+        return Use(f"{name} scale", _Quantised(name, cast, self.suppose, *inputs))
 
     def gemm(self, name: str, a: Node, b: Node, bias: Node | None = None) -> Node:
         """`a @ b.T + bias`, from two copies."""

@@ -1,9 +1,18 @@
 """A bit-level model of Ada's and Hopper's FP8 accumulator, after MMA-Sim's description."""
 
 import torch
+from torch import Tensor
 
 
-def truncating_matmul(a, b, *, fraction_bits=13, step=32, promote_every=None, start=None):
+def truncating_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    fraction_bits: int = 13,
+    step: int = 32,
+    promote_every: int | None = None,
+    start: Tensor | None = None,
+) -> Tensor:
     """a @ b.T. Each step aligns its products and the running sum, and truncates toward zero.
 
     A product is aligned by the sum of its factors' exponents, without being normalised.
@@ -25,15 +34,15 @@ def truncating_matmul(a, b, *, fraction_bits=13, step=32, promote_every=None, st
     return total + running
 
 
-def _power(magnitude):
+def _power(magnitude: Tensor) -> Tensor:
     return (magnitude.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
-def _exponent_field(values):
+def _exponent_field(values: Tensor) -> Tensor:
     """As a power of two. A subnormal has the smallest normal's, and a zero takes no part."""
     smallest = torch.finfo(values.dtype).smallest_normal
     return _power(values.float()).clamp(min=smallest) * (values.float() != 0)
 
 
-def _quantum(magnitude, fraction_bits):
+def _quantum(magnitude: Tensor, fraction_bits: int) -> Tensor:
     return _power(magnitude).clamp(min=2.0**-100) * 2.0**-fraction_bits

@@ -1,44 +1,43 @@
-"""Correct norm modules and grouped linears in plain PyTorch. Tests plant faults in them."""
+"""Norm modules and grouped linears, made of the linear layers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from suites.unit import linears
+from quantcheck import Case
+from suites.mutants.plain import linears
+from suites.mutants.plain.linears import Builder
 
-# Each operand of a layer, and the result that shows it first.
-SHOWN_BY = {
-    "x": "output",
-    "weight": "output",
-    "dy": "grad_input",
-    "weight_t": "grad_input",
-    "dy_t": "grad_{}",
-    "x_t": "grad_{}",
-}
+Function = Callable[..., Tensor]
 
 
-def clamped_swiglu(u, v):
+def clamped_swiglu(u: Tensor, v: Tensor) -> Tensor:
     # From torch 2.14, `clamp` alone passes no gradient at exactly the limit.
     c = torch.where(u <= 7, u, 7.0)
     return c * torch.sigmoid(1.702 * c) * (torch.where(v.abs() <= 7, v, v.clamp(-7, 7)) + 1)
 
 
-def in_float32(function):
+def in_float32(function: Function) -> Function:
     return lambda *values: function(*(value.float() for value in values)).to(values[0].dtype)
 
 
-def gated(function):
+def gated(function: Function) -> Function:
     return lambda h: function(*h.chunk(2, dim=-1))
 
 
-def gelu(u):
+def gelu(u: Tensor) -> Tensor:
     return F.gelu(u, approximate="tanh")
 
 
-def quick_gelu(u):
+def quick_gelu(u: Tensor) -> Tensor:
     return u * torch.sigmoid(1.702 * u)
 
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Function] = {
     "gelu": gelu,
     "geglu": gated(lambda u, v: gelu(u) * v),
     "qgelu": in_float32(quick_gelu),
@@ -54,44 +53,44 @@ ACTIVATIONS = {
 }
 
 
-def torch_norm(x, gamma, beta, eps):
+def torch_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
     if beta is None:
         return F.rms_norm(x, x.shape[-1:], gamma, eps)
     return F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
 
-def llama_norm(x, gamma, beta, eps):
+def llama_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
     normalised = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
     return normalised.to(x.dtype) * gamma
 
 
-def unfused_norm(x, gamma, beta, eps):
+def unfused_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
     """Reads x three times, and rounds before the weight and before the bias."""
     mean, variance = x.float().mean(-1, keepdim=True), x.float().var(-1, keepdim=True, correction=0)
     return ((x.float() - mean) * torch.rsqrt(variance + eps)).to(x.dtype) * gamma + beta
 
 
-def layer(linear, case, weight, bias):
+def layer(linear: Builder, case: Case, weight: str, bias: str) -> Any:
     """One of the builders in `linears`, on other parameters."""
     params = {"weight": case.params[weight], "bias": case.params[bias]}
-    return linear(type("Case", (), {"params": params}))
+    return linear(replace(case, params=params))
 
 
-def normed(case, norm):
+def normed(case: Case, norm: Function) -> Function:
     options, params = case.options, case.params
 
-    def call(x):
+    def call(x: Tensor) -> Any:
         gamma = params["layer_norm_weight"] + int(options["zero_centered_gamma"])
         return norm(x, gamma, params.get("layer_norm_bias"), options["eps"])
 
     return call
 
 
-def norm_linear(linear=None, norm=torch_norm):
-    def build(case):
+def norm_linear(linear: Builder | None = None, norm: Function = torch_norm) -> Builder:
+    def build(case: Case) -> Any:
         first, last = normed(case, norm), layer(linear or linears.fused(), case, "weight", "bias")
 
-        def call(x):
+        def call(x: Tensor) -> Any:
             n = first(x)
             return (last(n), n) if case.options["return_layernorm_output"] else last(n)
 
@@ -100,8 +99,13 @@ def norm_linear(linear=None, norm=torch_norm):
     return build
 
 
-def mlp(fc1=None, fc2=None, norm=torch_norm, activation=None):
-    def build(case):
+def mlp(
+    fc1: Builder | None = None,
+    fc2: Builder | None = None,
+    norm: Function = torch_norm,
+    activation: Function | None = None,
+) -> Builder:
+    def build(case: Case) -> Any:
         first = normed(case, norm)
         up = layer(fc1 or linears.fused(), case, "fc1_weight", "fc1_bias")
         down = layer(fc2 or fc1 or linears.fused(), case, "fc2_weight", "fc2_bias")
@@ -111,32 +115,20 @@ def mlp(fc1=None, fc2=None, norm=torch_norm, activation=None):
     return build
 
 
-def grouped(linear=None, *, expert=None):
+def grouped(linear: Builder | None = None, *, expert: int | None = None) -> Builder:
     """A loop over the experts, of which only `expert` gets `linear` if that is given."""
 
-    def build(case):
+    def build(case: Case) -> Any:
         kinds = [
             linear if linear and expert in (None, index) else linears.fused()
             for index in range(case.options["num_gemms"])
         ]
         layers = [layer(kind, case, f"weight{i}", f"bias{i}") for i, kind in enumerate(kinds)]
 
-        def call(x, m_splits):
+        def call(x: Tensor, m_splits: Tensor) -> Tensor:
             groups = zip(layers, x.split(m_splits.tolist()), strict=True)
             return torch.cat([one(rows) for one, rows in groups if len(rows)])
 
         return call
 
     return build
-
-
-def leaving_unquantised(left, quantize=linears.per_tensor, matmul=linears.float32_matmul):
-    def maybe(matrix, operand):
-        if operand == left:
-            return matrix, matrix.new_ones((), dtype=torch.float32)
-        return quantize(matrix, operand)
-
-    def mixed(a, b):
-        return matmul(a, b) if a.element_size() == b.element_size() else a.float() @ b.float().t()
-
-    return linears.fused(maybe, mixed)

@@ -1,0 +1,93 @@
+"""Part of `capture`: memory that a custom op keeps for itself must stay where it is.
+
+A graph records its address, and the compiler, which cannot see it, never records the graph again.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from harness import compat
+from harness.execution.launches import running_kernels
+from harness.execution.trial import Trial
+from harness.execution.watching import Watcher
+from harness.ops.families import STEPS
+
+_GROWTH = 4  # past every size that another check uses, for a workspace that outlives the cell
+
+
+def problems(trial: Trial) -> Iterator[str]:
+    instance, usual = trial.eager(), trial.inputs
+    instance.run(usual)
+    staged = instance.stage(usual)
+    later = {
+        "a call with other weights and values": replace(usual, family=STEPS[1]),
+        "a call with more tokens": replace(usual, tokens=_GROWTH * max(trial.setting.token_counts)),
+    }
+    calls = {name: functools.partial(instance.run, inputs) for name, inputs in later.items()}
+    return freed_by(calls, lambda: instance.step(staged), trial.device)
+
+
+def freed_by(
+    later: Mapping[str, Callable[[], object]], step: Callable[[], object], device: torch.device
+) -> Iterator[str]:
+    watcher = _HiddenReads(device)
+    with running_kernels(device, watcher.launched), watcher:
+        step()
+    kept = {storage: what for storage, what in watcher.hidden.items() if not storage.expired()}
+    for cause, call in later.items() if kept else ():
+        with contextlib.suppress(Exception):  # an error is for `numerics` to judge
+            call()
+        gc.collect()
+        for storage in [storage for storage in kept if storage.expired()]:
+            yield f"expected {kept.pop(storage)} to stay at its address, but {cause} freed it"
+
+
+class _HiddenReads(Watcher):
+    """Finds the tensors that an op neither was given nor made."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.hidden: dict[StorageWeakRef, str] = {}
+        self._op: str | None = None
+        self._known: set[StorageWeakRef] = set()
+
+    def custom(
+        self, operator: compat.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        if self._op is not None or not compat.is_opaque(operator):
+            return run()
+        self._op, self._known = operator.name(), set(self._storages((args, kwargs)))
+        try:
+            return run()
+        finally:
+            self._op = None
+
+    def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
+        self._reads((args, kwargs))
+        result = operator(*args, **kwargs)
+        self._known.update(self._storages(result))
+        return result
+
+    def launched(self, launch: Any, compiled: object) -> None:
+        self._reads([tensor for _, tensor in launch.tensors])
+
+    def _reads(self, tensors: object) -> None:
+        for storage, tensor in self._storages(tensors).items() if self._op else ():
+            if storage not in self._known:
+                what = f"the {tensor.dtype} {tuple(tensor.shape)} that {self._op} keeps"
+                self.hidden.setdefault(storage, what)
+
+    def _storages(self, tree: object) -> dict[StorageWeakRef, torch.Tensor]:
+        return {
+            StorageWeakRef(storage): tensor
+            for tensor in compat.tensors_in(tree)
+            if tensor.device.type == self.device.type
+            for storage in compat.storages_of(tensor)
+        }

@@ -1,0 +1,51 @@
+"""Why a cell failed: the cause, the first layer of the stack that shows it, and where it lies."""
+
+from dataclasses import replace
+
+from harness.diagnosis.layers import Stack
+from harness.diagnosis.refitting import OutOfTimeError, Refit
+from harness.diagnosis.regions import error_map, shape_of_error
+from harness.diagnosis.witnesses import Witness, witnesses
+from harness.errors import describe
+from harness.execution.trial import Trial
+from harness.results.records import CheckRecord, Diagnosis, Outcome, Row
+
+_MOST_TENSORS = 3
+_NO_FIT = "unknown: no hypothesis fits"
+
+
+def diagnosed(row: Row, trial: Trial, deadline: float) -> Row:
+    stack, refit, explained = Stack(trial, deadline), Refit(deadline), dict[str, str]()
+
+    def diagnose(check: CheckRecord) -> Diagnosis | None:
+        calls = trial.judged.get(check.name, [])
+        wrong = (n for call in calls for n, verdict in call.verdicts.items() if verdict.problem)
+        tensor = check.tensor or next((name for name in wrong if name not in explained), None)
+        if check.name == "state" and explained and tensor is None:
+            return None  # it only repeats `numerics`
+        found = Diagnosis()
+        # What defeats the search in one tensor is usually behind those after it too.
+        if tensor and len(explained) < _MOST_TENSORS and _NO_FIT not in explained.values():
+            found = _of_values(refit, *witnesses(calls, tensor))
+            explained[tensor] = found.detail
+        found = replace(found, layer=stack.first_to_fail(check))
+        return None if found == Diagnosis() else found
+
+    checks = list(row.checks)
+    for index, check in sorted(enumerate(checks), key=lambda pair: pair[1].name != "numerics"):
+        if check.outcome is Outcome.FAILED and not check.target:
+            checks[index] = replace(check, diagnosis=diagnose(check))
+    return replace(row, checks=tuple(checks))
+
+
+def _of_values(refit: Refit, wrong: list[Witness], right: list[Witness]) -> Diagnosis:
+    if not wrong:
+        return Diagnosis()  # there are no values to compare, and the failure says why
+    try:
+        found = refit(wrong, right) or shape_of_error(wrong) or Diagnosis(detail=_NO_FIT)
+    except OutOfTimeError:
+        found = Diagnosis(detail="unknown: the search would have run past --timeout")
+    except Exception as error:  # the verdict matters more than its explanation
+        return Diagnosis(detail=f"unknown: the search raised {describe(error)}")
+    legend, lines = error_map(wrong[0])
+    return replace(found, legend=legend, map=lines)

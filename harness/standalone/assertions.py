@@ -1,0 +1,157 @@
+"""The public assertions. Each imports torch only when it is called.
+
+A call is a tuple of positional arguments. Modules and arguments are copied first, so they are left
+as they were, but what a closure holds is not. Each assertion resets the compiler.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+from harness.errors import unknown
+from harness.results.records import Outcome
+from harness.spec.axes import DYNAMO_MODES, MODES, Cell, Mode
+from harness.standalone.selection import Selection
+from harness.subject import Rewrite, Subject
+
+_Source = Subject | str | os.PathLike[str]
+
+
+def assert_conforms(subject: _Source, **selection: Unpack[Selection]) -> None:
+    """Judge the selected cells here, as `quantcheck run` would.
+
+    Raises AssertionError unless all are as expected, and one at least was not skipped.
+    """
+    __tracebackhide__ = True
+    from harness.report.wording import explain
+    from harness.standalone.conformance import Matrix
+
+    matrix = Matrix(subject, selection)
+    rows = list(map(matrix.judge, matrix.cells))
+    if all(row.outcome is Outcome.SKIPPED for row in rows):
+        _raise_any(f"nothing was checked: {row.reason}" for row in rows)
+    _raise_any(
+        "\n".join([f"{row.outcome}: {row.cell.id}", *explain(row)])
+        for row in rows
+        if not row.outcome.expected
+    )
+
+
+def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., None]:
+    """A pytest test with one item for each cell: `test_matrix = quantcheck.collect(subject)`."""
+    import pytest
+
+    from harness.runner.plugin import tell_pytest
+    from harness.standalone.conformance import Matrix
+
+    matrix = Matrix(subject, selection)
+
+    @pytest.mark.parametrize("cell", matrix.cells, ids=[cell.id for cell in matrix.cells])
+    def test(cell: Cell) -> None:
+        tell_pytest(matrix.judge(cell))
+
+    return test
+
+
+def replay(
+    subject: _Source, cell: str, calls: Sequence[Mapping[str, Any]]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Build the subject for that cell, and make the calls that `quantcheck repro` saved.
+
+    Returns the last call's outputs and gradients, and the oracle's objection to each wrong one.
+    """
+    from harness.standalone import repro
+
+    return repro.replay(subject, cell, calls)
+
+
+def assert_no_recompiles(
+    function: Callable[..., Any], *calls: Sequence[Any], mode: str = "default", allowed: int = 0
+) -> None:
+    """Compile once, then make all the calls three times, with their backward passes.
+
+    The dimensions in which the calls differ are marked dynamic. Raises AssertionError, with the
+    guards that failed, if more than `allowed` later calls compile, or if any runs no graph.
+    """
+    __tracebackhide__ = True
+    _check_calls(function, calls)
+    from harness.standalone.recompiling import problems
+
+    _raise_any(problems(function, calls, _mode(mode), allowed))
+
+
+def assert_capturable(function: Callable[..., Any], *calls: Sequence[Any]) -> None:
+    """Record forward and backward once, and replay them on other inputs and weights.
+
+    Raises AssertionError for an exchange with the host, a replay that differs from a call, or
+    memory that a custom op keeps and later frees. On a CPU, the graph is only simulated.
+    """
+    __tracebackhide__ = True
+    _check_calls(function, calls)
+    from harness.standalone.capturing import problems
+
+    _raise_any(problems(function, calls))
+
+
+def assert_compiles_like_eager(
+    function: Callable[..., Any],
+    *calls: Sequence[Any],
+    mode: str = "default",
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Compile as one graph, and compare results, gradients and state with eager mode's.
+
+    Raises AssertionError, which names the first layer of the stack that differs. Without `rtol`
+    and `atol`, the limit is measured from the roundings that the compiler may change.
+    """
+    __tracebackhide__ = True
+    _check_calls(function, calls)
+    from harness.standalone.likeness import problems
+
+    tolerances = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
+    _raise_any(problems(function, calls, _mode(mode), tolerances))
+
+
+def assert_rewrites(
+    rewrite: Rewrite,
+    function: Callable[..., Any],
+    *calls: Sequence[Any],
+    rtol: float = 0.0,
+    atol: float = 0.0,
+) -> None:
+    """Compile `function` with the pass and without it, and give both each tuple of arguments.
+
+    Raises AssertionError unless the pass ran, matched as `rewrite` says, and changed no result,
+    gradient, argument or module state. Mark dynamic dimensions as usual: each compilation must
+    match alike.
+    """
+    __tracebackhide__ = True
+    if not isinstance(rewrite, Rewrite) or rewrite.matches is None:
+        raise TypeError("the first argument must be a Rewrite(run, matches=...)")
+    _check_calls(function, calls)
+    from harness.standalone.rewrites import problems
+
+    _raise_any(problems(rewrite, function, calls, rtol, atol))
+
+
+def _check_calls(function: object, calls: Sequence[object]) -> None:
+    if not callable(function):
+        raise TypeError(f"expected a function or a module, saw {type(function).__name__}")
+    if not calls or not all(isinstance(args, tuple | list) for args in calls):
+        raise TypeError("give one or more tuples of arguments, such as (x,)")
+
+
+def _mode(name: str) -> Mode:
+    compiled = [each for each in DYNAMO_MODES if MODES[each].compiled]
+    if name not in compiled:
+        raise unknown("mode", name, compiled)
+    return MODES[name]
+
+
+def _raise_any(problems: Iterable[str]) -> None:
+    __tracebackhide__ = True
+    if found := list(dict.fromkeys(problems)):
+        raise AssertionError("\n".join(found))

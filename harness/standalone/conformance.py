@@ -1,0 +1,56 @@
+"""A subject's cells, judged in this process."""
+
+import os
+from typing import Any
+
+import torch
+
+from harness.environment import detect
+from harness.errors import UsageError, unknown
+from harness.execution.launches import keep_kernels_compilable
+from harness.plan import Planner
+from harness.results.records import Request, Row
+from harness.runner.cells import judge_cell
+from harness.spec.axes import AXES, Cell
+from harness.spec.generations import GENERATIONS
+from harness.spec.recipes import Recipe
+from harness.standalone.selection import Selection
+from harness.subject import Subject
+
+
+class Matrix:
+    """Of the cells that the subject declares."""
+
+    def __init__(self, subject: Subject | str | os.PathLike[str], selection: Selection) -> None:
+        for key in selection:
+            if key not in Selection.__annotations__:
+                raise unknown("argument", key, Selection.__annotations__)
+        request = Request(
+            axes={axis: _listed(selection.get(axis)) for axis in AXES},
+            tier=selection.get("tier"),
+            expect=_listed(selection.get("expect")),
+            targets=_listed(selection.get("target")),
+            seed=selection.get("seed", 0),
+            bench=False,
+        )
+        keep_kernels_compilable()
+        source = subject if isinstance(subject, Subject) else os.fspath(subject)
+        self._planner, environment = Planner(request, [source]), detect()
+        self._generation = GENERATIONS[environment.generation]
+        self._device = torch.device(environment.device)
+        selected = self._planner.cells(self._generation)
+        self.cells = list(filter(self._planner.is_declared, selected))
+        if not self.cells:
+            reasons = {self._planner.plan(cell, self._generation).skip for cell in selected}
+            raise UsageError(
+                f"the selection has no cell to run: {'; '.join(sorted(map(str, reasons)))}"
+            )
+
+    def judge(self, cell: Cell) -> Row:
+        with torch.random.fork_rng():
+            return judge_cell(self._planner, cell, self._device, self._generation)
+
+
+def _listed(given: Any) -> list[str]:
+    values = [given] if isinstance(given, str | os.PathLike | Recipe) else given or ()
+    return [each.name if isinstance(each, Recipe) else os.fspath(each) for each in values]

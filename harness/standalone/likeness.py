@@ -1,0 +1,158 @@
+"""Any function compiled against itself in eager mode, through each layer of the stack.
+
+With no recipe to go by, the limit is measured: it is how far eager mode itself moves when the
+roundings that Inductor may skip or reorder fall another way.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness import compat
+from harness.diagnosis.layers import EAGER, layers_up_to
+from harness.errors import describe
+from harness.execution.compiled import Compiled
+from harness.execution.watching import Watcher
+from harness.spec.axes import SHAPES, Mode
+from harness.standalone.differences import beyond_rounding, beyond_tolerance
+from harness.standalone.twin import Call, Seen, Twin, afresh
+
+_SHAKEN_RUNS = 4
+_ROUNDS = 2  # so that state which the first call leaves is used too
+# Beside views: operators whose results are some of their inputs' values, or constants.
+_EXACT = frozenset(
+    [
+        "abs",
+        "amax",
+        "amin",
+        "cat",
+        "clamp",
+        "clamp_max",
+        "clamp_min",
+        "clone",
+        "copy",
+        "embedding",
+        "empty",
+        "empty_like",
+        "fill",
+        "full",
+        "full_like",
+        "gather",
+        "index",
+        "index_select",
+        "masked_fill",
+        "max",
+        "maximum",
+        "min",
+        "minimum",
+        "neg",
+        "new_empty",
+        "new_full",
+        "new_ones",
+        "new_zeros",
+        "ones",
+        "ones_like",
+        "relu",
+        "repeat",
+        "scalar_tensor",
+        "stack",
+        "where",
+        "zeros",
+        "zeros_like",
+        "_unsafe_view",
+    ]
+)
+
+
+def problems(
+    function: Callable[..., Any],
+    calls: Sequence[Call],
+    mode: Mode,
+    tolerances: tuple[float, float] | None,
+) -> Iterator[str]:
+    """Only those of the first layer that differs."""
+    sequence = [*calls] * _ROUNDS
+    with afresh(function, calls) as device, compat.eager_randomness():
+        eager = Twin(function)
+        expected = [eager.observe(args) for args in sequence]
+        for layer, part in layers_up_to(mode, cuda_graphs=device.type == "cuda").items():
+            if layer == EAGER:
+                continue
+            shaken = _shaken(function, sequence, device) if part.inductor and not tolerances else []
+            compile = functools.partial(
+                Compiled,
+                mode=part,
+                shapes=SHAPES["auto"],
+                fullgraph=True,
+                cuda_graphs=part.cuda_graphs,
+            )
+            twin = Twin(function, compile)
+            for index, args in enumerate(sequence):
+                where = f"under {layer}, in call {index % len(calls)}"
+                where += " made again" * (index >= len(calls))
+                try:
+                    got = twin.observe(args)
+                except Exception as error:
+                    yield f"it runs eagerly, but {where} it raises {describe(error)}"
+                    return
+                found = _compare(got, expected[index], [run[index] for run in shaken], tolerances)
+                if not twin.call.calls[-1].graphs_run:
+                    found.append("no compiled graph ran")
+                if found:
+                    yield from (
+                        f"expected what eager mode gives, but {where} {text}" for text in found
+                    )
+                    return
+
+
+def _compare(
+    got: Seen, expected: Seen, legal: list[Seen], tolerances: tuple[float, float] | None
+) -> list[str]:
+    if tolerances is None:
+        return list(beyond_rounding(got, expected, legal))
+    return [
+        f"the {what} differ: {how}" for what, how in beyond_tolerance(got, expected, *tolerances)
+    ]
+
+
+def _shaken(
+    function: Callable[..., Any], sequence: Sequence[Call], device: torch.device
+) -> list[list[Seen]]:
+    runs = []
+    for seed in range(_SHAKEN_RUNS):
+        twin, shaker = Twin(function), _Shaker(device, seed)
+        runs.append([twin.observe(args, inside=shaker) for args in sequence])
+    return runs
+
+
+class _Shaker(Watcher):
+    """Moves a random half of each rounded result by one unit in the last place."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        super().__init__(device)
+        self._rng = torch.Generator().manual_seed(seed)
+
+    def custom(
+        self, operator: compat.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        return operator(*args, **kwargs) if compat.is_opaque(operator) else run()
+
+    def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
+        result, name = operator(*args, **kwargs), operator.overloadpacket.__name__
+        given = compat.tensors_in(args)
+        widens = name == "_to_copy" and result.itemsize >= given[0].itemsize
+        moves_nothing = operator.is_view or torch.Tag.inplace_view in operator.tags or widens
+        if not moves_nothing and name.removesuffix("_") not in _EXACT:
+            for tensor in compat.tensors_in(result):
+                if tensor.is_floating_point() and tensor.itemsize > 1:
+                    self._shake(tensor)
+        return result
+
+    def _shake(self, tensor: Tensor) -> None:
+        draw = torch.randint(4, tensor.shape, generator=self._rng).to(tensor.device)
+        toward = torch.where(draw == 0, 0.0, 2 * tensor.detach())
+        moves = (draw < 2) & (tensor != 0) & tensor.isfinite()
+        tensor.data.copy_(torch.where(moves, tensor.nextafter(toward), tensor))

@@ -1,0 +1,1 @@
+"""Planted faults and correct implementations, which measure what the matrix detects."""

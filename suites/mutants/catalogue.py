@@ -1,0 +1,24 @@
+"""Every mutant and control as a subject: `--subject suites.mutants.catalogue:SUBJECTS.<name>`."""
+
+from types import SimpleNamespace
+
+from suites.mutants.controls import CONTROLS
+from suites.mutants.faults import compiling, kernels, modules, passes, quantizers, state
+from suites.mutants.mutant import as_subject
+
+MUTANTS = tuple(
+    mutant
+    for kind in (quantizers, modules, state, compiling, kernels, passes)
+    for mutant in kind.MUTANTS
+)
+SUBJECTS = SimpleNamespace(
+    **{m.name: as_subject(m.over, m.build, [m.cell]) for m in MUTANTS},
+    **{
+        c.name: as_subject(c, c.build, [c.cell, *(m.twin for m in MUTANTS if m.over is c)])
+        for c in CONTROLS
+    },
+)
+
+
+def source(name: str) -> str:
+    return f"{__name__}:SUBJECTS.{name}"

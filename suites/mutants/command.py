@@ -1,0 +1,166 @@
+"""`quantcheck mutants`: ordinary runs of the matrix, and their score."""
+
+import datetime
+import fnmatch
+import json
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+from harness.errors import UsageError, unknown
+from harness.plan import Planner
+from harness.report.wording import NO_GPU, machine
+from harness.results.records import Environment, Outcome, Request
+from harness.results.store import Run, load_run
+from harness.runner.session import fresh_folder
+from harness.spec.axes import Cell
+from harness.spec.generations import GENERATIONS
+from suites.mutants import gates
+from suites.mutants.catalogue import MUTANTS, source
+from suites.mutants.controls import CONTROLS
+from suites.mutants.mutant import Mutant
+from suites.mutants.scoring import CAUGHT, SKIPPED, SURVIVED, TRUE, WRONG, Score, score
+
+_SUMMARY = "mutants.json"
+
+
+def run(
+    names: Sequence[str], seeds: int, only_list: bool, out: Path | None, workers: int | None
+) -> int:
+    chosen = _chosen(names)
+    mutants = [mutant for mutant in MUTANTS if mutant.name in chosen]
+    controls = [control.cell for control in CONTROLS if control.name in chosen]
+    if only_list:
+        for cell, check in [
+            *((m.cell, m.check) for m in mutants),
+            *((c, "passes") for c in controls),
+        ]:
+            click.echo(f"{check:12}  {cell.id}")
+        return 0
+    out = out or fresh_folder(datetime.datetime.now(datetime.UTC))
+    correct = list(dict.fromkeys([*controls, *(mutant.twin for mutant in mutants)]))
+    click.echo(f"{len(mutants)} mutants, and {len({c.subject for c in correct})} correct subjects.")
+    first = _run([*(m.cell for m in mutants), *correct], 0, out, workers)
+    runs = [first, *(_run(controls, seed, out, workers) for seed in range(1, seeds) if controls)]
+    scores = [score(mutant, {row.cell: row for row in first.rows}) for mutant in mutants]
+    tried = [
+        (seed, row)
+        for seed, each in enumerate(runs)
+        for row in each.rows
+        if row.cell in correct and row.outcome is not Outcome.SKIPPED
+    ]
+    alarms = [
+        f"seed {n}: {r.cell.id}: {r.reason}" for n, r in tried if r.outcome is not Outcome.PASSED
+    ]
+    judged = [
+        m for m, s in zip(mutants, scores, strict=True) if s.numerical and s.outcome != SKIPPED
+    ]
+    environment = first.manifest.environment
+    peers = _peers(judged, environment)
+    summary = {
+        "format": 1,
+        "environment": asdict(environment),
+        "mutants": [asdict(each) | peers.get(each.name, {}) for each in scores],
+        "correct": {"seeds": len(runs), "cells": len(tried), "false_alarms": alarms},
+    }
+    (out / _SUMMARY).write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+    for line in (*_score_lines(scores), *_peer_lines(scores, peers)):
+        click.echo(line)
+    click.echo(f"\nFalse alarms: {len(alarms)} in {len(tried)} cells, over {len(runs)} seed(s)")
+    for line in (*alarms, machine(environment), f"Details: {out / _SUMMARY}"):
+        click.echo(line)
+    if not environment.gpus:
+        click.echo(NO_GPU)
+    missed = any(s.outcome == SURVIVED or WRONG in (s.diagnosis, s.layer) for s in scores)
+    return int(missed or bool(alarms))
+
+
+def _chosen(patterns: Sequence[str]) -> set[str]:
+    every = [*(mutant.name for mutant in MUTANTS), *(control.name for control in CONTROLS)]
+    for pattern in patterns:
+        if not fnmatch.filter(every, pattern):
+            raise unknown("mutant", pattern, every)
+    return {name for pattern in patterns or ["*"] for name in fnmatch.filter(every, pattern)}
+
+
+def _run(cells: Sequence[Cell], seed: int, out: Path, workers: int | None) -> Run:
+    folder = out / f"seed-{seed}"
+    command = [sys.executable, "-m", "quantcheck", "run", "--no-bench", f"--out={folder}"]
+    command += [f"--seed={seed}", *([f"--workers={workers}"] if workers else [])]
+    command += [f"--subject={source(name)}" for name in dict.fromkeys(c.subject for c in cells)]
+    click.echo(f"Seed {seed}: {len(cells)} cells, into {folder}")
+    with subprocess.Popen(
+        [*command, *(f"--cell={cell.id}" for cell in cells)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            errors = process.communicate()[1]
+        except KeyboardInterrupt:
+            process.terminate()
+            raise
+    if "Error: " in errors and process.returncode == 2:
+        raise UsageError(errors.rpartition("Error: ")[2].strip())
+    return load_run(folder)
+
+
+def _peers(mutants: Sequence[Mutant], environment: Environment) -> dict[str, dict[str, Any]]:
+    found = {}
+    for mutant in mutants:
+        planner = Planner(Request(cells=[mutant.cell.id]), [source(mutant.name)])
+        device, generation = torch.device(environment.device), GENERATIONS[environment.generation]
+        on_gaussian, on_ours = gates.catching(
+            mutant, planner.trial(mutant.cell, device, generation)
+        )
+        found[mutant.name] = {"peers_gaussian": sorted(on_gaussian), "peers_ours": sorted(on_ours)}
+    return found
+
+
+def _score_lines(scores: Sequence[Score]) -> Iterator[str]:
+    ran = [each for each in scores if each.outcome != SKIPPED]
+    yield f"\nCaught: {_share(sum(each.outcome == CAUGHT for each in ran), len(ran))}"
+    for check, count in Counter(each.check for each in ran).most_common():
+        caught = sum(each.outcome == CAUGHT and each.check == check for each in ran)
+        yield f"  {check:12}  {caught} of {count}"
+    for each in scores:
+        if each.outcome != CAUGHT:
+            yield f"{each.outcome.upper()} {each.name}: {each.why_not}"
+    numerical = [each for each in ran if each.numerical]
+    true, wrong = (sum(each.diagnosis == kind for each in numerical) for kind in (TRUE, WRONG))
+    yield f"\nTrue cause: {_share(true, len(numerical))} numerical mutants; wrong cause: {wrong}"
+    if unknown := [each.name for each in numerical if each.diagnosis not in (TRUE, WRONG)]:
+        yield f"  unknown: {', '.join(unknown)}"
+    layers = Counter(each.layer for each in ran if each.layer)
+    yield f"True layer: {_share(layers[TRUE], layers.total())}"
+    for each in ran:
+        if WRONG in (each.diagnosis, each.layer):
+            what = "CAUSE" if each.diagnosis == WRONG else "LAYER"
+            yield f"WRONG {what} {each.name}: {each.said}"
+
+
+def _peer_lines(scores: Sequence[Score], peers: dict[str, dict[str, Any]]) -> Iterator[str]:
+    if not peers:
+        return
+    ours = sum(each.outcome == CAUGHT for each in scores if each.name in peers)
+    yield f"\nOf the {len(peers)} numerical mutants, caught on Gaussian inputs, and on all of ours:"
+    yield f"  {'quantcheck':60}{'':16}{_share(ours, len(peers)):>16}"
+    for name in (*(gate.name for gate in gates.GATES), None):
+        counts = (
+            sum(name in found[key] if name else bool(found[key]) for found in peers.values())
+            for key in ("peers_gaussian", "peers_ours")
+        )
+        shares = "".join(f"{_share(count, len(peers)):>16}" for count in counts)
+        yield f"  {name or 'any of those gates':60}{shares}"
+    yield "  These are those projects' thresholds, and not their whole suites."
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part} of {whole}" + (f" ({part / whole:.0%})" if whole else "")

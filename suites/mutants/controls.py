@@ -1,0 +1,92 @@
+"""The correct implementations. None may ever fail."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from quantcheck import Case, Quantized
+from suites.mutants.mutant import Control
+from suites.mutants.plain import fusion, kernels, linears, modules, opaque, schemes, stateful
+from suites.mutants.plain.linears import Builder
+from suites.subjects import reference, reference_passes
+
+_CURRENT, _STATIC, _MLP = "fp8_current", "fp8_static", "layernorm_mlp"
+
+
+def launching(tag: Callable[[Tensor], int] = lambda x: 0) -> Builder:
+    def build(case: Case) -> Any:
+        from suites.mutants.plain.decode_triton import quantize
+
+        return lambda x: quantize(x, tag)
+
+    return build
+
+
+def _as_bytes(case: Case) -> Any:
+    return lambda x: Quantized(*linears.per_row(x, "x"))
+
+
+# Quantisers
+TENSOR_CAST = Control("tensor_cast", schemes.quantizer(), "quantize", _CURRENT)
+MX_CAST = Control("mx_cast", schemes.quantizer(), "quantize", "mxfp8")
+MX_FLOOR_CAST = Control("mx_floor_cast", schemes.quantizer(), "quantize", "mxfp8_floor")
+NVFP4_CAST = Control("nvfp4_cast", schemes.quantizer(), "quantize", "nvfp4")
+STOCHASTIC_CAST = Control(
+    "stochastic_cast", schemes.quantizer(), "quantize", "nvfp4", variant="grad_output"
+)
+ROW_BYTES = Control("row_bytes", _as_bytes, "quantize", "fp8_rowwise")
+FILLING = Control("filling_op", opaque.filling(), "quantize", _CURRENT, mode="aot_eager")
+TRITON_CAST = Control(
+    "triton_cast", launching(), "quantize", _CURRENT, shapes="dynamic", requires=("triton",)
+)
+
+# Linear layers
+FUSED = Control(
+    "fused_linear", linears.fused(), "linear", _CURRENT, mode="default", shapes="dynamic"
+)
+THRICE = Control("rounding_thrice", linears.rounding_thrice(), "linear", _CURRENT)
+DOUBLE = Control("double_precision", linears.double_precision(), "linear", _CURRENT)
+FAKE = Control("fake_quantised", linears.fake_quantised(), "linear", _CURRENT)
+SAVING = Control("saving_codes", linears.saving_codes(), "linear", _CURRENT)
+DIVIDING = Control("dividing_linear", schemes.linear(), "linear", _CURRENT)
+ROWWISE = Control("rowwise_linear", schemes.linear(), "linear", "fp8_rowwise")
+MX = Control("mx_linear", schemes.linear(), "linear", "mxfp8")
+BLOCK = Control("block_linear", schemes.linear(), "linear", "fp8_block", shapes="auto")
+NVFP4 = Control("nvfp4_linear", schemes.linear(), "linear", "nvfp4", variant="nearest_rounding")
+OPAQUE = Control("custom_op_linear", opaque.linear(), "linear", _CURRENT, mode="reduce-overhead")
+DELAYED = Control("delayed_linear", stateful.delayed(), "linear", "fp8_delayed")
+CACHING = Control(
+    "caching_linear", stateful.caching(), "linear", _CURRENT, variant="weight_caching"
+)
+ACCUMULATING = Control(
+    "reference_main_grad", reference.module, "linear", _CURRENT, fallback="fuse_wgrad_accumulation"
+)
+
+# Larger modules
+NORMED = Control("norm_linear", modules.norm_linear(), "layernorm_linear", _CURRENT)
+MLP = Control("plain_mlp", modules.mlp(), _MLP, _CURRENT)
+GROUPED = Control("expert_loop", modules.grouped(), "grouped_linear", _CURRENT)
+
+# Kernels and passes
+TENSOR_GEMM = Control("tensor_gemm", kernels.gemm(), "gemm", _CURRENT, variant="long_sum")
+BLOCK_GEMM = Control("block_gemm", kernels.gemm(), "gemm", "fp8_block", variant="square_grid")
+MX_GEMM = Control("mx_gemm", kernels.gemm(), "gemm", "mxfp8", variant="padded")
+NVFP4_GEMM = Control("nvfp4_gemm", kernels.gemm(), "gemm", "nvfp4")
+GROUPED_GEMM = Control(
+    "grouped_gemm_loop",
+    kernels.grouped_gemm(),
+    "grouped_gemm",
+    _CURRENT,
+    variant="weight_gradient",
+    shapes="dynamic",
+)
+ATTENTION = Control("attention_loop", kernels.attention(), "attention", _STATIC)
+FUSION = Control(
+    "small_fusion", fusion.fusing(), "attention_quant", _STATIC, mode="default", shapes="dynamic"
+)
+STEP = Control(
+    "reference_step", reference_passes.train_step, "train_step", _CURRENT, requires=("torchao",)
+)
+
+CONTROLS = tuple(value for value in globals().values() if isinstance(value, Control))

@@ -1,0 +1,1 @@
+"""Correct implementations in plain PyTorch, with places to plant a fault."""

@@ -1,0 +1,25 @@
+"""A Triton kernel that applies a decode factor. Needs Triton."""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from suites.mutants.plain.linears import per_tensor
+
+
+@triton.jit
+def decode_kernel(
+    values: tl.tensor, decode: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, TAG: tl.constexpr
+) -> None:
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = offsets < count
+    tl.store(values + offsets, tl.load(values + offsets, inside) * tl.load(decode), inside)
+
+
+def quantize(x: Tensor, tag: Callable[[Tensor], int]) -> Tensor:
+    codes, decode = per_tensor(x, "x")
+    values, block = codes.float().contiguous(), 8192
+    decode_kernel[(triton.cdiv(x.numel(), block),)](values, decode, x.numel(), block, tag(x))
+    return values

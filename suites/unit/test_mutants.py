@@ -1,0 +1,109 @@
+"""The catalogue of mutants, its scoring and its command."""
+
+import dataclasses
+import functools
+import json
+
+import pytest
+
+from harness.environment import detect
+from harness.matrix import full_tier
+from harness.plan import Planner
+from harness.results.records import CheckRecord, Diagnosis, Evidence, Outcome, Request, Row
+from harness.runner.cells import judge_cell
+from harness.spec.generations import GENERATIONS
+from suites.mutants.catalogue import MUTANTS, SUBJECTS
+from suites.mutants.controls import CONTROLS
+from suites.mutants.scoring import score
+from suites.unit.helpers import DEVICE, assert_passes, command
+
+BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
+# `quantcheck mutants` runs these too. Each takes a long search, and other tests have its fault.
+SLOW = (
+    "exact_gelu",
+    "norm_with_another_eps",
+    "fc1_dy_t_unquantised",
+    "weight_blocks_by_row",
+    "compiler_loses_gradient_amax",
+)
+
+
+@functools.cache
+def row_of(cell):
+    planner = Planner(Request(bench=False), [getattr(SUBJECTS, cell.subject)])
+    return judge_cell(planner, cell, DEVICE, GENERATIONS[detect().generation])
+
+
+def test_every_cell_is_one_that_the_full_tier_would_run():
+    assert len(MUTANTS) >= 60
+    assert len(CONTROLS) >= 15
+    assert len(vars(SUBJECTS)) == len(MUTANTS) + len(CONTROLS)
+    for each in (*MUTANTS, *CONTROLS):
+        named = {"op": [each.cell.op]}
+        assert each.cell in full_tier(getattr(SUBJECTS, each.name), named, on_gpu=False)
+
+
+@pytest.mark.parametrize("control", CONTROLS, ids=lambda control: control.name)
+def test_a_control_passes(control):
+    assert_passes(row_of(control.cell))
+
+
+@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in SLOW])
+def test_a_mutant_is_caught_and_gets_its_true_cause_or_none(name):
+    mutant = BY_NAME[name]
+    found = score(mutant, {cell: row_of(cell) for cell in (mutant.cell, mutant.twin)})
+    assert (found.outcome, found.why_not) == ("caught", "")
+    assert found.diagnosis == ("true" if mutant.cause else "unknown"), found.said
+    assert found.layer != "wrong"
+
+
+def test_the_map_shows_where_the_error_lies():
+    (wrong,) = (c for c in row_of(BY_NAME["edge_tile_unwritten"].cell).checks if c.diagnosis)
+    assert "by tiles of 64×4" in wrong.diagnosis.legend
+    assert wrong.diagnosis.map == ["." * 32] * 3 + ["." * 28 + "9999"]
+
+
+def scored(outcome="failed", twin="passed", **changes):
+    mutant = BY_NAME["cast_to_e5m2"]
+    check = CheckRecord(
+        name="numerics", outcome=Outcome.FAILED, evidence=Evidence.CPU, detail="[gaussian] wrong"
+    )
+    checks = [dataclasses.replace(check, **changes)]
+    rows = (
+        Row(cell=mutant.cell, outcome=Outcome(outcome), checks=checks),
+        Row(cell=mutant.twin, outcome=Outcome(twin)),
+    )
+    return score(mutant, {row.cell: row for row in rows})
+
+
+def test_only_the_meant_failure_of_a_sound_base_is_a_catch():
+    assert scored().outcome == "caught"
+    for found in (
+        scored("crashed"),
+        scored(twin="failed"),
+        scored(name="contract"),
+        scored(detail="[tiny] wrong"),
+        scored(detail="[gaussian] expected a result, saw KeyError"),
+    ):
+        assert found.outcome == "survived"
+
+
+@pytest.mark.parametrize(
+    ("cause", "operand", "verdict"),
+    [("format", "input", "true"), ("format", "bias", "wrong"), ("gain", "input", "wrong")],
+)
+def test_a_diagnosis_needs_the_cause_and_the_operand(cause, operand, verdict):
+    assert scored(diagnosis=Diagnosis(cause=cause, operands=[operand])).diagnosis == verdict
+
+
+def test_the_command_scores_ordinary_runs_and_the_peers_gates(tmp_path):
+    names = "cast_does_nothing", "cast_to_e5m2", "tensor_cast"
+    status, output = command("mutants", *names, "--seeds", 2, "-n", 1, "--out", "out", cwd=tmp_path)
+    assert status == 0, output
+    for words in ("Caught: 2 of 2", "False alarms: 0 in 2 cells, over 2", "not their whole suites"):
+        assert words in output
+    silent, e5m2 = json.loads((tmp_path / "out/mutants.json").read_text())["mutants"]
+    # A cast that does nothing is as close as can be to the unquantised values.
+    assert silent["peers_ours"] == ["TransformerEngine: exact casts, and compiled equals eager"]
+    assert "DeepGEMM: squared error over energy" in e5m2["peers_gaussian"]
+    assert json.loads((tmp_path / "out/seed-1/run.json").read_text())["request"]["seed"] == 1

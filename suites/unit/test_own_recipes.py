@@ -1,0 +1,88 @@
+"""Recipes that a user declares as data."""
+
+import pytest
+
+import quantcheck
+from harness.plan import Planner
+from harness.results.records import Request
+from harness.spec.generations import GENERATIONS
+from harness.spec.recipes import RECIPES
+from quantcheck import UsageError, declare_recipe
+from suites.mutants.plain import modules, schemes
+from suites.unit.helpers import assert_passes, failures, judge, wrong_tensors
+
+ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
+FP4 = {"format": "e2m1", "scale": "mx_floor", "block": (1, 32)}
+ROWWISE = declare_recipe("my_rowwise", input=ROW, weight=ROW, grad_output=ROW | {"format": "e5m2"})
+MXFP4 = declare_recipe("mxfp4", input=FP4, weight=FP4)
+WEIGHT_ONLY = declare_recipe("weight_only", input="unquantised", weight=ROW | {"block": [64, 64]})
+
+
+@pytest.mark.parametrize("recipe", [ROWWISE, MXFP4, WEIGHT_ONLY], ids=lambda recipe: recipe.name)
+def test_a_right_layer_passes_and_one_unquantised_operand_fails(recipe):
+    assert_passes(judge(schemes.linear(), recipe=recipe, shapes="static"))
+    faulty = schemes.linear("weight", quantizes=False)
+    assert list(wrong_tensors(faulty, "linear", recipe)) == ["output"]
+
+
+def test_a_chain_whose_rows_each_break_their_own_ties():
+    assert not wrong_tensors(modules.norm_linear(schemes.linear()), "layernorm_linear", ROWWISE)
+    faulty = modules.norm_linear(schemes.linear("x_t", quantizes=False))
+    assert list(wrong_tensors(faulty, "layernorm_linear", ROWWISE)) == ["grad_weight"]
+
+
+def test_it_is_not_its_built_in_neighbour():
+    built_in = schemes.quantizer(decode=schemes.covering_power_of_two)
+    assert "numerics (output)" in failures(judge(built_in, "quantize", ROWWISE))
+
+
+def test_the_data_of_a_built_in_recipe_gives_its_casts():
+    cast = {"format": "e2m1", "scale": "nvfp4", "block": (1, 16)}
+    own = declare_recipe(
+        "again",
+        input=cast,
+        weight=cast | {"block": (16, 16)},
+        grad_output=cast | {"stochastic": True},
+        hadamard=True,
+    )
+    assert (own.casts, own.gemm) == (RECIPES["nvfp4"].casts, RECIPES["nvfp4"].gemm)
+
+
+def planner(op="linear", **axes):
+    subject = quantcheck.Subject("mine")
+    subject.implements(op, recipes=[MXFP4, "bf16"])(print)
+    return Planner(Request(axes=axes), [subject, "torch"])
+
+
+def test_it_is_planned_like_any_other():
+    for made in (planner(), planner(recipe=["mxfp4"])):
+        cells = [c for c in made.cells(GENERATIONS["sm90"]) if c.recipe == "mxfp4"]
+        skips = {
+            (c.subject, made.plan(c, GENERATIONS["sm90"]).skip) for c in cells if c.op == "linear"
+        }
+        assert ("mine", "sm90 has no MXFP8 GEMM") in skips
+        assert ("torch", None) not in skips
+    with pytest.raises(UsageError, match="gemm takes only built-in recipes"):
+        planner("gemm")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"input": ROW | {"format": "e4m4"}}, "input: unknown format 'e4m4'. Did you mean 'e4m3'"),
+        ({"weight": ROW | {"blocks": 1}}, "weight: unknown key 'blocks'. Did you mean 'block'"),
+        ({"input": {"format": "e4m3"}}, "it needs a `scale`"),
+        ({"input": ROW | {"block": (3, 5)}}, "`block` must be"),
+        ({"input": ROW | {"scale": "nvfp4"}}, "is for e2m1"),
+        ({"input": {"format": "e4m3", "scale": "static"}}, "needs its `decode`"),
+        ({"input": {"format": "e4m3", "scale": "delayed"}}, "for all three operands"),
+        ({"input": ROW | {"stochastic": True}}, "only grad_output"),
+        ({"input": None}, 'expected "unquantised" or a mapping'),
+        ({"hadamard": True}, "hadamard needs"),
+        ({"name": "mxfp8"}, "is built in"),
+        ({"name": "a/b"}, "may hold only letters"),
+    ],
+)
+def test_bad_data(changes, words):
+    with pytest.raises(UsageError, match=words):
+        declare_recipe(**{"name": "mine", "input": ROW, "weight": ROW} | changes)
