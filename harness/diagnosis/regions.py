@@ -61,7 +61,7 @@ def shape_of_error(wrong: Sequence[Witness]) -> Diagnosis | None:
 
 
 def _fit(got: Tensor, legal: Tensor) -> _Fit | None:
-    if not (got.isfinite() & legal.isfinite()).all():
+    if not (got.isfinite() & legal.isfinite()).all() or torch.equal(got, legal):
         return None
     relative = relative_error(got, legal)
     rows, columns = (_span(relative.mean(dim=dim)) for dim in (1, 0))

@@ -71,5 +71,6 @@ def witnesses(calls: Sequence[Judged], tensor: str) -> tuple[list[Witness], list
             kept, most = (wrong, _MOST_WRONG) if verdicts[tensor].problem else (right, _MOST_RIGHT)
             if len(kept) < most and (witness := Witness(draws, tensor)).is_readable:
                 kept.append(witness)
-    # Libraries differ on NaN, so inputs with one say least about a cause.
-    return [witness for witness in wrong if witness.written.isfinite().all()] or wrong, right
+    # Libraries differ on NaN, and one that appears may be a second fault, so those say least.
+    finite = [w for w in wrong if (w.written.isfinite() & w.got.isfinite()).all()]
+    return finite or wrong, right

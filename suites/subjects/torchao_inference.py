@@ -1,12 +1,12 @@
-"""torchao's inference workflows, unmodified: `quantize_` with each FP8, MX and NVFP4 config."""
+"""torchao's inference workflows, unmodified: its FP8, MX and NVFP4 tensors and layers."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 import quantcheck
 from harness.spec.declaring import CastData
@@ -35,19 +35,11 @@ def _config(case: Case) -> Any:
     from torchao.prototype.mx_formats import inference_workflow as mx
     from torchao.quantization.quantize_.common import KernelPreference
 
-    float8 = functools.partial(
-        api.Float8DynamicActivationFloat8WeightConfig,
-        kernel_preference=KernelPreference.TORCH,
-        set_inductor_config=False,
-    )
-
     def microscaled(dtype: torch.dtype) -> Any:
         kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
         return mx.MXDynamicActivationMXWeightConfig(32, dtype, dtype, kernels)
 
     configs: dict[str, Callable[[], Any]] = {
-        FP8_TENSOR.name: lambda: float8(granularity=api.PerTensor()),
-        FP8_ROW.name: lambda: float8(granularity=api.PerRow()),
         FP8_WEIGHTS.name: lambda: api.Float8WeightOnlyConfig(set_inductor_config=False),
         MXFP8.name: lambda: microscaled(torch.float8_e4m3fn),
         MXFP4.name: lambda: microscaled(torch.float4_e2m1fn_x2),
@@ -59,18 +51,48 @@ def _config(case: Case) -> Any:
     return configs[case.recipe.name]()
 
 
+def _granularity(case: Case) -> Any:
+    from torchao.quantization import PerRow, PerTensor
+
+    return PerRow() if case.recipe.name == FP8_ROW.name else PerTensor()
+
+
+def _quantize_dynamically(layer: nn.Linear, case: Case) -> None:
+    """What `Float8DynamicActivationFloat8WeightConfig` does, after its test for a GPU."""
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization.quantize_.workflows import Float8Tensor, QuantizeTensorToFloat8Kwargs
+
+    granularity = _granularity(case)
+    weight = Float8Tensor.from_hp(
+        layer.weight,
+        granularity=granularity,
+        mm_config=Float8MMConfig(use_fast_accum=True),
+        act_quant_kwargs=QuantizeTensorToFloat8Kwargs(granularity=granularity),
+    )
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
 def linear(case: Case) -> quantcheck.Hooked:
     from torchao.quantization import quantize_
 
     if case.recipe.name == "nvfp4_torchao" and not case.native:
         raise quantcheck.Unsupported("torchao has no emulation of its NVFP4 GEMM")
-    weight, config = case.params["weight"], _config(case)
+    if (
+        case.recipe.name == FP8_ROW.name
+        and not case.native
+        and TorchVersion(torch.__version__) < "2.13"
+    ):
+        raise quantcheck.Unsupported("torch has no CPU kernel for this GEMM")
+    weight = case.params["weight"]
 
     def converted() -> Any:
-        layer = nn.Linear(*weight.shape[::-1], device="meta")
+        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
         layer.register_parameter("weight", weight)
         layer.register_parameter("bias", case.params.get("bias"))
-        quantize_(layer, config)
+        if case.recipe.name in (FP8_TENSOR.name, FP8_ROW.name):
+            _quantize_dynamically(layer, case)
+        else:
+            quantize_(layer, _config(case))
         return layer
 
     layer = converted()
@@ -98,9 +120,9 @@ subject.implements(
 
 @subject.implements("quantize", recipes=[FP8_TENSOR, FP8_ROW], variants=["float16", "float32"])
 def float8_tensor(case: Case) -> Callable[[Tensor], Any]:
-    from torchao.quantization import Float8Tensor, PerRow, PerTensor
+    from torchao.quantization import Float8Tensor
 
-    granularity = PerRow() if case.recipe.name == FP8_ROW.name else PerTensor()
+    granularity = _granularity(case)
     return lambda x: Float8Tensor.from_hp(x, granularity=granularity).dequantize(torch.float32)
 
 

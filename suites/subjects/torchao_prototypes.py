@@ -1,10 +1,11 @@
-"""torchao's blockwise FP8 training, its MoE weight wrappers and its QAT layers, unmodified."""
+"""torchao's blockwise FP8 training, MoE weight wrappers and its QAT layers, unmodified."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import quantcheck
@@ -47,8 +48,33 @@ def blockwise_quantize(case: Case) -> Callable[[Tensor], Any]:
     return lambda x: quantcheck.Quantized(*quantize(x, 128))
 
 
+@subject.implements("linear", recipes=["fp8_current", "fp8_rowwise", "mxfp8"], emulates=True)
+def wrapped_weight(case: Case) -> quantcheck.Hooked:
+    """The weight subclasses that `quantize_` puts into a mixture of experts."""
+    from torchao.prototype.moe_training import config, tensor
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    weight, bias = case.params["weight"], case.params["bias"]
+    if case.recipe.name == "mxfp8":
+        kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
+        kind, settings = (
+            tensor.MXFP8TrainingWeightWrapperTensor,
+            config.MXFP8TrainingOpConfig(kernels),
+        )
+    else:
+        name = "tensorwise" if case.recipe.name == "fp8_current" else "rowwise"
+        kind = tensor.Float8TrainingWeightWrapperTensor
+        settings = config.Float8TrainingOpConfig(float8_linear_recipe=name)
+    wrapped = torch.nn.Parameter(kind(weight.detach(), settings))
+
+    def hand_over() -> None:
+        weight.grad, wrapped.grad = getattr(wrapped.grad, "_data", wrapped.grad), None
+
+    return quantcheck.Hooked(lambda x: F.linear(x, wrapped, bias), after_backward=hand_over)
+
+
 @subject.implements("linear", recipes=[MXFP8, MXFP4], emulates=True)
-def mx_qat(case: Case) -> Callable[[Tensor], Any]:
+def mx_qat(case: Case) -> Any:
     from torchao.prototype.qat.mx import MXFakeQuantizeConfig, MXFakeQuantizedLinear
 
     config = MXFakeQuantizeConfig(getattr(torch, case.recipe.input.format.torch_name))
@@ -59,7 +85,7 @@ def mx_qat(case: Case) -> Callable[[Tensor], Any]:
 
 
 @subject.implements("linear", recipes=[FP8_ROW], emulates=True)
-def float8_qat(case: Case) -> Callable[[Tensor], Any]:
+def float8_qat(case: Case) -> Any:
     from torchao.quantization.qat import FakeQuantizedLinear, Float8FakeQuantizeConfig
 
     config, weight = Float8FakeQuantizeConfig(), case.params["weight"]
