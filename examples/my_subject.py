@@ -37,7 +37,9 @@ class MyLinear(torch.autograd.Function):
 subject = quantcheck.Subject("mylib", expectations=Path(__file__).with_suffix(".toml"))
 
 
-@subject.implements("linear", recipes=["fp8_current"], variants=["float32"], emulates=True)
+@subject.implements(
+    "linear", recipes=["fp8_current"], variants=["float32", "ragged"], emulates=True
+)
 def linear(case: quantcheck.Case) -> Any:
     weight, bias = case.params["weight"], case.params["bias"]
     return lambda x: MyLinear.apply(x, weight, bias)

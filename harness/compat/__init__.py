@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType, MappingProxyType
@@ -102,6 +103,12 @@ def _operator(key: Any) -> Any:
 def reset_compiler() -> None:
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
+    # Each of these would keep every trace alive, with its graphs, for as long as the process.
+    FakeTensorMode.cache_clear()
+    for finalizer, info in list(cast("Any", weakref.finalize)._registry.items()):
+        owner = getattr(getattr(info.func, "func", None), "__self__", None)
+        if isinstance(owner, torch._dynamo.guards.CheckFunctionManager):
+            finalizer.detach()
 
 
 @contextlib.contextmanager

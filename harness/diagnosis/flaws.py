@@ -91,6 +91,10 @@ def _flush(raw: Tensor, right: Quantization) -> Tensor:
     return torch.where(right.scaled.abs() < 2.0**right.cast.format.min_exponent, 0.0, right.scaled)
 
 
+def _flush_codes(raw: Tensor, right: Quantization) -> Tensor:
+    return torch.where(right.codes.abs() < 2.0**right.cast.format.min_exponent, 0.0, right.codes)
+
+
 def _overflow(raw: Tensor, right: Quantization) -> Tensor:
     return torch.where(round_nearest(raw, right.cast.format).isinf(), torch.nan, right.scaled)
 
@@ -115,6 +119,20 @@ def _scale_held_in(fmt: Format, *, as_decode: bool) -> Alter:
         return Altered(operand, scales=held) if is_float32 else None
 
     return alter
+
+
+def _decoded_in(fmt: Format) -> Alter:
+    def held(scales: Scales) -> Scales:
+        return scales._replace(decode=round_nearest(scales.decode, fmt))
+
+    return lambda operand, past: Altered(operand, scales=held)
+
+
+def _requantised(operand: Operand, past: Past) -> Operand | None:
+    if operand.rotated or operand.cast.block == operand.cast.block[::-1]:
+        return None
+    first = next(Operand(operand.unquantised, operand.cast, columnwise=True).legal())
+    return Altered(operand, values=first.values.t())
 
 
 def _measuring(magnitudes: Callable[[Tensor], Tensor]) -> Alter:
@@ -229,10 +247,18 @@ def _all() -> Iterator[Flaw]:
         for as_decode in (False, True):
             held = _scale_held_in(fmt, as_decode=as_decode)
             yield Flaw("scale_precision", f"has its scale held in {fmt.name}", held)
+        yield Flaw("scale_precision", f"is decoded by a scale in {fmt.name}", _decoded_in(fmt))
+    yield Flaw(
+        "scale_rule", "is scaled to half of its format's maximum", _measuring(lambda v: 2 * v.abs())
+    )
+    to_448 = _recast(lambda cast: cast.format is E5M2, limit=E4M3.max)
+    yield Flaw("scale_rule", "is scaled to 448, which is E4M3's maximum", to_448)
 
     yield Flaw("truncation", "is truncated, and not rounded to nearest", _rounded(_truncate))
     yield Flaw("rounding", "rounds ties away from zero", _rounded(_ties_away))
-    yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(_flush))
+    for flush in (_flush, _flush_codes):
+        yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))
+    yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", _requantised)
     yield Flaw("rounding", "is rounded to bfloat16 after scaling", _scaled_in(BFLOAT16))
     yield Flaw("rounding", "is rounded to nearest, and not stochastically", _to_nearest)
     yield Flaw("saturation", "overflows to NaN, and is not clamped", _rounded(_overflow))

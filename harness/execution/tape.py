@@ -70,7 +70,9 @@ class Tape(Watcher):
         if operator in (_aten._to_copy.default, _aten.copy_.default):
             return len(devices | {result.device.type}) > 1
         if operator in _INDEXING:
-            return any(index is not None and index.dtype == torch.bool for index in args[1])
+            # One value under one mask is a `masked_fill`, in eager mode and for Inductor.
+            fills = len(args) > 2 and args[2].numel() == len(args[1]) == 1
+            return not fills and any(i is not None and i.dtype == torch.bool for i in args[1])
         if operator is _aten.repeat_interleave.Tensor:
             return kwargs.get("output_size") is None
         return operator in _SPOKEN or bool(_SYNCING_TAGS & set(operator.tags))

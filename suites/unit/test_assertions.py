@@ -112,6 +112,15 @@ def test_what_cannot_be_captured(function, words):
         assert_capturable(function, rows(8), rows(16))
 
 
+def test_filling_under_a_mask_can_be_captured():
+    def fill(x):
+        y = x * 2
+        y[y < 0] = 0
+        return y
+
+    assert_capturable(fill, (rows()[0].detach(),))
+
+
 def test_state_and_randomness_can_be_captured():
     model = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Dropout())
     assert_capturable(model.to(DEVICE, torch.bfloat16), rows(), rows())

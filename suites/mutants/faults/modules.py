@@ -84,6 +84,15 @@ def _truncated(matrix: Tensor, operand: str) -> Coded:
     return truncate(matrix.float() / decode, linears.dtype_of(operand)), decode
 
 
+def _requantising(case: Case) -> Any:
+    scheme = schemes.scheme_of(case, "input", columnwise=False)
+
+    def quantize(matrix: Tensor, operand: str) -> Coded:
+        return unquantised(scheme(scheme(matrix.t()).t() if operand == "x_t" else matrix), operand)
+
+    return linears.fused(quantize)(case)
+
+
 def _reading_past_each_group(case: Case) -> Callable[[Tensor, Tensor], Tensor]:
     """An expert's amax also takes in the rows that fill its last tile of 64."""
     tiles: list[Tensor] = []
@@ -123,6 +132,21 @@ MUTANTS = (
     _in("x_t", "x_t_scale_floored", _MX, "scale_rule", decode=schemes.floor_rule),
     _in("x", "row_scales_not_rounded", _ROW, "scale_rule", decode=schemes.fitting),
     _in("dy", "dy_scale_in_bfloat16", _TENSOR, "scale_precision", decode=scale_in(torch.bfloat16)),
+    _in(
+        "dy",
+        "dy_scaled_to_448",
+        _TENSOR,
+        "scale_rule",
+        decode=lambda amax, top: schemes.fitting(amax, 448),
+    ),
+    Mutant(
+        "x_t_from_the_saved_codes",
+        _MX,
+        _requantising,
+        r"\(grad_weight\)",
+        cause="rounding",
+        operands=COPIES["x_t"],
+    ),
     _in("dy_t x_t", "no_hadamard", controls.NVFP4, "hadamard", rotates=False),
     Mutant(
         "output_2_percent_high",

@@ -45,6 +45,14 @@ def _skipping_the_last(blocks: Tensor) -> Tensor:
     return blocks.flatten()[:-1].abs().max()
 
 
+def _skipping_a_partial_tile(blocks: Tensor) -> Tensor:
+    return blocks.flatten()[: blocks.numel() // 4096 * 4096].abs().max()
+
+
+def _flush_codes(scaled: Tensor, dtype: Any) -> Tensor:
+    return flush(to_nearest(scaled, dtype), dtype)
+
+
 def _on(change: Callable[[Tensor], Tensor]) -> Builder:
     def build(case: Case) -> Callable[[Tensor], Any]:
         quantize = controls.TENSOR_CAST.build(case)
@@ -125,6 +133,15 @@ MUTANTS = (
     _fault("amax_floor_too_high", _TENSOR, "tiny", "amax", amax=lambda b: amax(b).clamp(min=1e-6)),
     _fault("amax_of_zero_unguarded", _TENSOR, "zero_input", "amax", decode=_unguarded),
     _fault("amax_misses_the_last", _TENSOR, "positive_peak_last", None, amax=_skipping_the_last),
+    _fault(
+        "amax_misses_a_partial_tile",
+        _TENSOR,
+        "positive_peak_last",
+        None,
+        amax=_skipping_a_partial_tile,
+        variant="ragged",
+    ),
+    _fault("subnormal_codes_flushed", _MX, "subnormals", "rounding", cast=_flush_codes),
     _fault("never_stochastic", controls.STOCHASTIC_CAST, "gaussian", "rounding", cast=to_nearest),
     Mutant(
         "nan_turned_into_zero",
