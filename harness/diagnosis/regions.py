@@ -48,7 +48,7 @@ def error_map(witness: Witness) -> tuple[str, list[str]]:
 
 
 def shape_of_error(wrong: Sequence[Witness]) -> Diagnosis | None:
-    """Zeros, a gain or an offset, in one region or all over. The first witnesses must agree."""
+    """Zeros, a gain, an offset or a lost NaN. The first witnesses must agree."""
     first, *others = (_fit(*_matrices(witness)) for witness in wrong[:2])
     if first is None or any(other is None or other.cause != first.cause for other in others):
         return None
@@ -61,6 +61,8 @@ def shape_of_error(wrong: Sequence[Witness]) -> Diagnosis | None:
 
 
 def _fit(got: Tensor, legal: Tensor) -> _Fit | None:
+    if legal.isnan().any() and got.isfinite().all():
+        return _Fit("nan", "a NaN among its inputs does not reach the result")
     if not (got.isfinite() & legal.isfinite()).all() or torch.equal(got, legal):
         return None
     relative = relative_error(got, legal)

@@ -92,10 +92,12 @@ class CastExpectation:
             return codes * written.decode * self.operand.spread(change)
 
         values, source = decoded(codes, scales), self.operand.unquantised
+        legal = torch.where(judged, decoded(legal_codes, legal_scales), values)
         if self.operand.cast.format.has_nan:
             lost = source.isnan() & values.isfinite()
             problem = problem or self._mismatch(lost, values, source, "values")
-        return values, torch.where(judged, decoded(legal_codes, legal_scales), values), problem
+            legal = torch.where(lost, source, legal)
+        return values, legal, problem
 
     def _nearest(
         self,

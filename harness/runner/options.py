@@ -32,8 +32,8 @@ def _axis(name: str, values: str) -> Flag:
 SELECTION = (
     _axis(
         "subject",
-        "reference, torchao, torch (the default three), transformer_engine, a name that an "
-        "installed package registers, a .py file or a module",
+        "reference, torchao, torch (the default three), torchao_inference, torchao_prototypes, "
+        "transformer_engine, a name that an installed package registers, a .py file or a module",
     ),
     _axis("op", "Such as quantize, linear or layernorm_mlp"),
     _axis("recipe", ", ".join([*RECIPES, "or one that the subject declares"])),

@@ -24,6 +24,9 @@ _NVFP4: CastData = {"format": "e2m1", "scale": "nvfp4_torchao", "block": (1, 16)
 
 FP8_TENSOR = declare_recipe("fp8_tensor_inference", input=_TENSOR, weight=_TENSOR)
 FP8_ROW = declare_recipe("fp8_row_inference", input=_ROW, weight=_ROW)
+FP8_STATIC = declare_recipe(
+    "fp8_static_input", input={"format": "e4m3", "scale": "static", "decode": 2**-5}, weight=_TENSOR
+)
 FP8_WEIGHTS = declare_recipe("fp8_weight_only", input="unquantised", weight=_ROW)
 MXFP8 = declare_recipe("mxfp8_inference", input=_MXFP8, weight=_MXFP8)
 MXFP4 = declare_recipe("mxfp4", input=_MXFP4, weight=_MXFP4)
@@ -33,6 +36,7 @@ NVFP4_WEIGHTS = declare_recipe("nvfp4_weight_only", input="unquantised", weight=
 def _config(case: Case) -> Any:
     from torchao import quantization as api
     from torchao.prototype.mx_formats import inference_workflow as mx
+    from torchao.prototype.quantization.quant_api import Float8StaticActivationFloat8WeightConfig
     from torchao.quantization.quantize_.common import KernelPreference
 
     def microscaled(dtype: torch.dtype) -> Any:
@@ -40,6 +44,9 @@ def _config(case: Case) -> Any:
         return mx.MXDynamicActivationMXWeightConfig(32, dtype, dtype, kernels)
 
     configs: dict[str, Callable[[], Any]] = {
+        FP8_STATIC.name: lambda: Float8StaticActivationFloat8WeightConfig(
+            act_quant_scale=case.scales["input"].reshape(1, 1), set_inductor_config=False
+        ),
         FP8_WEIGHTS.name: lambda: api.Float8WeightOnlyConfig(set_inductor_config=False),
         MXFP8.name: lambda: microscaled(torch.float8_e4m3fn),
         MXFP4.name: lambda: microscaled(torch.float4_e2m1fn_x2),
@@ -107,9 +114,9 @@ def linear(case: Case) -> quantcheck.Hooked:
     return quantcheck.Hooked(layer, around=around)
 
 
-subject.implements("linear", recipes=[FP8_TENSOR, FP8_ROW, "nvfp4_torchao"], variants=["no_bias"])(
-    linear
-)
+subject.implements(
+    "linear", recipes=[FP8_TENSOR, FP8_ROW, FP8_STATIC, "nvfp4_torchao"], variants=["no_bias"]
+)(linear)
 subject.implements(
     "linear",
     recipes=[FP8_WEIGHTS, MXFP8, MXFP4, NVFP4_WEIGHTS],

@@ -1,4 +1,4 @@
-"""torchao's blockwise FP8 training, MoE weight wrappers and its QAT layers, unmodified."""
+"""torchao's blockwise and uncompiled FP8 training, MoE weight wrappers and QAT, unmodified."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +20,12 @@ subject = quantcheck.Subject(
 _BLOCK: CastData = {"format": "e4m3", "scale": "amax", "block": (1, 128)}
 BLOCKWISE = declare_recipe(
     "fp8_block_amax", input=_BLOCK, weight=_BLOCK | {"block": (128, 128)}, grad_output=_BLOCK
+)
+NO_COMPILE = declare_recipe(
+    "fp8_nocompile",
+    input={"format": "e4m3", "scale": "amax"},
+    weight={"format": "e4m3", "scale": "amax"},
+    grad_output={"format": "e5m2", "scale": "amax"},
 )
 
 
@@ -48,13 +54,40 @@ def blockwise_quantize(case: Case) -> Callable[[Tensor], Any]:
     return lambda x: quantcheck.Quantized(*quantize(x, 128))
 
 
-@subject.implements("linear", recipes=["fp8_current", "fp8_rowwise", "mxfp8"], emulates=True)
+@subject.implements("linear", recipes=[NO_COMPILE], variants=["no_bias"], emulates=True)
+def no_compile_linear(case: Case) -> Any:
+    from torchao.float8 import Float8LinearConfig
+    from torchao.prototype.float8nocompile.float8nocompile_linear import Float8LinearNoCompile
+
+    layer = torch.nn.Linear(*case.params["weight"].shape[::-1], device="meta")
+    layer.register_parameter("weight", case.params["weight"])
+    layer.register_parameter("bias", case.params.get("bias"))
+    return Float8LinearNoCompile.from_float(layer, Float8LinearConfig(emulate=not case.native))
+
+
+@subject.implements("quantize", recipes=[NO_COMPILE], variants=["ragged", "grad_output"])
+def no_compile_quantize(case: Case) -> Callable[[Tensor], Any]:
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+    from torchao.prototype.float8nocompile.kernels.fp8_dynamic_tensorwise import hp_to_fp8_row_major
+
+    dtype = getattr(torch, getattr(case.recipe, case.options["role"]).format.torch_name)
+
+    def call(x: Tensor) -> quantcheck.Quantized:
+        quantized = hp_to_fp8_row_major(x, dtype, LinearMMConfig())
+        return quantcheck.Quantized(quantized._data, quantized._scale.reciprocal())
+
+    return call
+
+
+@subject.implements(
+    "linear", recipes=["fp8_current", "fp8_rowwise", "mxfp8"], variants=["no_bias"], emulates=True
+)
 def wrapped_weight(case: Case) -> quantcheck.Hooked:
     """The weight subclasses that `quantize_` puts into a mixture of experts."""
     from torchao.prototype.moe_training import config, tensor
     from torchao.quantization.quantize_.common import KernelPreference
 
-    weight, bias = case.params["weight"], case.params["bias"]
+    weight, bias = case.params["weight"], case.params.get("bias")
     if case.recipe.name == "mxfp8":
         kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
         kind, settings = (

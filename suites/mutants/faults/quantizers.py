@@ -53,6 +53,12 @@ def _flush_codes(scaled: Tensor, dtype: Any) -> Tensor:
     return flush(to_nearest(scaled, dtype), dtype)
 
 
+def _clamping_nan(x: Tensor) -> Quantized:
+    """As `tl.clamp` does by default."""
+    codes, decode = linears.per_row(torch.where(x.isnan(), 0.0, x), "x")
+    return Quantized(torch.where(x.isnan(), -448.0, codes.float()).to(E4M3), decode)
+
+
 def _on(change: Callable[[Tensor], Tensor]) -> Builder:
     def build(case: Case) -> Callable[[Tensor], Any]:
         quantize = controls.TENSOR_CAST.build(case)
@@ -147,6 +153,14 @@ MUTANTS = (
         "nan_turned_into_zero",
         _TENSOR,
         _on(lambda x: x.nan_to_num(0.0, torch.inf, -torch.inf)),
+        r"\[nan\]",
+        cause="nan",
+        operands="input",
+    ),
+    Mutant(
+        "nan_clamped_away",
+        controls.ROW_BYTES,
+        lambda case: _clamping_nan,
         r"\[nan\]",
         cause="nan",
         operands="input",
