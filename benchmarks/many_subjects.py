@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import quantcheck
-from harness.spec.declaring import CastData
 from suites.mutants.plain import schemes
 
 NAMES = [f"copy{index}" for index in range(250)]
@@ -16,7 +15,7 @@ _RUNS = [
     ("linear", "eager", "auto"),
     ("linear", "aot_eager", "dynamic"),
 ]
-_CAST: CastData = {"format": "e4m3", "scale": "mx_ceil", "block": (1, 32)}
+_CAST = {"format": "e4m3", "scale": "mx_ceil", "block": (1, 32)}
 _seen: set[object] = set()
 
 

@@ -1,7 +1,9 @@
 """Xfail entries that excuse a run's failures, and nothing else."""
 
+import contextlib
 import json
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -38,7 +40,7 @@ def draft(rows: Sequence[Row], environment: Environment) -> list[Table]:
             **({"target": kind[1]} if kind[1] else {}),
             **({"match": kind[2]} if kind[2] else {}),
             "generation": environment.generation,
-            "versions": _versions(environment.versions),
+            "versions": _versions(environment.versions, of_a_build=bool(kind[1])),
             "reason": reasons[kind, tuple(values[:1] for values in box)],
         }
         for kind, each in boxes.items()
@@ -48,8 +50,12 @@ def draft(rows: Sequence[Row], environment: Environment) -> list[Table]:
 
 def append(path: Path, tables: Sequence[Table]) -> int:
     """After all that the file holds, which stays byte for byte. Returns how many were new."""
+    if path.exists() and not (path.is_file() and path.stat().st_mode & stat.S_IWUSR):
+        raise UsageError(f"cannot write {path}: it is read-only, or not a regular file")
     content, document = read_document(path) if path.exists() else (b"", {})
-    known = [_identity(table) for table in document.get("xfail", ()) if isinstance(table, dict)]
+    if not isinstance(written := document.get("xfail", []), list):
+        raise UsageError(f"{path}: begin each entry with [[xfail]], in double brackets")
+    known = [_identity(table) for table in written if isinstance(table, dict)]
     new = [table for table in tables if _identity(table) not in known]
     if not new:
         return 0
@@ -70,7 +76,8 @@ def append(path: Path, tables: Sequence[Table]) -> int:
     except UsageError:
         raise UsageError(f"{path} cannot take [[xfail]] entries as it is written") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
     return len(new)
 
 
@@ -127,11 +134,11 @@ def _pattern(symptoms: Sequence[str]) -> str | None:
     return f"^({'|'.join(dict.fromkeys(map(general, symptoms)))})"
 
 
-def _versions(versions: Mapping[str, str]) -> dict[str, str]:
-    ranges = {}
+def _versions(versions: Mapping[str, str], *, of_a_build: bool) -> dict[str, str]:
+    ranges, unrelated = {}, ("quantcheck", "commit", *(() if of_a_build else ("triton",)))
     for name, text in versions.items():
         try:
-            if name not in ("quantcheck", "commit", "triton"):
+            if name not in unrelated:
                 ranges[name] = f"=={Version(text).major}.{Version(text).minor}.*"
         except InvalidVersion:
             continue

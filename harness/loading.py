@@ -134,6 +134,7 @@ def _prefer(folder: Path, unless_it_hides: str | None = None) -> None:
 
 
 def _import_if_installed(name: str) -> bool:
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)  # a library's chatter on import would bury our messages
     try:
         importlib.import_module(name)
@@ -142,7 +143,7 @@ def _import_if_installed(name: str) -> bool:
             return False
         raise
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
     return True
 
 

@@ -6,12 +6,12 @@ A graph records its address, and the compiler, which cannot see it, never record
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness import compat
 from harness.execution.launches import running_kernels
@@ -19,7 +19,8 @@ from harness.execution.trial import Trial
 from harness.execution.watching import Watcher
 from harness.ops.families import STEPS
 
-_GROWTH = 4  # past every size that another check uses, for a workspace that outlives the cell
+_Storage = weakref.ref[torch.UntypedStorage]
+_GROWTH = 4  # past every size that an earlier check has grown a workspace to
 
 
 def problems(trial: Trial) -> Iterator[str]:
@@ -40,13 +41,21 @@ def freed_by(
     watcher = _HiddenReads(device)
     with running_kernels(device, watcher.launched), watcher:
         step()
-    kept = {storage: what for storage, what in watcher.hidden.items() if not storage.expired()}
+    if watcher.hidden:
+        gc.collect()
+    kept = {storage: what for storage, what in watcher.hidden.items() if storage() is not None}
+    places = {storage: _place(storage()) for storage in kept}
     for cause, call in later.items() if kept else ():
         with contextlib.suppress(Exception):  # an error is for `numerics` to judge
             call()
         gc.collect()
-        for storage in [storage for storage in kept if storage.expired()]:
+        for storage in [each for each in kept if _place(each()) != places[each]]:
             yield f"expected {kept.pop(storage)} to stay at its address, but {cause} freed it"
+
+
+def _place(storage: torch.UntypedStorage | None) -> tuple[int, int] | None:
+    """`resize_` keeps the storage, and moves its memory."""
+    return None if storage is None else (storage.data_ptr(), storage.nbytes())
 
 
 class _HiddenReads(Watcher):
@@ -54,9 +63,9 @@ class _HiddenReads(Watcher):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.hidden: dict[StorageWeakRef, str] = {}
+        self.hidden: dict[_Storage, str] = {}
         self._op: str | None = None
-        self._known: set[StorageWeakRef] = set()
+        self._known: set[_Storage] = set()
 
     def custom(
         self, operator: compat.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
@@ -84,9 +93,9 @@ class _HiddenReads(Watcher):
                 what = f"the {tensor.dtype} {tuple(tensor.shape)} that {self._op} keeps"
                 self.hidden.setdefault(storage, what)
 
-    def _storages(self, tree: object) -> dict[StorageWeakRef, torch.Tensor]:
+    def _storages(self, tree: object) -> dict[_Storage, torch.Tensor]:
         return {
-            StorageWeakRef(storage): tensor
+            weakref.ref(storage): tensor
             for tensor in compat.tensors_in(tree)
             if tensor.device.type == self.device.type
             for storage in compat.storages_of(tensor)

@@ -29,7 +29,7 @@ def init(name: str, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         for path in paths:
             text = (_STARTER / f"my_subject{path.suffix}").read_text()
-            text = text.replace('"mylib"', f'"{name}"').replace("my_subject", stem)
+            text = text.replace("my_subject", stem).replace('"mylib"', f'"{name}"')
             path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write to {out}: {error.strerror}") from None

@@ -200,6 +200,10 @@ def has_allocator() -> bool:
     return not isinstance(allocation._allocator.get(), allocation.NullAllocator)
 
 
+def interpreter_switch() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
 def ignore_interpreter_switch() -> None:
     with mock.patch.object(triton.knobs, "propagate_env", False):
         triton.knobs.runtime.interpret = False

@@ -1,12 +1,14 @@
 """Why a cell failed: the cause, the first layer of the stack that shows it, and where it lies."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.diagnosis.layers import Stack
 from harness.diagnosis.refitting import OutOfTimeError, Refit
 from harness.diagnosis.regions import error_map, shape_of_error
-from harness.diagnosis.witnesses import Witness, witnesses
+from harness.diagnosis.witnesses import witnesses
 from harness.errors import describe
+from harness.execution.judging import Judged
 from harness.execution.trial import Trial
 from harness.results.records import CheckRecord, Diagnosis, Outcome, Row
 
@@ -26,7 +28,7 @@ def diagnosed(row: Row, trial: Trial, deadline: float) -> Row:
         found = Diagnosis()
         # What defeats the search in one tensor is usually behind those after it too.
         if tensor and len(explained) < _MOST_TENSORS and _NO_FIT not in explained.values():
-            found = _of_values(refit, *witnesses(calls, tensor))
+            found = _of_values(refit, calls, tensor)
             explained[tensor] = found.detail
         found = replace(found, layer=stack.first_to_fail(check))
         return None if found == Diagnosis() else found
@@ -38,14 +40,16 @@ def diagnosed(row: Row, trial: Trial, deadline: float) -> Row:
     return replace(row, checks=tuple(checks))
 
 
-def _of_values(refit: Refit, wrong: list[Witness], right: list[Witness]) -> Diagnosis:
-    if not wrong:
-        return Diagnosis()  # there are no values to compare, and the failure says why
+def _of_values(refit: Refit, calls: Sequence[Judged], tensor: str) -> Diagnosis:
     try:
-        found = refit(wrong, right) or shape_of_error(wrong) or Diagnosis(detail=_NO_FIT)
-    except OutOfTimeError:
-        found = Diagnosis(detail="unknown: the search would have run past --timeout")
+        wrong, right = witnesses(calls, tensor)
+        if not wrong:
+            return Diagnosis()  # there are no values to compare, and the failure says why
+        legend, lines = error_map(wrong[0])
+        try:
+            found = refit(wrong, right) or shape_of_error(wrong) or Diagnosis(detail=_NO_FIT)
+        except OutOfTimeError:
+            found = Diagnosis(detail="unknown: the search would have run past --timeout")
     except Exception as error:  # the verdict matters more than its explanation
         return Diagnosis(detail=f"unknown: the search raised {describe(error)}")
-    legend, lines = error_map(wrong[0])
     return replace(found, legend=legend, map=lines)

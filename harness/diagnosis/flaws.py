@@ -22,10 +22,8 @@ from harness.spec.formats import (
     FLOAT32,
     Format,
 )
-from harness.spec.recipes import WHOLE, Cast, ScaleRule
+from harness.spec.recipes import GIVEN_RULES, MX_RULES, WHOLE, Cast, ScaleRule
 
-_MX = (ScaleRule.MX_CEIL, ScaleRule.MX_FLOOR)
-_UNMEASURED = (ScaleRule.DELAYED, ScaleRule.STATIC)
 _FLOORS = (1e-4, 1e-5, 1e-6, 2.0**-23, 1e-8, 1e-10)
 
 
@@ -61,7 +59,7 @@ def _recast(where: Callable[[Cast], bool] = lambda cast: True, **changes: Any) -
 
 def _blocks(block: tuple[int, int]) -> Alter:
     def suits(cast: Cast) -> bool:
-        return cast.rule not in _UNMEASURED and (block != cast.block[::-1])
+        return cast.rule not in GIVEN_RULES and (block != cast.block[::-1])
 
     return _recast(suits, block=block)
 
@@ -137,7 +135,7 @@ def _requantised(operand: Operand, past: Past) -> Operand | None:
 
 def _measuring(magnitudes: Callable[[Tensor], Tensor]) -> Alter:
     def alter(operand: Operand, past: Past) -> Operand | None:
-        if operand.cast.rule in _UNMEASURED:
+        if operand.cast.rule in GIVEN_RULES:
             return None
         return Altered(operand, amax_of=magnitudes(operand.unquantised))
 
@@ -235,11 +233,11 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("scale_axis", "has its scales read transposed", _transposed_scales, of_stored=True)
 
     for words, rule, replaces in (
-        ("is scaled by maximum / amax", ScaleRule.AMAX, (*_MX, ScaleRule.POWER_OF_TWO)),
-        ("is scaled by its current amax", ScaleRule.AMAX, _UNMEASURED),
+        ("is scaled by maximum / amax", ScaleRule.AMAX, (*MX_RULES, ScaleRule.POWER_OF_TWO)),
+        ("is scaled by its current amax", ScaleRule.AMAX, GIVEN_RULES),
         ("has a scale rounded to a power of two", ScaleRule.POWER_OF_TWO, (ScaleRule.AMAX,)),
-        ("has its E8M0 scales rounded up", ScaleRule.MX_CEIL, _MX),
-        ("has its E8M0 scales by the OCP floor rule", ScaleRule.MX_FLOOR, _MX),
+        ("has its E8M0 scales rounded up", ScaleRule.MX_CEIL, MX_RULES),
+        ("has its E8M0 scales by the OCP floor rule", ScaleRule.MX_FLOOR, MX_RULES),
         ("has block scales of at least 2^-6", ScaleRule.NVFP4_TORCHAO, (ScaleRule.NVFP4,)),
     ):
         yield Flaw("scale_rule", words, _recast(_has_rule(replaces), rule=rule))

@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def run_cell(
 ) -> Row:
     """A cell that the device `cannot_run`, for that reason, is still built for its targets.
 
-    A diagnosis gets a third of what is left of `timeout`, so that it never costs the verdict.
+    A diagnosis gets up to a third of what is left of `timeout`, so that it never costs the verdict.
     """
     started = time.perf_counter()
     with isolated(trial):
@@ -59,8 +60,11 @@ def run_cell(
                 row = conclude(trial.cell, trial.evidence, findings, entries)
         if any(name == "numerics" and not finding.skipped for name, finding in findings):
             row = replace(row, path=gemm_path(trial))
-        if row.outcome is Outcome.FAILED and (left := started + timeout - time.perf_counter()) > 0:
-            row = diagnosed(row, trial, deadline=time.perf_counter() + left / 3)
+        spent = time.perf_counter() - started
+        # A check that runs again cannot be stopped, and may take as long as all did.
+        allowed = min((timeout - spent) / 3, timeout - 2 * spent)
+        if row.outcome is Outcome.FAILED and allowed > 0:
+            row = diagnosed(row, trial, deadline=time.perf_counter() + allowed)
     seconds = round(time.perf_counter() - started, 3)
     return replace(row, seconds=seconds, compile_seconds=trial.compile_seconds)
 
@@ -163,15 +167,28 @@ def isolated(trial: Trial) -> Iterator[None]:
     seed, python_random = zlib.crc32(trial.cell.id.encode()) + trial.seed, random.getstate()
     torch.manual_seed(seed)
     random.seed(seed)
-    dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+    dtype = torch.get_default_dtype()
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     try:
-        with compat.preserved_compiler_settings(), torch.enable_grad():
+        with compat.preserved_compiler_settings(), _preserved_precision(), torch.enable_grad():
             yield
     finally:
         random.setstate(python_random)
         torch.set_default_dtype(dtype)
-        torch.set_float32_matmul_precision(precision)
         torch.set_num_threads(threads)
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
+
+
+@contextlib.contextmanager
+def _preserved_precision() -> Iterator[None]:
+    backends: tuple[Any, ...] = (torch.backends.cuda, torch.backends.mkldnn)
+    by_backend, overall = [each.matmul.fp32_precision for each in backends], "highest"
+    with contextlib.suppress(RuntimeError):  # raised once a backend's own has been set
+        overall = torch.get_float32_matmul_precision()
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, by_backend, strict=True):
+            backend.matmul.fp32_precision = precision

@@ -41,6 +41,7 @@ class Compiled(Logged):
         fullgraph: bool,
         cuda_graphs: bool = False,
         dynamic_dims: DynamicDims = lambda args: (),
+        dynamic_ints: bool = False,
         rewrite: Rewrite | None = None,
     ) -> None:
         super().__init__()
@@ -48,6 +49,7 @@ class Compiled(Logged):
         self._compilations: list[int] = []  # how many runs of the pass came before each
         self._mode, self._shapes, self._cuda_graphs = mode, shapes, cuda_graphs
         self._function, self._dynamic_dims = function, dynamic_dims
+        self._dynamic_ints = dynamic_ints
         self._built = self._run = 0
         self._compiled = torch.compile(
             in_a_frame_of_its_own(function),
@@ -58,7 +60,10 @@ class Compiled(Logged):
 
     def __call__(self, *given: Any, **kwargs: Any) -> Any:
         # Sizes that are passed as numbers change as freely as a tensor's values do.
-        args = [compat.dynamic_ints(arg) if _are_sizes(arg) else arg for arg in given]
+        args = [
+            compat.dynamic_ints(arg) if self._dynamic_ints and _are_sizes(arg) else arg
+            for arg in given
+        ]
         for tensor, dim in self._dynamic_dims(given) if self._shapes.marked else ():
             compat.mark_dynamic(tensor, dim)
         built, run, guards = self._built, self._run, set(compat.failed_guards())

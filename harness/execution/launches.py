@@ -29,6 +29,14 @@ def keep_kernels_compilable() -> None:
             os.environ["TRITON_INTERPRET"] = asked
 
 
+def interpreter_is_switched_on() -> bool:
+    if not has_triton():
+        return False
+    from harness.compat.kernels import interpreter_switch
+
+    return interpreter_switch()
+
+
 def running_kernels(
     device: torch.device, seen: Callable[["Launch", Any], object] = lambda launch, compiled: None
 ) -> contextlib.AbstractContextManager[object]:

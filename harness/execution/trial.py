@@ -198,6 +198,7 @@ class Trial:
                 fullgraph=self.fullgraph,
                 cuda_graphs=self.cuda_graphs,
                 dynamic_dims=functools.partial(self.op.dynamic_dims, self.setting),
+                dynamic_ints=True,
                 rewrite=hooks.rewrite if rewrites and mode.inductor else None,
             )
         return Instance(case, hooks, call, probes)

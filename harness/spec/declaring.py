@@ -1,34 +1,35 @@
 """A user's own recipe, from plain data."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal
 
 from harness.errors import UsageError, unknown
 from harness.spec.axes import check_name
 from harness.spec.formats import E2M1, E4M3, E5M2
-from harness.spec.recipes import RECIPES, UNQUANTISED, WHOLE, Cast, Gemm, Recipe, ScaleRule
+from harness.spec.recipes import (
+    GIVEN_RULES,
+    MX_RULES,
+    RECIPES,
+    UNQUANTISED,
+    WHOLE,
+    Cast,
+    Gemm,
+    Recipe,
+    ScaleRule,
+)
 
 _FORMATS = MappingProxyType({fmt.name: fmt for fmt in (E4M3, E5M2, E2M1)})
 _RULES = MappingProxyType({rule.value: rule for rule in ScaleRule if rule is not ScaleRule.NONE})
 _BLOCKS = MappingProxyType({"tensor": (WHOLE, WHOLE), "row": (1, WHOLE)})
 _EXTENTS = (16, 32, 64, 128)
-_PER_TENSOR = (ScaleRule.DELAYED, ScaleRule.STATIC)
 _TWO_LEVEL = (ScaleRule.NVFP4, ScaleRule.NVFP4_TORCHAO)
-_MX = (ScaleRule.MX_CEIL, ScaleRule.MX_FLOOR)
+_KEYS = ("format", "scale", "block", "decode", "stochastic")
 
-
-class CastData(TypedDict):
-    format: str
-    scale: str
-    block: NotRequired[str | tuple[int, int] | list[int]]
-    decode: NotRequired[float]
-    stochastic: NotRequired[bool]
-
-
-Operand = CastData | Literal["unquantised"]
+Operand = Mapping[str, object] | Literal["unquantised"]
 
 
 def declare_recipe(
@@ -62,7 +63,8 @@ def declare_recipe(
         if casts.get("grad_output", UNQUANTISED) == UNQUANTISED or casts["input"] == UNQUANTISED:
             raise UsageError(f"recipe {name}: hadamard needs a quantised input and grad_output")
         casts |= {role: replace(casts[role], hadamard=True) for role in ("input", "grad_output")}
-    gemm = _gemm(casts["input"], casts["weight"])
+    gemms = itertools.starmap(_gemm, itertools.combinations(casts.values(), 2))
+    gemm = next((each for each in gemms if each is not Gemm.BF16), Gemm.BF16)
     return Recipe(
         name=name,
         gemm=gemm,
@@ -81,11 +83,11 @@ def _cast(role: str, data: Any) -> Cast:
     if not isinstance(data, Mapping):
         raise UsageError(f'expected "unquantised" or a mapping, saw {data!r}')
     for key in data:
-        if key not in CastData.__annotations__:
-            raise unknown("key", key, CastData.__annotations__)
+        if key not in _KEYS:
+            raise unknown("key", key, _KEYS)
     fmt, rule = _look_up(data, "format", _FORMATS), _look_up(data, "scale", _RULES)
     block, decode = _block(data.get("block", "tensor")), data.get("decode")
-    if rule in _PER_TENSOR and block != _BLOCKS["tensor"]:
+    if rule in GIVEN_RULES and block != _BLOCKS["tensor"]:
         raise UsageError(f"a {rule.value} scale is for the whole tensor, so it takes no `block`")
     if rule in _TWO_LEVEL and (fmt is not E2M1 or block not in ((1, 16), (16, 16))):
         raise UsageError(f"a {rule.value} scale is for e2m1, in blocks of (1, 16) or (16, 16)")
@@ -121,7 +123,7 @@ def _gemm(a: Cast, b: Cast) -> Gemm:
     """The nearest hardware GEMM, which sets the GPUs that can run it and their accumulator."""
     if UNQUANTISED in (a, b):
         return Gemm.BF16
-    if a.rule in _MX and b.rule in _MX:
+    if a.rule in MX_RULES and b.rule in MX_RULES:
         return Gemm.MX
     if E2M1 in (a.format, b.format):
         return Gemm.NVFP4

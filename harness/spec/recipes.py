@@ -22,6 +22,10 @@ class ScaleRule(Enum):
     NVFP4_TORCHAO = "nvfp4_torchao"
 
 
+MX_RULES = (ScaleRule.MX_CEIL, ScaleRule.MX_FLOOR)
+GIVEN_RULES = (ScaleRule.DELAYED, ScaleRule.STATIC)  # not measured from the values at hand
+
+
 class Gemm(StrEnum):
     """The hardware GEMM that a recipe needs."""
 

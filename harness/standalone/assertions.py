@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from harness.errors import unknown
-from harness.results.records import Outcome
+from harness.results.records import Outcome, Request
 from harness.spec.axes import DYNAMO_MODES, MODES, Cell, Mode
 from harness.standalone.selection import Selection
 from harness.subject import Rewrite, Subject
@@ -56,15 +56,21 @@ def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., N
 
 
 def replay(
-    subject: _Source, cell: str, calls: Sequence[Mapping[str, Any]]
+    subject: _Source,
+    cell: str,
+    calls: Sequence[Mapping[str, Any]] = (),
+    *,
+    seed: int = 0,
+    target: Sequence[str] = (),
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Build the subject for that cell, and make the calls that `quantcheck repro` saved.
 
     Returns the last call's outputs and gradients, and the oracle's objection to each wrong one.
+    Without `calls` the whole cell runs, with no xfail, and the objections are its failed checks'.
     """
-    from harness.standalone import repro
+    from harness.standalone import replaying
 
-    return repro.replay(subject, cell, calls)
+    return replaying.replay(subject, Request(cells=[cell], seed=seed, targets=target), calls)
 
 
 def assert_no_recompiles(

@@ -54,6 +54,8 @@ def _replays(
             eager.observe(first)
             yield from host_reads(tape, lambda: _record(eager, eager.stage(first), device)[0])
             return
+        if device.type == "cuda":
+            return  # a tape replays kernels in the interpreter, and the real graph comes next
     for args in [*calls[1:], compat.map_tensors(_other_values, tuple(first))]:
         with torch.no_grad():
             for buffer, value in zip(*map(compat.tensors_in, (buffers, args)), strict=True):

@@ -7,7 +7,7 @@ import torch
 
 from harness.environment import detect
 from harness.errors import UsageError, unknown
-from harness.execution.launches import keep_kernels_compilable
+from harness.execution.launches import interpreter_is_switched_on
 from harness.plan import Planner
 from harness.results.records import Request, Row
 from harness.runner.cells import judge_cell
@@ -33,7 +33,6 @@ class Matrix:
             seed=selection.get("seed", 0),
             bench=False,
         )
-        keep_kernels_compilable()
         source = subject if isinstance(subject, Subject) else os.fspath(subject)
         self._planner, environment = Planner(request, [source]), detect()
         self._generation = GENERATIONS[environment.generation]
@@ -47,6 +46,11 @@ class Matrix:
             )
 
     def judge(self, cell: Cell) -> Row:
+        if interpreter_is_switched_on():  # and the caller's other tests may need it
+            raise UsageError(
+                "no kernel can be built or judged under TRITON_INTERPRET: unset it for these "
+                "tests, or use `quantcheck run`, which ignores it"
+            )
         with torch.random.fork_rng():
             return judge_cell(self._planner, cell, self._device, self._generation)
 

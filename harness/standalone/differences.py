@@ -40,8 +40,9 @@ def _problem(got: Tensor | None, wanted: Tensor | None, legal: list[Tensor | Non
         return f"is {'missing' if got is None else 'there, and should not be'}" if nonzero else None
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return f"is {got.dtype} {list(got.shape)}, and not {wanted.dtype} {list(wanted.shape)}"
-    if wrong := int((got.isfinite() != wanted.isfinite()).sum()):
-        return f"has {wrong} value(s) that are finite on one side only"
+    alike = (got == wanted) | (got.isnan() & wanted.isnan()) | (got.isfinite() & wanted.isfinite())
+    if wrong := int((~alike).sum()):
+        return f"has {wrong} value(s) that are NaN or infinite, and not the same on both sides"
     size = norm(wanted.double())
     limit = size * _rounding(wanted.dtype)
     moves = [_distance(t, wanted) for t in legal if t is not None and t.shape == wanted.shape]

@@ -5,6 +5,7 @@ roundings that Inductor may skip or reorder fall another way.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,49 +22,13 @@ from harness.standalone.differences import beyond_rounding, beyond_tolerance
 from harness.standalone.twin import Call, Seen, Twin, afresh
 
 _SHAKEN_RUNS = 4
+_LARGEST_COUNT = 2**16
 _ROUNDS = 2  # so that state which the first call leaves is used too
-# Beside views: operators whose results are some of their inputs' values, or constants.
-_EXACT = frozenset(
-    [
-        "abs",
-        "amax",
-        "amin",
-        "cat",
-        "clamp",
-        "clamp_max",
-        "clamp_min",
-        "clone",
-        "copy",
-        "embedding",
-        "empty",
-        "empty_like",
-        "fill",
-        "full",
-        "full_like",
-        "gather",
-        "index",
-        "index_select",
-        "masked_fill",
-        "max",
-        "maximum",
-        "min",
-        "minimum",
-        "neg",
-        "new_empty",
-        "new_full",
-        "new_ones",
-        "new_zeros",
-        "ones",
-        "ones_like",
-        "relu",
-        "repeat",
-        "scalar_tensor",
-        "stack",
-        "where",
-        "zeros",
-        "zeros_like",
-        "_unsafe_view",
-    ]
+# Beside views: operators whose results are some of their inputs' values, whole, or constants.
+_EXACT = re.compile(
+    "abs|amax|amin|cat|ceil|clamp.*|clone|copy|embedding|fill|floor|gather|index|index_select|max|"
+    "masked_fill|maximum|min|minimum|neg|relu|repeat|round|scalar_tensor|stack|trunc|where|"
+    "_unsafe_view|(new_)?(empty|full|ones|zeros)(_like)?"
 )
 
 
@@ -145,7 +110,7 @@ class _Shaker(Watcher):
         given = compat.tensors_in(args)
         widens = name == "_to_copy" and result.itemsize >= given[0].itemsize
         moves_nothing = operator.is_view or torch.Tag.inplace_view in operator.tags or widens
-        if not moves_nothing and name.removesuffix("_") not in _EXACT:
+        if not moves_nothing and not _EXACT.fullmatch(name.removesuffix("_")):
             for tensor in compat.tensors_in(result):
                 if tensor.is_floating_point() and tensor.itemsize > 1:
                     self._shake(tensor)
@@ -155,4 +120,6 @@ class _Shaker(Watcher):
         draw = torch.randint(4, tensor.shape, generator=self._rng).to(tensor.device)
         toward = torch.where(draw == 0, 0.0, 2 * tensor.detach())
         moves = (draw < 2) & (tensor != 0) & tensor.isfinite()
+        if tensor.itemsize > 2:  # a whole number was not rounded, and may be a scale's exponent
+            moves &= (tensor != tensor.round()) | (tensor.abs() > _LARGEST_COUNT)
         tensor.data.copy_(torch.where(moves, tensor.nextafter(toward), tensor))

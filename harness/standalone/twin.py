@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,8 +27,8 @@ def afresh(function: object, calls: Sequence[Call]) -> Iterator[torch.device]:
     devices = [tensor.device for tensor in compat.tensors_in((calls, held))]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     compat.reset_compiler()
-    kernels = running_kernels(device) if device.type == "cpu" else contextlib.nullcontext()
-    with torch.random.fork_rng(), compat.cache_keyed_by(source_fingerprint()), kernels:
+    place = torch.cuda.device(device) if device.type == "cuda" else running_kernels(device)
+    with torch.random.fork_rng(), compat.cache_keyed_by(source_fingerprint()), place:
         yield device
 
 
@@ -65,7 +66,7 @@ class Twin:
             leaves[f"the {list(tensor.shape)} tensor at {id(tensor):#x}"] = tensor
         gradients: Sequence[Tensor | None] = [None] * len(leaves)
         if outputs and leaves:
-            seeds = list(map(self._gradient_for, outputs))
+            seeds = list(itertools.starmap(self._gradient_for, enumerate(outputs)))
             gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds, allow_unused=True)
         return {
             "results": {**results},
@@ -80,11 +81,11 @@ class Twin:
             for name, tensor in (*module.named_parameters(), *module.named_buffers())
         }
 
-    def _gradient_for(self, output: Tensor) -> Tensor:
-        key = output.shape, output.dtype, output.device
+    def _gradient_for(self, index: int, output: Tensor) -> Tensor:
+        key = index, output.shape, output.dtype, output.device
         if key not in self._output_gradients:
             with compat.unwatched():
-                drawn = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+                drawn = torch.randn(output.shape, generator=torch.Generator().manual_seed(index))
                 self._output_gradients[key] = drawn.to(output.device, output.dtype)
         return self._output_gradients[key]
 

@@ -18,7 +18,7 @@ from harness.errors import UsageError, unknown
 from harness.plan import Planner
 from harness.report.wording import NO_GPU, machine
 from harness.results.records import Environment, Outcome, Request
-from harness.results.store import Run, load_run
+from harness.results.store import MANIFEST, Run, load_run
 from harness.runner.session import fresh_folder
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
@@ -78,6 +78,8 @@ def run(
         click.echo(line)
     if not environment.gpus:
         click.echo(NO_GPU)
+    if not tried:
+        raise UsageError("every cell was skipped, so nothing was measured")
     missed = any(s.outcome == SURVIVED or WRONG in (s.diagnosis, s.layer) for s in scores)
     return int(missed or bool(alarms))
 
@@ -96,6 +98,7 @@ def _run(cells: Sequence[Cell], seed: int, out: Path, workers: int | None) -> Ru
     command += [f"--seed={seed}", *([f"--workers={workers}"] if workers else [])]
     command += [f"--subject={source(name)}" for name in dict.fromkeys(c.subject for c in cells)]
     click.echo(f"Seed {seed}: {len(cells)} cells, into {folder}")
+    before = _written(folder)
     with subprocess.Popen(
         [*command, *(f"--cell={cell.id}" for cell in cells)],
         stdout=subprocess.DEVNULL,
@@ -109,7 +112,14 @@ def _run(cells: Sequence[Cell], seed: int, out: Path, workers: int | None) -> Ru
             raise
     if "Error: " in errors and process.returncode == 2:
         raise UsageError(errors.rpartition("Error: ")[2].strip())
+    if _written(folder) == before:  # what is there, if anything, is an earlier run
+        raise UsageError(f"the run ended with {process.returncode}, and wrote nothing: {errors}")
     return load_run(folder)
+
+
+def _written(folder: Path) -> int | None:
+    manifest = folder / MANIFEST
+    return manifest.stat().st_mtime_ns if manifest.exists() else None
 
 
 def _peers(mutants: Sequence[Mutant], environment: Environment) -> dict[str, dict[str, Any]]:
@@ -136,10 +146,12 @@ def _score_lines(scores: Sequence[Score]) -> Iterator[str]:
     numerical = [each for each in ran if each.numerical]
     true, wrong = (sum(each.diagnosis == kind for each in numerical) for kind in (TRUE, WRONG))
     yield f"\nTrue cause: {_share(true, len(numerical))} numerical mutants; wrong cause: {wrong}"
+    if undecided := [each.name for each in numerical if each.undecided]:
+        yield f"  true, but in either of two operands: {', '.join(undecided)}"
     if unknown := [each.name for each in numerical if each.diagnosis not in (TRUE, WRONG)]:
         yield f"  unknown: {', '.join(unknown)}"
     layers = Counter(each.layer for each in ran if each.layer)
-    yield f"True layer: {_share(layers[TRUE], layers.total())}"
+    yield f"True layer: {_share(layers[TRUE], layers.total())} compiled mutants"
     for each in ran:
         if WRONG in (each.diagnosis, each.layer):
             what = "CAUSE" if each.diagnosis == WRONG else "LAYER"
@@ -150,7 +162,7 @@ def _peer_lines(scores: Sequence[Score], peers: dict[str, dict[str, Any]]) -> It
     if not peers:
         return
     ours = sum(each.outcome == CAUGHT for each in scores if each.name in peers)
-    yield f"\nOf the {len(peers)} numerical mutants, caught on Gaussian inputs, and on all of ours:"
+    yield f"\nOf the {len(peers)} numerical mutants, caught on Gaussian inputs, and on ours too:"
     yield f"  {'quantcheck':60}{'':16}{_share(ours, len(peers)):>16}"
     for name in (*(gate.name for gate in gates.GATES), None):
         counts = (

@@ -19,6 +19,7 @@ from harness.execution.trial import Trial
 from harness.ops.base import OUTPUT
 from harness.ops.families import STEPS
 from harness.ops.inputs import Inputs
+from harness.ops.kernel import GemmOp
 from harness.oracle.verdict import Showable
 from harness.spec.axes import EAGER
 from harness.spec.recipes import UNQUANTISED, Gemm
@@ -29,6 +30,7 @@ _SQNR = {  # torchao's floors in dB: a cast, a layer's output and its gradients
     Gemm.NVFP4: (8, 15, 15),
 }
 _FLOAT8_SQNR = (25, 18, 17)
+_GEMM_SQNR = 80  # against the product of its dequantised operands
 
 
 class Tried(NamedTuple):
@@ -62,15 +64,17 @@ def _te_exact(t: Tried) -> bool | None:
         return None
     if t.trial.mode.compiled and not _close(t.got, t.eager, 0, 0):
         return False
-    if t.trial.cell.op == "quantize":
+    if not t.trial.op.has_gemm:
         return _close(t.got, t.correct, 0, 0)
+    if t.trial.recipe.gemm is Gemm.NVFP4:
+        return _close(t.got, t.correct, 8e-3, 8e-3)
     return t.trial.mode.compiled or None
 
 
 def _torchao_sqnr(t: Tried) -> bool:
     cast, output, gradient = _SQNR.get(t.trial.recipe.gemm, _FLOAT8_SQNR)
-    floor = cast if t.trial.cell.op == "quantize" else output if t.name == OUTPUT else gradient
-    floor = 80 if t.trial.cell.op == "gemm" else floor
+    floor = cast if not t.trial.op.has_gemm else output if t.name == OUTPUT else gradient
+    floor = _GEMM_SQNR if isinstance(t.trial.op, GemmOp) else floor
     return bool((t.got - t.unquantised).norm() <= t.unquantised.norm() * 10 ** (-floor / 20))
 
 
@@ -94,7 +98,7 @@ def _dynamo(t: Tried) -> bool | None:
 
 GATES = (
     Gate("TransformerEngine: rtol and atol", _te_tolerances),
-    Gate("TransformerEngine: exact casts, and compiled equals eager", _te_exact),
+    Gate("TransformerEngine: its reference, and compiled equals eager", _te_exact),
     Gate("torchao: SQNR floors", _torchao_sqnr),
     Gate("torchao: rtol and atol of its compile tests", _torchao_compiled),
     Gate("DeepGEMM: squared error over energy", _deepgemm),
@@ -110,8 +114,13 @@ def catching(mutant: Mutant, trial: Trial) -> tuple[set[str], set[str]]:
     ours = [
         replace(usual, family=family) for family in (*STEPS, *trial.op.families_in(trial.setting))
     ]
+    if trial.shapes.varies:
+        ours += [replace(usual, tokens=tokens) for tokens in trial.setting.token_counts[1:]]
+    sequences = [[*gaussian, *ours]]
+    if trial.mode.thorough and trial.is_plain and not trial.shapes.varies:
+        sequences += [[replace(usual, layout=layout)] for layout in trial.op.layouts]
     on_gaussian = _catching(mutant, trial, gaussian)
-    return on_gaussian, on_gaussian | _catching(mutant, trial, [*gaussian, *ours])
+    return on_gaussian, on_gaussian.union(*(_catching(mutant, trial, each) for each in sequences))
 
 
 def _catching(mutant: Mutant, trial: Trial, calls: Sequence[Inputs]) -> set[str]:
@@ -146,7 +155,7 @@ def _legal(expectation: object) -> Tensor:
 
 
 def _results(trial: Trial, calls: Sequence[Inputs]) -> list[dict[str, Tensor]]:
-    instance = trial.build()
+    instance = trial.build(calls[0])
     return [dict(_readable(instance.run(inputs))) for inputs in calls]
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from harness.results.records import UNKNOWN, CheckRecord, Outcome, Row
-from harness.spec.axes import Cell
+from harness.results.records import UNKNOWN, CheckRecord, Evidence, Outcome, Row
+from harness.spec.axes import MODES, Cell
 from suites.mutants.mutant import Mutant
 
 CAUGHT, SURVIVED, SKIPPED = "caught", "survived", "skipped"
@@ -24,15 +24,20 @@ class Score:
     why_not: str
     numerical: bool
     diagnosis: str  # true, wrong or unknown
+    undecided: bool  # the cause is true, but it names two places for it
     said: list[str]
-    layer: str | None  # true or wrong, where the mutant has one
+    layer: str | None  # true or wrong, where a search had several to choose from
 
 
 def score(mutant: Mutant, rows: Mapping[Cell, Row]) -> Score:
     row, twin = rows[mutant.cell], rows[mutant.twin]
     failed = [check for check in row.checks if check.outcome is Outcome.FAILED]
     why_not = _why_not(mutant, row, twin, failed)
-    outcome = SKIPPED if row.outcome is Outcome.SKIPPED else SURVIVED if why_not else CAUGHT
+    outcome = SURVIVED if why_not else CAUGHT
+    if row.outcome is Outcome.SKIPPED:
+        outcome = SKIPPED
+    elif mutant.check == "build" and row.evidence is Evidence.GPU:
+        outcome, why_not = SKIPPED, "on a GPU its fault is an error, before any build"
     found = [check.diagnosis for check in failed if check.diagnosis]
     named = [each for each in found if each.cause != UNKNOWN]
     right = [
@@ -41,6 +46,7 @@ def score(mutant: Mutant, rows: Mapping[Cell, Row]) -> Score:
     ]
     layers = {each.layer for each in found} - {None}
     layer = mutant.layer or ("eager" if mutant.check in _NUMERICAL else None)
+    searched = MODES[mutant.mode].compiled and mutant.check != "capture"
     return Score(
         name=mutant.name,
         cell=mutant.cell.id,
@@ -50,8 +56,9 @@ def score(mutant: Mutant, rows: Mapping[Cell, Row]) -> Score:
         why_not=why_not,
         numerical=mutant.check in _NUMERICAL,
         diagnosis=UNKNOWN if not named else TRUE if all(right) else WRONG,
+        undecided=bool(mutant.operands and named and not any(e.operands for e in named)),
         said=list(dict.fromkeys(each.detail for each in found if each.detail)),
-        layer=layer and (TRUE if layers == {layer} else WRONG),
+        layer=(TRUE if layers == {layer} else WRONG) if layer and searched else None,
     )
 
 

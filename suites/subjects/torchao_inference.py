@@ -9,18 +9,17 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 import quantcheck
-from harness.spec.declaring import CastData
 from quantcheck import Case, declare_recipe
 
 subject = quantcheck.Subject(
     "torchao_inference", requires=["torchao"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_TENSOR: CastData = {"format": "e4m3", "scale": "amax"}
-_ROW: CastData = {"format": "e4m3", "scale": "amax", "block": "row"}
-_MXFP8: CastData = {"format": "e4m3", "scale": "mx_ceil", "block": (1, 32)}
-_MXFP4: CastData = {"format": "e2m1", "scale": "mx_ceil", "block": (1, 32)}
-_NVFP4: CastData = {"format": "e2m1", "scale": "nvfp4_torchao", "block": (1, 16)}
+_TENSOR = {"format": "e4m3", "scale": "amax"}
+_ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
+_MXFP8 = {"format": "e4m3", "scale": "mx_ceil", "block": (1, 32)}
+_MXFP4 = {"format": "e2m1", "scale": "mx_ceil", "block": (1, 32)}
+_NVFP4 = {"format": "e2m1", "scale": "nvfp4_torchao", "block": (1, 16)}
 
 FP8_TENSOR = declare_recipe("fp8_tensor_inference", input=_TENSOR, weight=_TENSOR)
 FP8_ROW = declare_recipe("fp8_row_inference", input=_ROW, weight=_ROW)

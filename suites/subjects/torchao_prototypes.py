@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import quantcheck
-from harness.spec.declaring import CastData
 from quantcheck import Case, declare_recipe
 from suites.subjects.torchao_inference import FP8_ROW, MXFP4, MXFP8
 
@@ -17,7 +16,7 @@ subject = quantcheck.Subject(
     "torchao_prototypes", requires=["torchao"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_BLOCK: CastData = {"format": "e4m3", "scale": "amax", "block": (1, 128)}
+_BLOCK = {"format": "e4m3", "scale": "amax", "block": (1, 128)}
 BLOCKWISE = declare_recipe(
     "fp8_block_amax", input=_BLOCK, weight=_BLOCK | {"block": (128, 128)}, grad_output=_BLOCK
 )
@@ -59,8 +58,9 @@ def no_compile_linear(case: Case) -> Any:
     from torchao.float8 import Float8LinearConfig
     from torchao.prototype.float8nocompile.float8nocompile_linear import Float8LinearNoCompile
 
-    layer = torch.nn.Linear(*case.params["weight"].shape[::-1], device="meta")
-    layer.register_parameter("weight", case.params["weight"])
+    weight = case.params["weight"]
+    layer = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.register_parameter("weight", weight)
     layer.register_parameter("bias", case.params.get("bias"))
     return Float8LinearNoCompile.from_float(layer, Float8LinearConfig(emulate=not case.native))
 

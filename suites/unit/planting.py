@@ -31,3 +31,14 @@ def nvfp4_in_another_order(quantizer, matrix):
     scaled = nvfp4.scale_blocks(matrix, (encode / scales.float()).clamp(max=1e38), (1, 16))
     data = nvfp4.to_e2m1(scaled, stochastic=quantizer.stochastic)
     return nvfp4.QuantizedMatrix(quantizer, data, scales, 1 / encode)
+
+
+def llama_norm(x, gamma, beta, eps):
+    normalised = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+    return normalised.to(x.dtype) * gamma
+
+
+def unfused_norm(x, gamma, beta, eps):
+    """Reads x three times, and rounds before the weight and before the bias."""
+    mean, variance = x.float().mean(-1, keepdim=True), x.float().var(-1, keepdim=True, correction=0)
+    return ((x.float() - mean) * torch.rsqrt(variance + eps)).to(x.dtype) * gamma + beta

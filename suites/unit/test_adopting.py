@@ -1,7 +1,7 @@
 """`init`, `expect` and `repro`, on a subject that is broken as a user would break it."""
 
+import dataclasses
 import runpy
-import tomllib
 
 import pytest
 import torch
@@ -13,7 +13,9 @@ from harness.expectations import load_expectations
 from harness.results.records import Evidence
 from harness.results.store import load_run
 from harness.spec.axes import Cell
-from suites.unit.helpers import ROOT, command
+from harness.standalone.conformance import Matrix
+from harness.standalone.repro import write_repro
+from suites.unit.helpers import ROOT, command, write
 from suites.unit.nights import cli
 from suites.unit.stored import MANIFEST
 
@@ -124,9 +126,42 @@ def test_an_entry_excuses_its_failure_and_not_the_next(first, again, other, tmp_
     assert row_of(cell(), again, entries=entries, tensor="grad_weight").outcome == "failed"
 
 
-def test_a_file_that_cannot_take_entries_is_left_alone(tmp_path):
-    (path := tmp_path / "inline.toml").write_text(text := 'xfail = [{ reason = "inline" }]\n')
-    assert tomllib.loads(text)
-    with pytest.raises(drafting.UsageError, match="cannot take"):
-        drafting.append(path, drafting.draft([row_of(cell(), "wrong")], MANIFEST.environment))
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("inline.toml", text)]
+@pytest.mark.parametrize(
+    ("text", "mode", "inside", "words"),
+    [
+        ('xfail = [{ reason = "inline" }]', 0o644, "", "cannot take"),
+        ("xfail = 3", 0o644, "", "in double brackets"),
+        ("", 0o444, "", "read-only"),
+        ("", 0o644, "b.toml", "Not a directory"),
+    ],
+)
+def test_a_file_that_cannot_take_entries_is_left_alone(text, mode, inside, words, tmp_path):
+    (path := tmp_path / "a.toml").write_text(text)
+    path.chmod(mode)
+    tables = drafting.draft([row_of(cell(), "wrong")], MANIFEST.environment)
+    with pytest.raises(drafting.UsageError, match=words):
+        drafting.append(path / inside, tables)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("a.toml", text)]
+
+
+def test_the_script_of_an_xfailed_cell_fails_until_it_is_mended(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    write(tmp_path / "known.toml", '[[xfail]]\ncheck = "contract"\nreason = "known"')
+    text = f"""
+        import quantcheck
+        subject = quantcheck.Subject("mine", expectations={str(tmp_path / "known.toml")!r})
+        subject.implements("quantize", recipes="bf16")(lambda case: lambda x: x.double())
+    """
+    broken = write(tmp_path / "broken.py", text)
+    mended = write(tmp_path / "mended.py", text.replace("double", "float"))
+    matrix = Matrix(broken, {"mode": "eager", "shapes": "static"})
+    row = matrix.judge(*matrix.cells)
+    assert row.outcome == "xfailed"
+    write_repro(dataclasses.replace(MANIFEST, sources={"mine": str(broken)}), row, tmp_path)
+    script = tmp_path / "repro.py"
+    with pytest.raises(SystemExit, match=r"saw torch\.float64"):
+        runpy.run_path(str(script))
+    script.write_text(script.read_text().replace(str(broken), str(mended)))
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(script))
+    assert ended.value.code is None

@@ -10,6 +10,7 @@ from torch import nn
 import quantcheck
 from harness.plan import Planner
 from harness.results.records import Request
+from harness.standalone import likeness
 from quantcheck import assert_capturable, assert_compiles_like_eager, assert_no_recompiles
 from suites.mutants.plain import linears
 from suites.unit.helpers import DEVICE, command, write
@@ -162,6 +163,44 @@ def test_an_inductor_fault_and_explicit_tolerances(monkeypatch):
     assert_compiles_like_eager(lambda x: x.sin() * 3, rows(), rtol=0.2, atol=0.02)
 
 
+def test_swapped_gradients_and_an_infinity_for_a_nan():
+    def swapping(x, y):
+        if torch.compiler.is_compiling():
+            return x.detach() + (y - y.detach()), y.detach() + (x - x.detach())
+        return x + 0, y + 0
+
+    with pytest.raises(AssertionError, match="the gradient of argument 0 is off"):
+        assert_compiles_like_eager(swapping, (*rows(), *rows()), **AOT)
+    with pytest.raises(AssertionError, match=r"256 value.* NaN or infinite"):
+        assert_compiles_like_eager(
+            lambda x: x + (torch.inf if torch.compiler.is_compiling() else torch.nan), rows(), **AOT
+        )
+
+
+def test_a_scales_exponent_does_not_widen_the_limit():
+    def fake_mx(x):
+        exponent = (x.float().abs().amax(1, keepdim=True).log2().floor() + 119).to(torch.int32)
+        scale = (exponent << 23).view(torch.float32)
+        return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    call = (rows(64)[0].detach(),)
+    with likeness.afresh(fake_mx, [call]) as device:
+        shaken = likeness._shaken(fake_mx, [call], device)
+    exact = fake_mx(*call)
+    assert all(
+        (run[0]["results"]["result 0"] - exact).norm() < (call[0] - exact).norm() / 4
+        for run in shaken
+    )
+
+
+def test_a_list_of_sizes_that_changes_is_a_recompile():
+    def first_part(x, sizes):
+        return x.split(sizes)[0] * 2
+
+    with pytest.raises(AssertionError, match="saw 1"):
+        assert_no_recompiles(first_part, (*rows(), [3, 5]), (*rows(), [4, 4]), **AOT)
+
+
 def test_a_graph_break_and_bad_arguments():
     with pytest.raises(AssertionError, match="it runs eagerly, but under Dynamo"):
         assert_compiles_like_eager(lambda x: print(end="") or x + 1, rows())
@@ -195,6 +234,19 @@ def test_assert_conforms():
         quantcheck.assert_conforms(subject_of(linears.per_tensor), op="linear")
     with pytest.raises(quantcheck.UsageError, match="Did you mean 'recipe'"):
         quantcheck.assert_conforms("reference", recipes="mxfp8")
+
+
+def test_the_callers_settings_stay_as_they_are(monkeypatch):
+    triton = pytest.importorskip("triton")
+    subject, cell = subject_of(linears.per_tensor), {"mode": "eager", "shapes": "static"}
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
+    quantcheck.assert_conforms(subject, **cell)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True
+        with pytest.raises(quantcheck.UsageError, match="TRITON_INTERPRET"):
+            quantcheck.assert_conforms(subject, **cell)
+        assert triton.knobs.runtime.interpret
 
 
 def test_nothing_but_skips_does_not_conform():

@@ -63,8 +63,8 @@ def test_mlps_that_round_elsewhere_pass(linear):
     ("norm", "variant"),
     [
         (modules.torch_norm, "rmsnorm"),
-        (modules.llama_norm, "rmsnorm"),
-        (modules.unfused_norm, "base"),
+        (planting.llama_norm, "rmsnorm"),
+        (planting.unfused_norm, "base"),
     ],
 )
 def test_norms_that_round_elsewhere_pass(norm, variant):

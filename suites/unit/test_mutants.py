@@ -104,6 +104,6 @@ def test_the_command_scores_ordinary_runs_and_the_peers_gates(tmp_path):
         assert words in output
     silent, e5m2 = json.loads((tmp_path / "out/mutants.json").read_text())["mutants"]
     # A cast that does nothing is as close as can be to the unquantised values.
-    assert silent["peers_ours"] == ["TransformerEngine: exact casts, and compiled equals eager"]
+    assert silent["peers_ours"] == ["TransformerEngine: its reference, and compiled equals eager"]
     assert "DeepGEMM: squared error over energy" in e5m2["peers_gaussian"]
     assert json.loads((tmp_path / "out/seed-1/run.json").read_text())["request"]["seed"] == 1

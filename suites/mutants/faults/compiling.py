@@ -121,6 +121,12 @@ def _with_a_growing_workspace(a: Tensor, a_name: str, b: Tensor, b_name: str) ->
     return _workspaces[key][:size].view(result.shape).copy_(result).clone()
 
 
+def _with_a_resized_workspace(a: Tensor, a_name: str, b: Tensor, b_name: str) -> Tensor:
+    result = opaque.multiply(a, a_name, b, b_name)
+    workspace = _workspaces.setdefault(("resized", a.device), result.new_empty(0))
+    return workspace.resize_(result.shape).copy_(result).clone()
+
+
 def _rebinding_on_reload(a: Tensor, a_name: str, b: Tensor, b_name: str) -> Tensor:
     """Right when called, since Python sees the weight change. A replay runs no Python."""
     key = b_name, b.data_ptr(), b._version
@@ -132,7 +138,7 @@ def _rebinding_on_reload(a: Tensor, a_name: str, b: Tensor, b_name: str) -> Tens
 
 
 _FUSED, _OPAQUE, _CAST = controls.FUSED, controls.OPAQUE, controls.TENSOR_CAST
-_CAPTURED: dict[str, Any] = {"check": "capture", "mode": "reduce-overhead", "layer": "graph replay"}
+_CAPTURED: dict[str, Any] = {"check": "capture", "mode": "reduce-overhead"}
 _DYNAMIC: dict[str, Any] = {"mode": "aot_eager", "shapes": "dynamic"}
 MUTANTS = (
     Mutant(
@@ -264,6 +270,13 @@ MUTANTS = (
         opaque.linear("growing", _with_a_growing_workspace),
         "more tokens freed it",
         report="flashinfer-ai/flashinfer#4398",
+        **_CAPTURED,
+    ),
+    Mutant(
+        "workspace_resized",
+        _OPAQUE,
+        opaque.linear("resizing", _with_a_resized_workspace),
+        "more tokens freed it",
         **_CAPTURED,
     ),
     Mutant(

@@ -163,7 +163,6 @@ MUTANTS = (
         lambda case: _clamping_nan,
         r"\[nan\]",
         cause="nan",
-        operands="input",
     ),
     Mutant(
         "strides_ignored",

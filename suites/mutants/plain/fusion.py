@@ -47,7 +47,6 @@ def is_no_op(node: fx.Node) -> bool:
 def fusing(
     skips: Callable[[fx.Node], bool] = is_no_op,
     dtypes: tuple[torch.dtype, ...] = (torch.float8_e4m3fn,),
-    most_users: int = 1,
 ) -> Builder:
     def build(case: Case) -> Hooked:
         attend = operator("attend", f"({_CACHE}) -> Tensor", _attend, _like_query)
@@ -70,7 +69,7 @@ def fusing(
                 source = node.args[0]
                 while skips(source):
                     source = source.args[0]
-                alone = len(source.users) <= most_users
+                alone = len(source.users) == 1
                 if source.target is attend and alone and node.args[2] in dtypes:
                     with graph.inserting_after(node):
                         both = graph.call_function(fused, (*source.args, node.args[1]))

@@ -59,17 +59,6 @@ def torch_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Ten
     return F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
 
-def llama_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    normalised = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
-    return normalised.to(x.dtype) * gamma
-
-
-def unfused_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    """Reads x three times, and rounds before the weight and before the bias."""
-    mean, variance = x.float().mean(-1, keepdim=True), x.float().var(-1, keepdim=True, correction=0)
-    return ((x.float() - mean) * torch.rsqrt(variance + eps)).to(x.dtype) * gamma + beta
-
-
 def layer(linear: Builder, case: Case, weight: str, bias: str) -> Any:
     """One of the builders in `linears`, on other parameters."""
     params = {"weight": case.params[weight], "bias": case.params[bias]}

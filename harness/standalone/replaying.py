@@ -1,0 +1,99 @@
+"""Calls as plain tensors that can be saved, and making them again."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness import compat
+from harness.cache import source_fingerprint
+from harness.diagnosis.witnesses import Witness
+from harness.environment import detect
+from harness.errors import UsageError
+from harness.execution.cell import isolated, run_cell
+from harness.execution.judging import Draws, call_repeatedly, judge
+from harness.execution.launches import keep_kernels_compilable
+from harness.execution.trial import Trial
+from harness.expectations import Entry
+from harness.ops.base import Sample
+from harness.ops.inputs import Inputs
+from harness.plan import Planner
+from harness.results.records import Outcome, Request
+from harness.spec.axes import Cell
+from harness.spec.generations import GENERATIONS
+from harness.subject import Subject
+
+Saved = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _SavedInputs(Inputs):
+    saved: Sample = field(default=Sample((), {}), compare=False)
+    identity: object = None  # so that no verdict is shared with other values
+
+    @property
+    def sample(self) -> Sample:
+        return self.saved
+
+
+def replay(
+    subject: Subject | str | os.PathLike[str], request: Request, calls: Sequence[Saved]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    source = subject if isinstance(subject, Subject) else os.fspath(subject)
+    trial, skips = prepare(Planner(request, [source]), Cell.from_id(request.cells[0]))
+    if not calls:
+        row = run_cell(trial, skips)
+        if row.outcome is Outcome.SKIPPED:
+            raise UsageError(f"{row.cell.id} cannot run: {row.reason}")
+        return {}, {c.title: c.detail for c in row.checks if c.outcome is Outcome.FAILED}
+    draws = make_calls(trial, [_loaded(trial, call) for call in calls])
+    readable = {name: Witness(draws, name) for name in draws[0].results}
+    results = {n: w.got if w.is_readable else draws[0].results[n] for n, w in readable.items()}
+    return results, {name: v.problem for name, v in judge(draws).items() if v.problem}
+
+
+def prepare(planner: Planner, cell: Cell) -> tuple[Trial, list[Entry]]:
+    """With its skips, and without its xfails: a known failure is reproduced like any other."""
+    keep_kernels_compilable()
+    environment = detect()
+    generation = GENERATIONS[environment.generation]
+    planned = planner.plan(cell, generation)
+    if not planner.is_declared(cell) or planner.subjects[cell.subject].absent:
+        raise UsageError(f"{cell.id} cannot run: {planned.skip}")
+    skips = [entry for entry in planned.entries if entry.kind == "skip" and entry.checks]
+    return planner.trial(cell, torch.device(environment.device), generation), skips
+
+
+def make_calls(trial: Trial, calls: Sequence[Inputs]) -> Draws:
+    trial.compile_with(fullgraph=False)
+    with isolated(trial), trial.interpreting(), compat.cache_keyed_by(source_fingerprint()):
+        instance = trial.build(calls[-1])
+        for inputs in calls[:-1]:
+            instance.run(inputs)
+        return call_repeatedly(instance.run, calls[-1])
+
+
+def as_saved(inputs: Inputs) -> Saved:
+    sample = inputs.sample
+    return {
+        "name": inputs.label,
+        "args": list(sample.args),
+        "params": dict(sample.params),
+        "grad_outputs": dict(sample.grads),
+        "evaluate": inputs.evaluate,
+        "cached_weights": inputs.cached,
+    }
+
+
+def _loaded(trial: Trial, call: Saved) -> Inputs:
+    return _SavedInputs(
+        trial.op,
+        trial.setting,
+        trial.inputs.family,
+        evaluate=call["evaluate"],
+        cached=call["cached_weights"],
+        saved=Sample(tuple(call["args"]), call["params"], call["grad_outputs"]),
+        identity=object(),
+    )
