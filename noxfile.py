@@ -40,8 +40,14 @@ def gpu_matrix(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
-    """The project's own tests. Arguments after `--` go to pytest."""
+    """The project's own tests, but for the slow ones. Arguments after `--` go to pytest."""
     session.run(_prepare(session, dev=True), *_PYTEST, *session.posargs)
+
+
+@nox.session(python=False)
+def slow_tests(session: nox.Session) -> None:
+    """The rest: whole cells under Inductor, long searches and most mutants."""
+    session.run(_prepare(session, dev=True), *_PYTEST, "-m", "slow", *session.posargs)
 
 
 @nox.session(python=False)
@@ -62,7 +68,7 @@ def compat(session: nox.Session, torch: str) -> None:
     """The tests and the quick tier on the oldest and the newest torch. About 5 GB for each."""
     folder = _ENVIRONMENT.with_name(f"torch-{torch}")
     python = _install(session, folder, [*_COMPATIBLE[torch], *_requirements(dev=True)], "dev")
-    session.run(python, *_PYTEST, *session.posargs)
+    session.run(python, *_PYTEST, "-m", "slow or not slow", *session.posargs)
     session.run(python, "-m", "quantcheck", "run", "--no-bench", "--out", folder / "quick")
 
 

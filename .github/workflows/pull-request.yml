@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [tests, quick tier]
+        job: [tests, slow tests, quick tier]
     env:
       CHROMIUM: google-chrome
     steps:
@@ -31,6 +31,8 @@ jobs:
           cache: pip
       - if: matrix.job == 'tests'
         run: .ci/run
+      - if: matrix.job == 'slow tests'
+        run: ./nox -s slow_tests
       - if: matrix.job == 'quick tier'
         run: ./nox -s gpu_matrix -- --no-bench --out "$RUNNER_TEMP/run"
       - if: matrix.job == 'quick tier' && !cancelled()

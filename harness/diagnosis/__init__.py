@@ -47,9 +47,9 @@ def _of_values(refit: Refit, calls: Sequence[Judged], tensor: str) -> Diagnosis:
             return Diagnosis()  # there are no values to compare, and the failure says why
         legend, lines = error_map(wrong[0])
         try:
-            found = refit(wrong, right) or shape_of_error(wrong) or Diagnosis(detail=_NO_FIT)
+            found = refit(wrong, right) or shape_of_error(wrong, right)
         except OutOfTimeError:
             found = Diagnosis(detail="unknown: the search would have run past --timeout")
     except Exception as error:  # the verdict matters more than its explanation
         return Diagnosis(detail=f"unknown: the search raised {describe(error)}")
-    return replace(found, legend=legend, map=lines)
+    return replace(found or Diagnosis(detail=_NO_FIT), legend=legend, map=lines)

@@ -47,11 +47,13 @@ def error_map(witness: Witness) -> tuple[str, list[str]]:
     return legend, lines
 
 
-def shape_of_error(wrong: Sequence[Witness]) -> Diagnosis | None:
+def shape_of_error(wrong: Sequence[Witness], right: Sequence[Witness]) -> Diagnosis | None:
     """Zeros, a gain, an offset or a lost NaN. The first witnesses must agree."""
     first, *others = (_fit(*_matrices(witness)) for witness in wrong[:2])
     if first is None or any(other is None or other.cause != first.cause for other in others):
         return None
+    if right and not others and first.cause in ("gain", "bias"):
+        return None  # what shows on one set of inputs alone is no constant
     varies = any(
         other and not math.isclose(other.gain, first.gain, rel_tol=0.005) for other in others
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.oracle.accumulation import SCALING_ERROR, AccumulationError, accumulation_error
 from harness.oracle.limits import Limits
-from harness.oracle.operand import Operand, Quantization
+from harness.oracle.operand import Operand, Quantization, alike
 from harness.oracle.rounding import round_nearest, single, spacing
 from harness.oracle.scales import rounds_by_block
 from harness.oracle.stochastic import judge_draws
@@ -263,7 +263,7 @@ class GemmExpectation:
         """The recipe's own noise, and never less than the rounding of the output."""
         a, b = next(self._pairs())
         oracle = a.values @ b.values.t() + (0.0 if self.bias is None else self.bias)
-        rounding = norm(spacing(oracle, self.output)) / math.sqrt(12)
+        rounding = norm(spacing(oracle.nan_to_num(0.0, 0.0, 0.0), self.output)) / math.sqrt(12)
         return max(norm(oracle - self._unquantised), rounding)
 
 
@@ -274,7 +274,7 @@ def _held(values: Tensor, fmt: Format) -> Tensor:
 def _held_forms(forms: Sequence[Tensor], fmt: Format) -> list[Tensor]:
     distinct: list[Tensor] = []
     for form in (_held(values, fmt) for values in forms):
-        if not any(torch.allclose(form, known, 2.0**-19, 0, equal_nan=True) for known in distinct):
+        if not any(alike(form, known) for known in distinct):
             distinct.append(form)
     return distinct
 

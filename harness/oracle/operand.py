@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ from harness.oracle.scales import (
 from harness.spec.formats import BFLOAT16, E8M0
 from harness.spec.recipes import Cast, ScaleRule
 
+_LAST_BITS = 2.0**-19
 _HADAMARD_SIGNS = "+++-+------+-+--"
 
 
@@ -119,7 +121,7 @@ class Operand:
                 if not self._untried:
                     return
                 candidate = self.quantize(self._untried.pop(0))
-                if not any(_alike(candidate, known) for known in self._distinct):
+                if not any(alike(candidate.values, known.values) for known in self._distinct):
                     self._distinct.append(candidate)
             yield self._distinct[index]
 
@@ -253,5 +255,9 @@ def rotate(matrix: Tensor) -> Tensor:
     return (matrix.reshape(-1, size) @ matrix.new_tensor(rotation)).view(matrix.shape)
 
 
-def _alike(first: Quantization, second: Quantization) -> bool:
-    return torch.allclose(first.values, second.values, rtol=2.0**-19, atol=0, equal_nan=True)
+def alike(first: Tensor, second: Tensor) -> bool:
+    """But for a scale's last bits."""
+    excess = float((first - second).abs_().sub_(second.abs(), alpha=_LAST_BITS).max())
+    if math.isnan(excess):
+        return torch.allclose(first, second, rtol=_LAST_BITS, atol=0, equal_nan=True)
+    return excess <= 0

@@ -1,5 +1,6 @@
 """What the oracle expects of one tensor, and its verdict on what it was given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
@@ -71,7 +72,8 @@ def ratio(distance: float, unit: float) -> float:
 
 def norm(values: Tensor) -> float:
     """Over the finite entries."""
-    return float(values.nan_to_num(0.0, 0.0, 0.0).norm())
+    whole = float(values.norm())
+    return whole if math.isfinite(whole) else float(values.nan_to_num(0.0, 0.0, 0.0).norm())
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

@@ -138,10 +138,11 @@ def _checked(manifest: Manifest) -> Manifest:
     """What readers rely on, so that a damaged run stops here and not in the middle of a report."""
     machine, request = manifest.environment, manifest.request
     datetime.datetime.fromisoformat(manifest.started).astimezone(datetime.UTC)
-    texts = [manifest.kind, machine.generation, machine.device_name, request.batch or ""]
+    texts = [manifest.kind, machine.generation, machine.device_name]
+    texts += [text for text in (request.batch, request.tier) if text is not None]
     texts += [*machine.versions.values(), *manifest.sources.values(), *request.expect]
     texts += request.cells
-    "".join([*texts, request.tier or "", *itertools.chain(*request.axes.values())])
+    "".join([*texts, *itertools.chain(*request.axes.values())])
     if wrong := [cell for cell in manifest.cells if cell.count("/") != len(AXES) - 1]:
         raise ValueError(f"{wrong[0]!r} is not the id of a cell")
     if request.shard is not None:

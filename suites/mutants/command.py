@@ -48,8 +48,13 @@ def run(
     correct = list(dict.fromkeys([*controls, *(mutant.twin for mutant in mutants)]))
     click.echo(f"{len(mutants)} mutants, and {len({c.subject for c in correct})} correct subjects.")
     first = _run([*(m.cell for m in mutants), *correct], 0, out, workers)
-    runs = [first, *(_run(controls, seed, out, workers) for seed in range(1, seeds) if controls)]
     scores = [score(mutant, {row.cell: row for row in first.rows}) for mutant in mutants]
+    judged = [
+        m for m, s in zip(mutants, scores, strict=True) if s.numerical and s.outcome != SKIPPED
+    ]
+    environment = first.manifest.environment
+    peers = _peers(judged, environment)
+    runs = [first, *(_run(controls, seed, out, workers) for seed in range(1, seeds) if controls)]
     tried = [
         (seed, row)
         for seed, each in enumerate(runs)
@@ -59,11 +64,6 @@ def run(
     alarms = [
         f"seed {n}: {r.cell.id}: {r.reason}" for n, r in tried if r.outcome is not Outcome.PASSED
     ]
-    judged = [
-        m for m, s in zip(mutants, scores, strict=True) if s.numerical and s.outcome != SKIPPED
-    ]
-    environment = first.manifest.environment
-    peers = _peers(judged, environment)
     summary = {
         "format": 1,
         "environment": asdict(environment),
@@ -124,6 +124,7 @@ def _written(folder: Path) -> int | None:
 
 def _peers(mutants: Sequence[Mutant], environment: Environment) -> dict[str, dict[str, Any]]:
     found = {}
+    click.echo(f"The peers' gates, on {len(mutants)} numerical mutants")
     for mutant in mutants:
         planner = Planner(Request(cells=[mutant.cell.id]), [source(mutant.name)])
         device, generation = torch.device(environment.device), GENERATIONS[environment.generation]

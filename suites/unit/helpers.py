@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import subprocess
@@ -28,6 +29,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 ON_CPU = {"device": torch.device("cpu"), "generation": "cpu"}
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def trial_of(

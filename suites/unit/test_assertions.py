@@ -236,12 +236,16 @@ def test_assert_conforms():
         quantcheck.assert_conforms("reference", recipes="mxfp8")
 
 
-def test_the_callers_settings_stay_as_they_are(monkeypatch):
+def test_the_callers_settings_stay_as_they_are():
     triton = pytest.importorskip("triton")
     subject, cell = subject_of(linears.per_tensor), {"mode": "eager", "shapes": "static"}
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
-    quantcheck.assert_conforms(subject, **cell)
-    assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        quantcheck.assert_conforms(subject, **cell)
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = True
         with pytest.raises(quantcheck.UsageError, match="TRITON_INTERPRET"):

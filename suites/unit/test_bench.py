@@ -250,6 +250,7 @@ SUBJECT = """
 """
 
 
+@pytest.mark.slow
 def test_a_whole_benchmark_in_which_a_crash_costs_one_cell(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
     write(tmp_path / "mine.py", SUBJECT)

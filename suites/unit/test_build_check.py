@@ -40,6 +40,7 @@ def with_settings(**settings):
     )
 
 
+@pytest.mark.slow
 def test_an_outside_subject_gets_a_verdict_from_the_command_line(tmp_path, monkeypatch):
     source = (ROOT / "examples/triton_subject.py").read_text()
     switch = 'import os\nos.environ["TRITON_INTERPRET"] = "1"\nimport torch\n'
@@ -251,6 +252,7 @@ def test_an_overrun_on_a_targets_path_fails_for_that_target():
 
 
 @pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.slow
 def test_both_passes_are_built_whether_or_not_autograd_can_fork(forks, monkeypatch):
     if not forks:
         for module in (build, generated):

@@ -18,18 +18,20 @@ from suites.mutants.plain import linears, modules
 from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects import reference
 from suites.unit import planting
-from suites.unit.helpers import assert_passes, check, failed_checks, judge, wrong_tensors
+from suites.unit.helpers import assert_passes, check, failed_checks, judge, slow, wrong_tensors
 
 MLP, NORM_LINEAR = "layernorm_mlp", "layernorm_linear"
 HOPPER = {"generation": "sm90", "device": torch.device("cpu")}
 
 
+@pytest.mark.slow
 def test_a_correct_mlp_passes_under_inductor_with_one_graph():
     row = judge(modules.mlp(), MLP, mode="default", shapes="dynamic")
     assert_passes(row)
     assert check(row, "recompiles").value == 1
 
 
+@pytest.mark.slow
 def test_a_correct_mlp_passes_through_hoppers_accumulator():
     builder = modules.mlp(linears.fused(matmul=truncating_matmul))
     assert_passes(judge(builder, MLP, shapes="auto", **HOPPER))
@@ -38,7 +40,7 @@ def test_a_correct_mlp_passes_through_hoppers_accumulator():
 
 
 @pytest.mark.parametrize("operand", planting.SHOWN_BY)
-@pytest.mark.parametrize("layer", ["fc1", "fc2"])
+@pytest.mark.parametrize("layer", [slow("fc1"), "fc2"])
 def test_any_one_unquantised_operand_fails_even_under_hoppers_limits(layer, operand):
     layers = dict.fromkeys(("fc1", "fc2"), linears.fused(matmul=truncating_matmul))
     layers[layer] = planting.leaving_unquantised(operand, matmul=truncating_matmul)
@@ -54,6 +56,7 @@ def test_any_one_unquantised_operand_fails_even_under_hoppers_limits(layer, oper
 @pytest.mark.parametrize(
     "linear", [linears.rounding_thrice, linears.double_precision, linears.fake_quantised]
 )
+@pytest.mark.slow
 def test_mlps_that_round_elsewhere_pass(linear):
     for family in ("gaussian", "unlike_blocks"):
         assert not wrong_tensors(modules.mlp(linear()), MLP, family=family)
@@ -67,6 +70,7 @@ def test_mlps_that_round_elsewhere_pass(linear):
         (planting.unfused_norm, "base"),
     ],
 )
+@pytest.mark.slow
 def test_norms_that_round_elsewhere_pass(norm, variant):
     assert_passes(judge(modules.norm_linear(norm=norm), NORM_LINEAR, variant=variant))
 
@@ -203,6 +207,7 @@ def test_a_search_frees_its_tensors_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_failing_mlp_fails_its_cell_and_its_forward_pass_does_not():
     builder = modules.mlp(linears.fused(), planting.leaving_unquantised("x_t"))
     row = judge(builder, MLP, shapes="auto")
@@ -212,6 +217,7 @@ def test_a_failing_mlp_fails_its_cell_and_its_forward_pass_does_not():
     ]
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_in_a_chain_is_told_from_rounding_to_nearest(monkeypatch):
     judged = functools.partial(wrong_tensors, reference.module, MLP, "nvfp4")
     assert not judged()
@@ -221,6 +227,7 @@ def test_stochastic_rounding_in_a_chain_is_told_from_rounding_to_nearest(monkeyp
     assert "24 calls" in wrong["grad_fc2_weight"].problem
 
 
+@pytest.mark.slow
 def test_nvfp4s_ties_may_break_any_way_and_still_hide_no_unquantised_operand(monkeypatch):
     monkeypatch.setattr(NVFP4Quantizer, "rowwise", planting.nvfp4_in_another_order)
     judged = functools.partial(wrong_tensors, op=MLP, recipe="nvfp4", variant="nearest_rounding")
@@ -230,7 +237,8 @@ def test_nvfp4s_ties_may_break_any_way_and_still_hide_no_unquantised_operand(mon
         quantizer = NVFP4Quantizer(block=(16, 16) if operand == "weight" else (1, 16))
         return quantizer.rowwise(matrix).dequantize(), matrix.new_ones(())
 
-    builder = modules.mlp(linears.fused(quantize), planting.leaving_unquantised("x", quantize))
+    faulty = linears.only_in("x", linears.unquantised, quantize)
+    builder = modules.mlp(linears.fused(quantize), linears.fused(faulty))
     assert "fc2_input left unquantised" in judged(builder, only=["output"])["output"].problem
 
 

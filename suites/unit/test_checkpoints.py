@@ -75,6 +75,7 @@ def test_logits_that_differ_are_refused(tmp_path, monkeypatch):
         reference.load_pretrained(save(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_command(files, tmp_path):
     result = llama()
     assert result.exit_code == 0, result.output

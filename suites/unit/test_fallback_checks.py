@@ -137,6 +137,7 @@ def with_flag(change):
     return judge(hooked(around=around), shapes="static", variant="weight_caching")
 
 
+@pytest.mark.slow
 def test_cached_weights_compile_within_their_budget():
     row = judge(reference.module, mode="aot_eager", shapes="dynamic", variant="weight_caching")
     assert_passes(row)
@@ -193,6 +194,7 @@ def test_a_history_under_another_name_is_not_passed_over():
 
 
 @pytest.mark.parametrize("variant", ["return_bias", "fp8_weights", "autocast", "inference"])
+@pytest.mark.slow
 def test_variants_that_change_the_call(variant):
     assert_passes(judge(reference.module, mode="aot_eager", shapes="static", variant=variant))
 

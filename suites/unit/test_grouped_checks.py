@@ -67,6 +67,7 @@ def test_biases_may_be_gathered_but_every_row_counts(lost_rows):
 
 
 @pytest.mark.parametrize("variant", ["base", "ragged"])
+@pytest.mark.slow
 def test_a_loop_over_the_experts_passes_through_hoppers_accumulator(variant):
     builder = modules.grouped(linears.fused(matmul=truncating_matmul))
     assert_passes(judge(builder, OP, variant=variant, **HOPPER))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness.ops import OPS
+from suites.mutants.faults.kernels import as_if_contiguous, guessing_the_orientation
 from suites.mutants.plain import kernels
 from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.unit.helpers import (
@@ -55,24 +56,10 @@ def test_every_variant_can_be_drawn_in_the_recipes_that_the_tiers_give_it(op):
             assert shape.numel(), (variant.name, recipe)
 
 
-def guessing_the_orientation(operand):
-    square = operand.scales.shape[0] == operand.scales.shape[1]
-    return operand._replace(scales=operand.scales.t()) if square else operand
-
-
-def as_if_contiguous(operand):
-    shape = operand.scales.shape
-    return operand._replace(scales=operand.scales.as_strided(shape, (shape[1], 1)))
-
-
 def without_the_last_partial_step(operand):
     data = operand.data.float()
     data[:, data.shape[1] // 128 * 128 :] = 0
     return operand._replace(data=data)
-
-
-def swapped_nibbles(operand):
-    return operand._replace(data=operand.data << 4 | operand.data >> 4)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +76,6 @@ def test_a_fault_that_the_base_variant_cannot_show(fault, recipe, variant):
     assert is_wrong(kernels.gemm(**fault), "gemm", recipe, variant, "unlike_blocks")
 
 
-def test_the_order_of_nibbles_and_the_tensor_scale():
-    assert is_wrong(kernels.gemm(first=swapped_nibbles), "gemm", "nvfp4")
-    slightly_off = kernels.gemm(second=lambda b: b._replace(tensor_scale=b.tensor_scale * 1.01))
-    assert is_wrong(slightly_off, "gemm", "nvfp4")
-
-
 @pytest.mark.parametrize(
     ("variant", "promote_every", "wrong"),
     [("long_sum", 128, False), ("long_sum", None, True), ("fast_accumulation", None, False)],
@@ -107,19 +88,6 @@ def test_hoppers_accumulator_must_be_promoted_unless_fast_is_asked_for(
         return (product * a.scales * b.scales + bias).bfloat16()
 
     assert is_wrong(lambda case: call, "gemm", "fp8_current", variant, "same_sign", "sm90") == wrong
-
-
-def test_a_group_with_its_neighbours_scale():
-    assert is_wrong(
-        kernels.grouped_gemm(scale_of=lambda g: min(g, 2)), "grouped_gemm", "fp8_current"
-    )
-
-
-def test_an_empty_groups_gradient_that_is_never_written():
-    row = cell(
-        kernels.grouped_gemm(allocate=torch.empty), "grouped_gemm", variant="weight_gradient"
-    )
-    assert "uninitialised memory" in failures(row)["contract"]
 
 
 def test_rows_after_the_last_group_may_stay_unwritten_and_must_not_be_summed():

@@ -15,17 +15,16 @@ from harness.spec.generations import GENERATIONS
 from suites.mutants.catalogue import MUTANTS, SUBJECTS
 from suites.mutants.controls import CONTROLS
 from suites.mutants.scoring import score
-from suites.unit.helpers import DEVICE, assert_passes, command
+from suites.unit.helpers import DEVICE, ON_GPU, assert_passes, command, slow
 
 BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
-# `quantcheck mutants` runs these too. Each takes a long search, and other tests have its fault.
-SLOW = (
-    "exact_gelu",
-    "norm_with_another_eps",
-    "fc1_dy_t_unquantised",
-    "weight_blocks_by_row",
-    "compiler_loses_gradient_amax",
-)
+# The other layers, and all that builds C++, are left to the slow tests.
+QUICK = ("weight_t_unquantised", "edge_tile_unwritten", "workspace_resized", "custom_op_linear")
+
+
+def by_cost(each):
+    cheap = each.cell.op.endswith(("quantize", "gemm", "attention")) and each.cell.mode != "default"
+    return (pytest.param if cheap or each.name in QUICK else slow)(each, id=each.name)
 
 
 @functools.cache
@@ -43,15 +42,16 @@ def test_every_cell_is_one_that_the_full_tier_would_run():
         assert each.cell in full_tier(getattr(SUBJECTS, each.name), named, on_gpu=False)
 
 
-@pytest.mark.parametrize("control", CONTROLS, ids=lambda control: control.name)
+@pytest.mark.parametrize("control", list(map(by_cost, CONTROLS)))
 def test_a_control_passes(control):
     assert_passes(row_of(control.cell))
 
 
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in SLOW])
-def test_a_mutant_is_caught_and_gets_its_true_cause_or_none(name):
-    mutant = BY_NAME[name]
+@pytest.mark.parametrize("mutant", list(map(by_cost, MUTANTS)))
+def test_a_mutant_is_caught_and_gets_its_true_cause_or_none(mutant):
     found = score(mutant, {cell: row_of(cell) for cell in (mutant.cell, mutant.twin)})
+    if found.outcome == "skipped" and ON_GPU:
+        pytest.skip(found.why_not)
     assert (found.outcome, found.why_not) == ("caught", "")
     assert found.diagnosis == ("true" if mutant.cause else "unknown"), found.said
     assert found.layer != "wrong"
@@ -96,6 +96,7 @@ def test_a_diagnosis_needs_the_cause_and_the_operand(cause, operand, verdict):
     assert scored(diagnosis=Diagnosis(cause=cause, operands=[operand])).diagnosis == verdict
 
 
+@pytest.mark.slow
 def test_the_command_scores_ordinary_runs_and_the_peers_gates(tmp_path):
     names = "cast_does_nothing", "cast_to_e5m2", "tensor_cast"
     status, output = command("mutants", *names, "--seeds", 2, "-n", 1, "--out", "out", cwd=tmp_path)

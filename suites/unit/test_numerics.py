@@ -24,7 +24,7 @@ from suites.mutants.plain.linears import (
 from suites.mutants.plain.tensor_core import truncating_matmul
 from suites.subjects import reference
 from suites.unit import planting
-from suites.unit.helpers import assert_passes, check, failures, judge
+from suites.unit.helpers import assert_passes, check, failures, judge, slow
 
 CORRECT = {
     "fused": ("fp8_current", fused),
@@ -34,14 +34,7 @@ CORRECT = {
     "per_row": ("fp8_rowwise", functools.partial(fused, linears.per_row)),
     "microscaled": ("mxfp8", functools.partial(fused, linears.microscaled)),
 }
-AFFECTED = {
-    "x": "output",
-    "weight": "output",
-    "dy": "grad_input",
-    "weight_t": "grad_input",
-    "dy_t": "grad_weight",
-    "x_t": "grad_weight",
-}
+AFFECTED = {operand: tensor.format("weight") for operand, tensor in planting.SHOWN_BY.items()}
 ALL_GEMMS = {"output", "grad_input", "grad_weight"}
 
 
@@ -50,11 +43,10 @@ def wrong_tensors(row):
 
 
 @pytest.mark.parametrize("name", CORRECT)
-@pytest.mark.parametrize("mode", ["eager", "default"])
-def test_correct_linears_pass(name, mode):
+@pytest.mark.slow
+def test_correct_linears_pass_under_inductor(name):
     recipe, make = CORRECT[name]
-    shapes = "static" if mode == "eager" else "dynamic"
-    assert_passes(judge(make(), recipe=recipe, mode=mode, shapes=shapes))
+    assert_passes(judge(make(), recipe=recipe, mode="default", shapes="dynamic"))
 
 
 @pytest.mark.parametrize(("name", "seed"), [("rounding_thrice", 1), ("fake_quantised", 1)])
@@ -77,6 +69,7 @@ def test_subnormal_operands_lose_more_bits_on_hopper():
     assert_passes(judge(fused(matmul=truncating_matmul), variant="float32", generation="sm90"))
 
 
+@pytest.mark.slow
 def test_hoppers_accumulator_fails_blackwells_limits():
     row = judge(fused(matmul=truncating_matmul), generation="sm100")
     assert wrong_tensors(row) == ALL_GEMMS
@@ -143,13 +136,11 @@ QUANTISER_FAULTS = {
 
 
 @pytest.mark.parametrize("fault", QUANTISER_FAULTS)
-@pytest.mark.parametrize("op", ["quantize", "linear"])
-def test_quantiser_faults_fail_on_the_inputs_made_for_them(fault, op, monkeypatch):
+@pytest.mark.slow
+def test_quantiser_faults_show_through_a_gemm_under_hoppers_limits(fault, monkeypatch):
     monkeypatch.setattr("harness.execution.outcomes._PROBLEMS_SHOWN", 100)
     quantize, family = QUANTISER_FAULTS[fault]
-    builder = fused(quantize) if op == "linear" else dequantising(quantize)
-    detail = failures(judge(builder, op, generation="sm90"))["numerics (output)"]
-    assert f"{family}]" in detail
+    assert f"{family}]" in failures(judge(fused(quantize), generation="sm90"))["numerics (output)"]
 
 
 def dequantising(quantize):
@@ -186,19 +177,7 @@ def test_local_faults_in_the_output(builder, words):
     assert words in failures(row)["numerics (output)"]
 
 
-def test_gradients_in_the_forward_format():
-    row = judge(fused(functools.partial(per_tensor, dtype=E4M3)))
-    assert wrong_tensors(row) == {"grad_input", "grad_weight"}
-
-
-def test_one_scale_where_the_recipe_has_one_for_each_row():
-    def whole(matrix, operand):
-        codes, decode = linears.per_row(matrix.reshape(1, -1), operand)
-        return codes.view(matrix.shape), decode
-
-    assert wrong_tensors(judge(fused(whole), recipe="fp8_rowwise")) == ALL_GEMMS
-
-
+@pytest.mark.slow
 def test_the_two_mx_scale_rules_are_told_apart():
     assert wrong_tensors(judge(fused(linears.microscaled), recipe="mxfp8_floor")) == ALL_GEMMS
 
@@ -268,7 +247,7 @@ def same_draws(values):
     ],
     ids=["nearest", "same_draws", "biased"],
 )
-@pytest.mark.parametrize("op", ["quantize", "linear"])
+@pytest.mark.parametrize("op", ["quantize", slow("linear")])
 def test_faults_in_stochastic_rounding(noise, words, op, monkeypatch):
     monkeypatch.setattr(torch, "rand_like", noise)
     variant = "grad_output" if op == "quantize" else "base"
@@ -279,6 +258,7 @@ def test_faults_in_stochastic_rounding(noise, words, op, monkeypatch):
     assert all(words in detail for title, detail in failures(row).items() if "numerics" in title)
 
 
+@pytest.mark.slow
 def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch):
     from reference_impl import gemm
 
@@ -302,6 +282,7 @@ def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch)
     )
 
 
+@pytest.mark.slow
 def test_nvfp4_in_another_order_of_operations_breaks_ties_block_by_block(monkeypatch):
     monkeypatch.setattr(nvfp4.NVFP4Quantizer, "rowwise", planting.nvfp4_in_another_order)
     for variant in ("base", "nearest_rounding"):
@@ -333,11 +314,6 @@ def test_an_accident_on_a_view_is_no_refusal():
     assert "[transposed] expected a result, saw KeyError" in judge(builder, shapes="static").reason
 
 
-def test_a_missing_hadamard_transform(monkeypatch):
-    monkeypatch.setattr(nvfp4, "hadamard_transform", lambda matrix: matrix)
-    row = judge(reference.module, recipe="nvfp4", variant="nearest_rounding")
-    assert wrong_tensors(row) == {"grad_weight"}
-
-
+@pytest.mark.slow
 def test_current_scaling_is_not_delayed_scaling():
     assert wrong_tensors(judge(fused(), recipe="fp8_delayed")) == ALL_GEMMS

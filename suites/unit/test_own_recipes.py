@@ -9,7 +9,7 @@ from harness.spec.generations import GENERATIONS
 from harness.spec.recipes import RECIPES
 from quantcheck import UsageError, declare_recipe
 from suites.mutants.plain import modules, schemes
-from suites.unit.helpers import assert_passes, failures, judge, wrong_tensors
+from suites.unit.helpers import assert_passes, failures, judge, slow, wrong_tensors
 
 ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
 FP4 = {"format": "e2m1", "scale": "mx_floor", "block": (1, 32)}
@@ -18,7 +18,9 @@ MXFP4 = declare_recipe("mxfp4", input=FP4, weight=FP4)
 WEIGHT_ONLY = declare_recipe("weight_only", input="unquantised", weight=ROW | {"block": [64, 64]})
 
 
-@pytest.mark.parametrize("recipe", [ROWWISE, MXFP4, WEIGHT_ONLY], ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", [slow(ROWWISE), MXFP4, WEIGHT_ONLY], ids=lambda recipe: recipe.name
+)
 def test_a_right_layer_passes_and_one_unquantised_operand_fails(recipe):
     assert_passes(judge(schemes.linear(), recipe=recipe, shapes="static"))
     faulty = schemes.linear("weight", quantizes=False)

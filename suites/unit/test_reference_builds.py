@@ -11,7 +11,7 @@ from reference_impl import hardware
 from reference_impl.kernels.tuning import TUNINGS
 from reference_impl.llama.backends import layer_attention
 from suites.subjects.reference import subject
-from suites.unit.helpers import on_meta, trial_of
+from suites.unit.helpers import on_meta, slow, trial_of
 
 pytest.importorskip("triton")
 
@@ -39,7 +39,10 @@ CASES = [(target, *case) for target in TUNINGS for case in EVERYWHERE] + [
 ]
 
 
-@pytest.mark.parametrize(("target", "op", "recipe", "variant"), CASES)
+@pytest.mark.parametrize(
+    ("target", "op", "recipe", "variant"),
+    [case if case[0] == "sm90" else slow(*case) for case in CASES],
+)
 def test_every_configuration_builds(target, op, recipe, variant):
     builder = find_implementation(subject, op, recipe).build
     trial = trial_of(builder, op, recipe, variant, generation=target, device=torch.device("meta"))

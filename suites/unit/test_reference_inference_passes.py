@@ -43,6 +43,7 @@ def assert_same_bytes(got, expected):
     ("recipe", "mode", "variant"),
     [("fp8_static", "default", "plain_operators"), ("nvfp4", "reduce-overhead", "mixed_backends")],
 )
+@pytest.mark.slow
 def test_a_whole_cell(recipe, mode, variant):
     row = judge(attention_quant, "attention_quant", recipe, mode, "dynamic", variant)
     assert_passes(row)

@@ -65,6 +65,7 @@ def smallest_tiles(monkeypatch):
         ("quantize", "mxfp8", "eager", "static", "columnwise"),
     ],
 )
+@pytest.mark.slow
 def test_a_whole_cell(op, recipe, mode, shapes, variant):
     row = judge(builder_of(op, recipe), op, recipe, mode, shapes, variant, targets=["sm90"])
     assert_passes(row)

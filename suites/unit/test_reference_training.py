@@ -212,6 +212,7 @@ def test_bad_input_is_named():
             call()
 
 
+@pytest.mark.slow
 def test_ten_steps_follow_eager_and_the_loss_falls():
     sizes = dataclasses.replace(reference.LLAMAS["tiny"], layers=1)
     ready = reference.TRAINING_CONFIGS["llama3_debug_full"]
@@ -222,6 +223,7 @@ def test_ten_steps_follow_eager_and_the_loss_falls():
     assert steps[-1].loss < steps[0].loss - 0.5
 
 
+@pytest.mark.slow
 def test_two_stages_in_two_processes(tmp_path):
     assert_two_ranks_check(__name__, tmp_path)
 

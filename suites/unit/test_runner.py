@@ -11,7 +11,7 @@ import time
 import pytest
 
 from harness.results.store import load_run
-from suites.unit.helpers import ON_GPU, ROOT, command, needs_gpu, rows_in, start, write
+from suites.unit.helpers import ON_GPU, ROOT, command, needs_gpu, rows_in, slow, start, write
 
 EAGER = ["--op", "quantize", "--mode", "eager", "--variant", "base", "--no-bench"]
 STATIC = [*EAGER, "--shapes", "static"]
@@ -42,6 +42,7 @@ def recipes(*names):
     return [word for name in names for word in ("--recipe", name)]
 
 
+@pytest.mark.slow
 def test_each_way_to_die_costs_one_cell_even_after_twenty(tmp_path):
     subject_file(
         tmp_path,
@@ -105,7 +106,7 @@ def test_a_poisoned_cuda_context_costs_one_cell(tmp_path):
     assert "device-side assert" in output
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), slow(signal.SIGKILL, -9)])
 def test_a_stopped_run_is_readable_and_resumes(stop, status, tmp_path):
     subject_file(
         tmp_path,
@@ -144,6 +145,7 @@ def test_a_stopped_run_is_readable_and_resumes(stop, status, tmp_path):
     ] == [first]
 
 
+@pytest.mark.slow
 def test_a_failure_prints_a_command_that_reruns_it(tmp_path):
     subject_file(tmp_path, 'if name == "mxfp8": return lambda x: x.float()')
     selection = [*STATIC, *recipes("bf16", "mxfp8")]
@@ -181,6 +183,7 @@ def test_nothing_but_skips_is_an_error(tmp_path):
     assert "nothing but skips" in output
 
 
+@pytest.mark.slow
 def test_both_fronts_and_any_worker_count_give_the_same_verdicts(tmp_path):
     selection = [
         "--subject",
@@ -222,6 +225,7 @@ def test_both_fronts_and_any_worker_count_give_the_same_verdicts(tmp_path):
     assert json.loads((tmp_path / "one/run.json").read_text())["format"] == 1
 
 
+@pytest.mark.slow
 def test_a_mended_op_is_not_served_its_old_graph(tmp_path):
     source = """
         import torch, quantcheck

@@ -40,6 +40,7 @@ def problems(check, builder, variant="base", mode="eager", recipe="fp8_current")
     return [problem for finding in check.run(trial) for problem in finding.problems]
 
 
+@pytest.mark.slow
 def test_the_reference_passes_in_regions_under_inductor():
     row = judge(train_step, OP, mode="regional", shapes="static", variant="pipeline")
     assert_passes(row)
