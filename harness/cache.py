@@ -27,6 +27,11 @@ def use_own_caches() -> None:
     os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
 
 
+def use_own_font_cache() -> None:
+    """Call this before matplotlib is imported."""
+    os.environ.setdefault("MPLCONFIGDIR", str(_root() / "matplotlib"))
+
+
 def locks_folder() -> Path:
     return _root() / "locks"
 

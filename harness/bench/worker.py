@@ -84,8 +84,11 @@ def _serve(pipe: Connection, settings: Settings, scratch: Path) -> None:
     from harness.execution.launches import keep_kernels_compilable
 
     keep_kernels_compilable()
+    from harness import compat
     from harness.bench.contest import Contest
+    from harness.cache import inductor_cache
 
+    compat.keep_headers_in(inductor_cache())
     contest = Contest(*settings, scratch, pipe.send)
     with contextlib.suppress(EOFError):  # there is no more to do
         while True:

@@ -107,13 +107,12 @@ def _metadata(trial: Trial, output: Any) -> Iterator[str]:
 
 def _saved_weights(trial: Trial) -> Iterator[str]:
     """One graph for two token counts shows how much of what it saves does not follow them."""
+    one_graph = trial.mode.compiled and trial.shapes.marked and trial.fullgraph
+    # A CUDA graph's saved tensors lie in one pool.
+    if not (trial.setting.variant.saved_memory and one_graph) or trial.uses_cuda_graphs:
+        return
     params = trial.inputs.sample.params
     weights = sum(params[name].numel() for name in trial.op.weights(params))
-    one_graph = trial.mode.compiled and trial.shapes.marked and trial.fullgraph and trial.is_plain
-    if not (weights and one_graph and trial.inputs.trains) or trial.op.whole_step:
-        return
-    if trial.uses_cuda_graphs:
-        return  # whose saved tensors lie in one pool
     few, many, _ = trial.setting.token_counts
 
     def fixed(instance: Instance) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from harness.cache import use_own_caches
+from harness.cache import inductor_cache, use_own_caches
 from harness.cli.common import PATH, as_typed
 from harness.errors import UsageError, unknown
 from harness.results.records import MATRIX, Outcome, Row
@@ -94,8 +94,10 @@ def repro(run: Path, cell_id: str, out: Path | None) -> None:
     if rows[cell_id].outcome not in wrong:
         raise UsageError(f"{cell_id} is {rows[cell_id].outcome}, so there is nothing to reproduce")
     use_own_caches()
+    from harness import compat
     from harness.standalone.repro import EXPECTED, INPUTS, SCRIPT, write_repro
 
+    compat.keep_headers_in(inductor_cache())
     out = out or run / "repro" / cell_id.replace("/", "-")
     if taken := [name for name in (SCRIPT, INPUTS, EXPECTED) if (out / name).exists()]:
         raise UsageError(f"{out / taken[0]} exists already: choose another --out")

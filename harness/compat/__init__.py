@@ -100,6 +100,13 @@ def _operator(key: Any) -> Any:
     return getattr(key, "_opoverload", key)  # of a `custom_op`
 
 
+def keep_headers_in(folder: Path) -> None:
+    """Inductor's precompiled headers ignore its cache's folder, and would go to /tmp."""
+    codecache: Any = importlib.import_module("torch._inductor.codecache")
+    codecache._HEADER_DIR = str(folder / "precompiled_headers")
+    codecache._HEADER_LOCK_DIR = str(folder / "precompiled_headers" / "locks")
+
+
 def reset_compiler() -> None:
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

@@ -13,7 +13,7 @@ from harness.oracle.chain.graph import Constant
 class Linear(ModuleOp):
     name = "linear"
     families = families.COMMON + families.FOR_GEMMS
-    own_variants = (*ModuleOp.own_variants, variants.WEIGHT_CACHING)
+    own_variants = (*ModuleOp.own_variants, variants.WEIGHT_CACHING, variants.SAVED_MEMORY)
     fallbacks = (
         *ModuleOp.fallbacks,
         "distributed_weights",

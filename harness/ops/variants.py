@@ -21,6 +21,7 @@ class Variant:
     nearest_rounding: bool = False
     ragged: bool = False
     one_block: bool = False
+    saved_memory: bool = False  # judges what the compiler saves for the backward pass
     autocast: bool = False  # the input and the parameters are float32
     inference: bool = False
     frozen_weight: bool = False
@@ -67,4 +68,7 @@ FOR_MODULES = (
 )
 WEIGHT_CACHING = Variant(
     "weight_caching", (("weight_caching", True),), recipes=("fp8_current", "mxfp8", "fp8_delayed")
+)
+SAVED_MEMORY = Variant(
+    "saved_memory", shapes="dynamic", quick=False, needs_backward=True, saved_memory=True
 )

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from harness import compat
+from harness.cache import inductor_cache
 from harness.environment import context_damage
 from harness.plan import Planner
 from harness.results.records import Request, Row
@@ -51,6 +53,7 @@ class Worker:
         if self.job.gpu is not None:
             self._device = torch.device("cuda", self.job.gpu)
             torch.cuda.set_device(self._device)
+        compat.keep_headers_in(inductor_cache())
         planner = Planner(self._request)
         gc.freeze()  # the collector need not walk the libraries' objects ever again
         return planner

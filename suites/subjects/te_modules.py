@@ -43,7 +43,7 @@ _KINDS = MappingProxyType(
         "linear": _Kind(
             "Linear",
             lambda case: case.params["weight"].shape[::-1],
-            (*_VARIANTS, "weight_caching"),
+            (*_VARIANTS, "weight_caching", "saved_memory"),
             (*_DENSE_FALLBACKS, "distributed_weights", "fp8_output"),
         ),
         "layernorm_linear": _Kind(

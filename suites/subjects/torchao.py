@@ -35,7 +35,7 @@ def _implements(op: str, *variants: str) -> Callable[[Builder], Builder]:
     return register
 
 
-@_implements("linear")
+@_implements("linear", "saved_memory")
 def linear(case: quantcheck.Case) -> torch.nn.Module:
     return _linear(case, "{}")
 

@@ -18,5 +18,8 @@ def private_caches(tmp_path_factory):
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(inductor_cache()))
         patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
         patch.delenv("QUANTCHECK_COMMAND", raising=False)
+        from harness import compat
+
+        compat.keep_headers_in(inductor_cache())
         torch.set_num_threads(1)
         yield

@@ -254,6 +254,7 @@ MUTANTS = (
         "saves for the backward pass",
         check="contract",
         report="pytorch/pytorch#141881",
+        variant="saved_memory",
         **_DYNAMIC,
     ),
     Mutant(
