@@ -104,6 +104,8 @@ class ConsoleReport:
             self._say(
                 f"Warning: unreadable lines in cells.jsonl: {list(run.damaged_lines)}", "yellow"
             )
+        if Outcome.FAILED in run.counts:
+            self._say("`quantcheck repro` writes a bug report. `quantcheck expect` drafts xfails.")
         if Outcome.MISSING in run.counts:
             self._say(f"To finish: {self.command} --resume --out {shlex.quote(str(folder))}")
         if run.checked_nothing:
