@@ -123,6 +123,7 @@ def _written(folder: Path) -> int | None:
 
 
 def _peers(mutants: Sequence[Mutant], environment: Environment) -> dict[str, dict[str, Any]]:
+    torch.set_num_threads(1)  # as in a worker: these tensors are small
     found = {}
     click.echo(f"The peers' gates, on {len(mutants)} numerical mutants")
     for mutant in mutants:
