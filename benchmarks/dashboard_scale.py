@@ -1,6 +1,6 @@
 """How `quantcheck report` grows with the number of nights, on made-up runs.
 
-    python benchmarks/dashboard_scale.py --nights 7 --nights 70
+    python -m benchmarks.dashboard_scale --nights 7 --nights 70
 
 Each night has 4 generations of 5,000 cells, and takes 45 MB on disk. With Playwright and Chromium,
 it also times the page until its grid is drawn.
@@ -18,10 +18,9 @@ from pathlib import Path
 
 import click
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from benchmarks.made_up_runs import line, row, write_run
 
+_ROOT = Path(__file__).parents[1]
 GENERATIONS = ("sm89", "sm90", "sm100", "gfx942")
 _OUTCOMES = {"passed": 90.0, "skipped": 7.0, "xfailed": 3.0}
 _FAILURES_IN_A_RUN = 10
@@ -78,7 +77,7 @@ def main(nights: list[int], cells: int) -> None:
             make_nights(runs, range(made, count), cells)
             started, command = time.perf_counter(), [sys.executable, "-m", "quantcheck", "report"]
             process = subprocess.Popen(
-                [*command, runs, "--out", site], stdout=subprocess.DEVNULL, cwd=sys.path[0]
+                [*command, runs, "--out", site], stdout=subprocess.DEVNULL, cwd=_ROOT
             )
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - started

@@ -1,6 +1,6 @@
 """What the harness itself costs.
 
-    python benchmarks/harness_cost.py [workers] [shares] [memory]
+    python -m benchmarks.harness_cost [workers] [shares] [memory]
 
 `workers` runs the same custom-op cells in one worker and in a process each. `shares` splits the
 time of a cold run. `memory` follows one worker's resident size over 2,000 cells.
@@ -89,7 +89,6 @@ def memory(folder: Path) -> None:
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 def main(parts: Sequence[str]) -> None:
-    sys.path.insert(0, str(_ROOT))
     for part in (workers, shares, memory):
         if part.__name__ in (parts or _PARTS):
             with tempfile.TemporaryDirectory() as folder:

@@ -1,3 +1,3 @@
-"""The judge. Data flows one way: spec, matrix, subject, checks, record, report."""
+"""The judge. docs/architecture.md has its data flow."""
 
 __version__ = "0.1.0"

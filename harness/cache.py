@@ -22,14 +22,10 @@ def triton_cache() -> Path:
 
 
 def use_own_caches() -> None:
-    """Call this before torch is imported."""
+    """Call this before torch or matplotlib is imported."""
+    os.environ.setdefault("MPLCONFIGDIR", str(_root() / "matplotlib"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
     os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
-
-
-def use_own_font_cache() -> None:
-    """Call this before matplotlib is imported."""
-    os.environ.setdefault("MPLCONFIGDIR", str(_root() / "matplotlib"))
 
 
 def locks_folder() -> Path:

@@ -186,5 +186,6 @@ def _declaring(
         and variant.name in found.variants
         and fallback in found.fallbacks
         and op.has_variant(known[recipe], variant)
+        and (fallback == NO_FALLBACK or op.has_fallback(fallback, variant))
         and FALLBACKS[fallback].applies_to(known[recipe], variant.name)
     ]

@@ -98,10 +98,6 @@ def quantized_model_init(
     )
 
 
-def active_recipe() -> Recipe | None:
-    return settings.recipe
-
-
 def delayed_region() -> DelayedRegion:
     if _state.region is None:
         _state.region = DelayedRegion()

@@ -1,6 +1,7 @@
 """The private and untyped torch API that the reference uses."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -13,6 +14,7 @@ from torch.utils._device import DeviceContext
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _T = TypeVar("_T", bound=Tensor)
+_M = TypeVar("_M", bound=torch.nn.Module)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 leaves = _pytree.tree_leaves
@@ -76,6 +78,13 @@ def wrapper_subclass(
 ) -> _T:
     """A tensor with no storage of its own."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def shallow_copy(module: _M) -> _M:
+    """It shares the submodules, and can have them replaced without changing the original."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
 
 
 def map_instances(cls: type[_T], function: Callable[[_T], object], nested: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from reference_impl import hardware
 from reference_impl.compat import scaled_mm
 from reference_impl.kernels.gemm import gemm as kernel_gemm
+from reference_impl.kernels.operands import has_known_layout
 from reference_impl.quantizers.base import QuantizedMatrix, Scaling
 
 
@@ -20,7 +21,9 @@ def gemm(
 ) -> Tensor:
     """[M, K] and [N, K] give [M, N]."""
     scaling = a.quantizer.scaling
-    if not hardware.has_native_gemm(a.data.device, scaling, a.data.dtype):
+    # A custom quantiser may decode in a way of its own, which torch would ignore.
+    alike = all(has_known_layout(x.quantizer) and x.quantizer.scaling is scaling for x in (a, b))
+    if not (alike and hardware.has_native_gemm(a.data.device, scaling, a.data.dtype)):
         return kernel_gemm(a, b, out_dtype, bias, fast_accumulation)
     if scaling in (Scaling.TENSOR, Scaling.ROW):
         # Not every release writes other dtypes from a row-wise GEMM.

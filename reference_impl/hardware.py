@@ -35,9 +35,13 @@ def architecture(device: torch.device) -> str:
     return _generation_of(device) if device.type == "cuda" else settings.target or device.type
 
 
+def uses_fnuz(device: torch.device) -> bool:
+    return architecture(device) == "gfx942"
+
+
 def has_native_gemm(device: torch.device, scaling: Scaling, dtype: torch.dtype) -> bool:
-    name = architecture(device)
-    if scaling not in _NATIVE.get(name, ()) or (dtype in FNUZ_DTYPES) != (name == "gfx942"):
+    in_its_formats = (dtype in FNUZ_DTYPES) == uses_fnuz(device)
+    if scaling not in _NATIVE.get(architecture(device), ()) or not in_its_formats:
         return False
     if scaling is Scaling.BLOCK_128 and torch.version.cuda:
         return tuple(map(int, torch.version.cuda.split("."))) >= _FIRST_CUDA_WITH_128_BLOCKS

@@ -135,7 +135,7 @@ class Float8RowwiseScaling(_Float8Recipe):
     def quantizers(self, device: torch.device) -> Quantizers:
         return Quantizers(
             *(
-                Float8Quantizer(name, (1, WHOLE), amax_floor=1e-12, power_of_two="log2")
+                Float8Quantizer(name, (1, WHOLE), amax_floor=1e-12, power_of_two=True)
                 for name in self.formats()
             )
         )
@@ -149,7 +149,7 @@ class Float8BlockScaling(_Float8Recipe):
         blocks = (1, 128), (128, 128), (1, 128)
         return Quantizers(
             *(
-                Float8Quantizer(name, block, power_of_two="mantissa")
+                Float8Quantizer(name, block, power_of_two=True)
                 for name, block in zip(self.formats(), blocks, strict=True)
             )
         )

@@ -15,19 +15,18 @@ from harness import compat
 from harness.bench.clock import Clock, Roof, Turn, median_and_interval
 from harness.bench.problem import Problem
 from harness.checks.base import Finding
-from harness.checks.capture import NOT_CAPTURED
 from harness.errors import Unsupported, describe
 from harness.execution.cell import gemm_path
 from harness.execution.compiled import CallLog, Logged
 from harness.execution.instance import Results, Staged
 from harness.execution.outcomes import conclude
+from harness.execution.timing import WARM_UP_CALLS
 from harness.execution.trial import Trial
 from harness.expectations import Entry
 from harness.ops.base import OUTPUT
-from harness.results.records import Evidence, Measurement, Outcome, Row
+from harness.results.records import EMULATED, Evidence, Measurement, Outcome, Row
 from harness.spec.axes import Cell
 
-_WARM_UP_CALLS = 3  # a CUDA graph is warmed up, then recorded, then replayed
 _DRAWS_OF_RANDOM_ROUNDING = 8
 
 
@@ -74,7 +73,7 @@ class Candidate:
 
     def build(self) -> None:
         """The first time with empty caches, and the second with what the first left on disk."""
-        skips = sum(map(compat.inductor_counter, NOT_CAPTURED))
+        skips = compat.captures_missed()
         with compat.compile_cache(self._cache):
             self._instance = self.trial.build(params=self._problem.params)
             if isinstance(self._instance.hooks.call, torch.nn.Module):
@@ -84,9 +83,9 @@ class Candidate:
             if self.trial.device.type == "cuda":
                 torch.cuda.synchronize()
             self._compile_seconds.append(round(time.perf_counter() - started, 3))
-            for _ in range(_WARM_UP_CALLS):
+            for _ in range(WARM_UP_CALLS):
                 self.call()
-        if self.trial.uses_cuda_graphs and sum(map(compat.inductor_counter, NOT_CAPTURED)) > skips:
+        if self.trial.uses_cuda_graphs and compat.captures_missed() > skips:
             self._fail("capture", "expected one whole CUDA graph, but Inductor skipped or split it")
 
     def judge(self) -> None:
@@ -127,7 +126,7 @@ class Candidate:
     def measure(self, clock: Clock, control: Sequence[Turn], card: str) -> None:
         problem, (median, low, high) = self._problem, median_and_interval(self.turns)
         roof = clock.roof(
-            self.trial.generation, card, self.trial.setting.recipe, native=self._path != "emulated"
+            self.trial.generation, card, self.trial.setting.recipe, native=self._path != EMULATED
         )
         moved = problem.bytes_moved(self.trial.setting.recipe)
         tflops, gb_per_second = problem.flops / median / 1e6, moved / median / 1e3

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.bench.problem import group_count
-from harness.bench.shapes import GROUPED, LINEAR, MODELS, PASSES, Shape, parse, sweep
+from harness.bench.shapes import BASELINE, GROUPED, LINEAR, MODELS, PASSES, Shape, parse, sweep
 from harness.environment import detect
 from harness.errors import UsageError
 from harness.plan import Planner
@@ -19,7 +19,6 @@ from harness.spec.generations import GENERATIONS
 from harness.spec.recipes import RECIPES, Recipe
 from harness.subject import find_implementation
 
-_BASELINE = "bf16"
 # The faster counts: torch's bfloat16 is dozens of times slower on a CPU with no instruction for it.
 _BASELINE_SUBJECTS = ("reference", "torch")
 _QUICK_RECIPES = ("fp8_current", "fp8_rowwise", "mxfp8")
@@ -102,9 +101,9 @@ def _candidates(
     own = [name for name in named.recipes if name not in RECIPES]
     recipes = options.recipe or [*(_QUICK_RECIPES if quick else RECIPES), *own]
     modes = options.mode or (["eager"] if quick and not on_gpu else ["eager", "default"])
-    baselines = itertools.product(_BASELINE_SUBJECTS, [_BASELINE], modes)
+    baselines = itertools.product(_BASELINE_SUBJECTS, [BASELINE], modes)
     yield from dict.fromkeys(
-        [*baselines, *itertools.product(subjects, [_BASELINE, *recipes], modes)]
+        [*baselines, *itertools.product(subjects, [BASELINE, *recipes], modes)]
     )
 
 

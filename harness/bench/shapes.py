@@ -8,9 +8,10 @@ from typing import NamedTuple
 from harness.errors import UsageError
 
 LINEAR, GROUPED = "linear", "grouped_linear"
+BASELINE = "bf16"  # the recipe that speed-ups are over
 INFER, TRAIN = PASSES = "infer", "train"
-_CPU_DIVISOR = 16
-_SCALED_DOWN = f"_div{_CPU_DIVISOR}"
+CPU_DIVISOR = 16
+SCALED_DOWN = f"_div{CPU_DIVISOR}"
 _LARGEST_ELEMENTS = 2**31
 
 
@@ -66,7 +67,7 @@ class Shape(NamedTuple):
 
     @property
     def is_scaled_down(self) -> bool:
-        return self.layer.endswith(_SCALED_DOWN)
+        return self.layer.endswith(SCALED_DOWN)
 
 
 def parse(text: str, op: str = LINEAR, passes: Sequence[str] = PASSES) -> list[Shape]:
@@ -92,7 +93,7 @@ def sweep(
     quick: bool,
 ) -> Iterator[Shape]:
     """The quick tier takes each model's first layer. Named `passes` run at every token count."""
-    divisor, suffix = (1, "") if on_gpu else (_CPU_DIVISOR, _SCALED_DOWN)
+    divisor, suffix = (1, "") if on_gpu else (CPU_DIVISOR, SCALED_DOWN)
     for model in models:
         for name, inner, outer, op in MODELS[model][: 1 if quick else None]:
             for each in passes or PASSES:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from harness.checks.base import Finding, skipped
+from harness.compat.forking import NoAnswerError, autograd_survives_a_fork, in_a_fork
 from harness.errors import Unsupported, describe
 from harness.execution.launches import has_triton
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
-from harness.offline.forking import NoAnswerError, autograd_survives_a_fork, in_a_fork
 from harness.offline.generated import build_generated_code
 from harness.offline.stand_in import META, GemmAudit, posing_as
 from harness.results.records import Binary

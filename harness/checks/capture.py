@@ -26,7 +26,6 @@ from harness.ops.inputs import Inputs
 from harness.results.records import Evidence
 
 _CALLS_UNTIL_REPLAY = 4  # make a weight cache, warm up, record, replay
-NOT_CAPTURED = ("cudagraph_skips", "cudagraph_partitions")
 
 
 def run(trial: Trial) -> list[Finding]:
@@ -88,7 +87,7 @@ def _on_gpu(trial: Trial) -> list[str]:
     found: list[str] = []
     # The call that makes a weight cache has been compiled by now, and need not be captured.
     caches = trial.caches_weights
-    excused = {name: compat.inductor_counter(name) if caches else 0 for name in NOT_CAPTURED}
+    excused = {name: compat.inductor_counter(name) if caches else 0 for name in compat.NOT_CAPTURED}
     with _counting_graphs() as events:
 
         def call(inputs: Inputs) -> tuple[Observation, dict[str, Counter[str]]]:
@@ -114,7 +113,7 @@ def _on_gpu(trial: Trial) -> list[str]:
             found += _judge_replays(trial, replay)
         except Exception as error:
             found.append(f"expected capture and replay to succeed, saw {describe(error)}")
-    for counter in NOT_CAPTURED:
+    for counter in compat.NOT_CAPTURED:
         if count := compat.inductor_counter(counter) - excused[counter]:
             found.append(f"expected one whole graph, but Inductor counts {count} {counter}")
     return found

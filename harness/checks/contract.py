@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,10 @@ from harness.execution.trial import Trial
 from harness.ops.base import OUTPUT, Sample
 from harness.ops.families import STEPS
 from harness.ops.layouts import TRANSPOSED
+from harness.ops.module import RETURNED_BIAS
 from harness.subject import Quantized
+
+_PASSED_THROUGH = re.compile(rf"({RETURNED_BIAS}|grad_bias|grad_fc2_bias)\d*")
 
 
 def run(trial: Trial) -> list[Finding]:
@@ -77,7 +81,7 @@ def _boundary(trial: Trial) -> Iterator[str]:
 
     # A returned bias may be the parameter itself, and its gradient the one that was passed in.
     if trial.op.options(trial.setting).get("return_bias"):
-        results = {name: result for name, result in results.items() if "bias" not in name}
+        results = {name: r for name, r in results.items() if not _PASSED_THROUGH.fullmatch(name)}
     returned = [(name, t) for name, result in results.items() for t in compat.tensors_in(result)]
     for (name, tensor), (other, (held, _)) in itertools.product(returned, given.items()):
         if shares_memory(tensor, held):

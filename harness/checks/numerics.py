@@ -8,11 +8,11 @@ import torch
 
 from harness import compat
 from harness.checks.base import Finding, skipped
+from harness.compat.accesses import OverrunError
 from harness.errors import Unsupported, describe
 from harness.execution.judging import Draws, Judged, call_repeatedly, confirmed, judge_steps
 from harness.execution.launches import running_kernels
 from harness.execution.trial import Trial
-from harness.offline.accesses import OverrunError
 from harness.ops.base import OUTPUT
 from harness.ops.inputs import Inputs
 from harness.ops.layouts import PLAIN

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from harness import __version__
-from harness.cache import use_own_font_cache
+from harness.cache import use_own_caches
 from harness.cli import adopting, history, matrix, measuring
 from harness.errors import UsageError
 
@@ -31,6 +31,6 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="quantcheck")
 def main() -> None:
     """Conformance and benchmarks for FP8, MXFP8 and NVFP4 code under torch.compile."""
-    use_own_font_cache()
+    use_own_caches()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reason may outgrow the locale

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from harness.cache import inductor_cache, use_own_caches
+from harness.cache import inductor_cache
 from harness.cli.common import PATH, as_typed
 from harness.errors import UsageError, unknown
 from harness.results.records import MATRIX, Outcome, Row
@@ -93,7 +93,6 @@ def repro(run: Path, cell_id: str, out: Path | None) -> None:
         raise unknown("cell", cell_id, failed) if failed else UsageError(f"no cell of {run} failed")
     if rows[cell_id].outcome not in wrong:
         raise UsageError(f"{cell_id} is {rows[cell_id].outcome}, so there is nothing to reproduce")
-    use_own_caches()
     from harness import compat
     from harness.standalone.repro import EXPECTED, INPUTS, SCRIPT, write_repro
 

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from harness.bench.shapes import GROUPED, LINEAR, MODELS, PASSES
-from harness.cache import use_own_caches
 from harness.cli.common import PATH, WORKERS, as_typed, count, with_flags
 from harness.runner.options import EXECUTION, SELECTION
 from harness.runner.signals import terminate_like_ctrl_c
@@ -105,7 +104,6 @@ def mutants(**values: Any) -> None:
     NAME is a mutant's or a control's, or a pattern such as 'amax_*'. The default is all. Exits with
     1 if a fault survived or got a wrong cause, or if a correct implementation failed.
     """
-    use_own_caches()
     with terminate_like_ctrl_c():
         sys.exit(importlib.import_module(_MUTANTS).run(**values))
 

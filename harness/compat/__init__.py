@@ -1,6 +1,6 @@
 """The private torch API that the harness uses, for torch 2.11 to 2.14.
 
-The modules beside this one need Triton, which is optional.
+Of the modules beside this one, all but `accesses` and `forking` need Triton, which is optional.
 """
 
 import contextlib
@@ -29,6 +29,19 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 leaves = _pytree.tree_leaves
 map_leaves = _pytree.tree_map
 unwatched = _python_dispatch._disable_current_modes
+NOT_CAPTURED = ("cudagraph_skips", "cudagraph_partitions")  # two of Inductor's counters
+_CUSTOM_PASS = "post_grad_custom_post_pass"
+
+
+class WatchingMode(DispatchMode):
+    """One that also sees into compiled functions."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Without this, a compiled function silently runs eagerly, even after the mode is gone.
+        return True
 
 
 def tensors_in(tree: object) -> list[Tensor]:
@@ -61,6 +74,15 @@ def compile_graph(
     return inductor(graph, list(inputs), config_patches=patches)
 
 
+def captures_missed() -> int:
+    return sum(map(inductor_counter, NOT_CAPTURED))
+
+
+def running_pass(graph_pass: CustomGraphPass) -> dict[str, Any]:
+    """Inductor's options. A cached graph would skip the pass, or stand for its earlier form."""
+    return {_CUSTOM_PASS: graph_pass, "fx_graph_cache": False}
+
+
 def _rewriting_backend(options: Mapping[str, Any]) -> Any:
     """The graph that Inductor would hand to its custom pass, run op by op after that pass."""
     from torch._dynamo.backends.common import aot_autograd
@@ -70,7 +92,7 @@ def _rewriting_backend(options: Mapping[str, Any]) -> Any:
 
     def rewrite(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         view_to_reshape(graph)
-        options["post_grad_custom_post_pass"](graph.graph)
+        options[_CUSTOM_PASS](graph.graph)
         graph.recompile()
         return make_boxed_func(graph.forward)
 

@@ -17,9 +17,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from harness.compat.accesses import Accesses, OverrunError
 from harness.compat.arithmetic import CorrectedBuilder, narrow, widen
 from harness.errors import Unsupported, describe
-from harness.offline.accesses import Accesses, OverrunError
 
 
 class _Builder(CorrectedBuilder):

@@ -19,9 +19,9 @@ from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from harness import compat
+from harness.compat.accesses import remembered
+from harness.compat.forking import in_a_fork
 from harness.compat.interpreter import interpret
-from harness.offline.accesses import remembered
-from harness.offline.forking import in_a_fork
 from harness.spec.generations import DEFAULT_TARGET, Generation
 
 _launch, _tune = JITFunction.run, Autotuner.run
@@ -211,8 +211,8 @@ def ignore_interpreter_switch() -> None:
 
 def gpu_target(generation: Generation) -> Any:
     if generation.is_amd:
-        return GPUTarget("hip", generation.name, 64)
-    return GPUTarget("cuda", int(generation.name.removeprefix("sm")), 32)
+        return GPUTarget("hip", generation.name, generation.warp_size)
+    return GPUTarget("cuda", int(generation.name.removeprefix("sm")), generation.warp_size)
 
 
 def driver_for(generation: Generation) -> contextlib.AbstractContextManager[object]:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from harness.dashboard.board import Board, ColumnView
-from harness.history.changes import since
+from harness.history.changes import Change, since
 from harness.history.reading import Digest, Entry
 from harness.report.wording import machine, rerun_command
 from harness.results.records import BENCH, CheckRecord, Evidence, Outcome, Row
@@ -48,6 +48,11 @@ def letter(digest: Digest | None) -> str:
     return "C" if digest.evidence is Evidence.CPU else "O"
 
 
+def _most_urgent(view: ColumnView) -> list[Change]:
+    """One change for each cell. An update lists its most urgent first."""
+    return list({c.cell: c for update in view.updates for c in update.changes[::-1]}.values())
+
+
 def scripts(board: Board) -> Iterator[tuple[str, str]]:
     """Each file's name and text."""
     place, reasons = {cell: index for index, cell in enumerate(board.cells)}, {"": 0}
@@ -58,7 +63,7 @@ def scripts(board: Board) -> Iterator[tuple[str, str]]:
             "name": str(view.column),
             "states": "".join(map(letter, now)),
             "reasons": [reasons.setdefault(d.reason if d else "", len(reasons)) for d in now],
-            "changed": {place[c.cell]: c.verdict for u in view.updates for c in u.changes[::-1]},
+            "changed": {place[c.cell]: c.verdict for c in _most_urgent(view)},
             "flaky": [place[cell] for cell in view.flaky],
             "runs": [[str(run.snapshot), machine(run.snapshot.environment)] for run in view.runs],
         }
@@ -70,8 +75,7 @@ def scripts(board: Board) -> Iterator[tuple[str, str]]:
     notes = [
         {
             c.cell: " ".join(filter(None, [f"{c.verdict}: {c.detail}.", since(c)]))
-            for u in view.updates
-            for c in u.changes
+            for c in _most_urgent(view)
         }
         for view in board.columns
     ]

@@ -162,7 +162,10 @@ def gemm_path(trial: Trial, *, eagerly: bool = False) -> str | None:
 
 @contextlib.contextmanager
 def isolated(trial: Trial) -> Iterator[None]:
-    """Keep a verdict independent of the cells that ran before it in this process."""
+    """Keep a verdict independent of the cells that ran before it in this process.
+
+    Only a chain's value is not: its search starts from the last match, and stops once it passes.
+    """
     compat.reset_compiler()
     seed, python_random = zlib.crc32(trial.cell.id.encode()) + trial.seed, random.getstate()
     torch.manual_seed(seed)

@@ -33,9 +33,7 @@ class WatchedPass(compat.CustomGraphPass):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For Inductor. A cached graph would skip the pass, or stand for an earlier form of it."""
-        ours = {"post_grad_custom_post_pass": self, "fx_graph_cache": False}
-        return {**self.rewrite.options, **ours}
+        return {**self.rewrite.options, **compat.running_pass(self)}
 
     def uuid(self) -> None:
         return None

@@ -1,4 +1,4 @@
-"""The one place where timing policy lives."""
+"""Timing a cell that passed, at the sizes that were judged."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ from harness.execution.compiled import Logged
 from harness.execution.trial import Trial
 from harness.results.records import Timing
 
-_WARM_UP_CALLS = 3  # a CUDA graph is warmed up, then recorded, then replayed
+WARM_UP_CALLS = 3  # a CUDA graph is warmed up, then recorded, then replayed
 _MIN_SAMPLES, _MAX_SAMPLES = 5, 50
 _BUDGET_SECONDS = 0.15
 
@@ -24,7 +24,7 @@ def measure(trial: Trial) -> Timing | None:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    for _ in range(_WARM_UP_CALLS):
+    for _ in range(WARM_UP_CALLS):
         instance.step(staged)
     forward: list[float] = []
     backward: list[float] = []

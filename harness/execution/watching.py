@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from harness import compat
+from harness.results.records import EMULATED, NATIVE
 
 _BUILT_IN = ("aten", "prims", "prim", "profiler")
 PLAIN_GEMMS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"})
@@ -15,17 +16,10 @@ def is_scaled_gemm(name: str) -> bool:
     return name.startswith("_scaled_") and "mm" in name
 
 
-class Watcher(compat.DispatchMode):
-    supports_higher_order_operators = True
-
+class Watcher(compat.WatchingMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Without this, a compiled function silently runs eagerly, even after the mode is gone.
-        return True
 
     def built_in(self, operator: compat.Operator, args: Any, kwargs: Any) -> Any:
         return operator(*args, **kwargs)
@@ -78,9 +72,9 @@ class GemmWatcher(Watcher):
     def path(self, *, hardware_has_gemm: bool, has_plain_layers: bool) -> str | None:
         """None where the GEMM is compiled code of the subject's own, which cannot be seen into."""
         if not hardware_has_gemm or (self._plain and not (has_plain_layers and self._scaled)):
-            return "emulated"
+            return EMULATED
         # A kernel beside native GEMMs may only transform an operand.
-        return "native" if self._scaled else "emulated" if self._emulating_kernel else None
+        return NATIVE if self._scaled else EMULATED if self._emulating_kernel else None
 
 
 class OpacityWatcher(Watcher):

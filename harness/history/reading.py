@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from harness.history.snapshots import Part, Snapshot
-from harness.results.records import Evidence, Measurement, Outcome
+from harness.results.records import EMULATED, Evidence, Measurement, Outcome
 from harness.results.store import DAMAGE, ROWS, missing
 from harness.spec.axes import Cell
 
@@ -120,7 +120,7 @@ def _digest(record: Record) -> Digest:
         _OUTCOMES[record["outcome"]],
         sys.intern(record["reason"] or ""),
         _EVIDENCE[record["evidence"]],
-        record.get("path") == "emulated",
+        record.get("path") == EMULATED,
         _number(error),
         graphs,
         _number(record.get("compile_seconds")),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from harness.errors import UsageError
 from harness.results.records import Environment, Manifest
-from harness.results.store import MANIFEST, ROWS, load_manifest
+from harness.results.store import EARLIER, MANIFEST, ROWS, load_manifest
 
 # Without a --batch name, shards that start further apart than this are of different nights.
 _ONE_NIGHT = datetime.timedelta(hours=12)
@@ -145,7 +145,7 @@ def _without_repeats(parts: Sequence[Part]) -> Iterator[Part]:
     by_start: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         above, together = part.folder.parent, by_start[part.manifest.started]
-        set_aside = above.name == "earlier" and (above.parent, _shard_index(part)) in shards
+        set_aside = above.name == EARLIER and (above.parent, _shard_index(part)) in shards
         if not set_aside and not any(map(part.is_a_copy_of, together)):
             together.append(part)
             yield part
@@ -199,4 +199,4 @@ def _shard_index(part: Part) -> int | None:
 
 def _age(part: Part) -> tuple[bool, str]:
     """Orders runs that began in the same second. One that was set aside is the earlier."""
-    return "earlier" not in part.folder.parts, str(part.folder)
+    return EARLIER not in part.folder.parts, str(part.folder)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import torch
 
+from harness.compat.forking import autograd_survives_a_fork, in_a_fork
 from harness.errors import describe
 from harness.execution.compiled import in_a_frame_of_its_own
 from harness.execution.launches import has_triton
 from harness.execution.stepping import TracedStep
 from harness.execution.trial import Trial
 from harness.offline.binaries import Build, judge_binary
-from harness.offline.forking import autograd_survives_a_fork, in_a_fork
 from harness.offline.stand_in import device_properties, posing_as
 from harness.spec.axes import STATIC
 from harness.spec.generations import Generation

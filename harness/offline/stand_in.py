@@ -83,7 +83,7 @@ def device_properties(target: Generation) -> Any:
         gcnArchName=target.name,
         multi_processor_count=target.chip.multiprocessors,
         shared_memory_per_block_optin=target.chip.shared_memory,
-        warp_size=64 if target.is_amd else 32,
+        warp_size=target.warp_size,
         # Nominal, for code that only sizes its work by them.
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=2048,

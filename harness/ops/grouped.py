@@ -11,12 +11,9 @@ from harness.ops.base import OUTPUT, Expected, History, Sample, Setting, Sizes, 
 from harness.ops.families import COMMON, FOR_EXPERTS, FOR_GEMMS, Family
 from harness.ops.layouts import FOR_MATRICES
 from harness.ops.module import RETURNED_BIAS, Drawing, ModuleOp, SingleLinear, last_bias
-from harness.ops.routing import route
-from harness.ops.variants import Variant
+from harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route
 from harness.oracle.exact import Exactly, Grouped
 from harness.oracle.verdict import Expectation
-
-_SMALLEST_GROUP = 32  # where the sizes are not ragged
 
 
 class GroupedLinear(ModuleOp):
@@ -30,8 +27,7 @@ class GroupedLinear(ModuleOp):
         *ModuleOp.own_variants,
         variants.WEIGHT_CACHING,
         variants.switch("host_splits"),
-        Variant("one_expert", (("num_gemms", 1),), quick=False),
-        Variant("many_experts", (("num_gemms", 64),), quick=False),
+        *EXPERT_COUNTS,
     )
     fallbacks = (
         *ModuleOp.fallbacks,
@@ -113,7 +109,7 @@ class GroupedLinear(ModuleOp):
             # A CUDA graph is recorded for each list of splits, so few families may differ.
             seed = zlib.crc32(f"{family.experts}/{tokens}".encode())
             rng = torch.Generator().manual_seed(seed)
-        unit = min(max(_SMALLEST_GROUP, setting.recipe.input.block[1]), tokens)
+        unit = min(max(SMALLEST_GROUP, setting.recipe.input.block[1]), tokens)
         unit = 1 if setting.variant.ragged else unit
         takes_turns = family in self.families and not options["host_splits"]
         turn = self.families.index(family) if takes_turns else 0

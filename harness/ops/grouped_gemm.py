@@ -14,15 +14,14 @@ from torch import Tensor
 from harness.ops import kernel, layouts
 from harness.ops.base import OUTPUT, Expected, History, Sample, Setting, Sizes, Work
 from harness.ops.families import FOR_EXPERTS, FOR_KERNELS, Family
-from harness.ops.kernel import BLOCK_RECIPES, GemmOp, draw_operand, poisoned
-from harness.ops.routing import route
+from harness.ops.kernel import BLOCK_RECIPES, GemmOp, draw_operand
+from harness.ops.layouts import poisoned
+from harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route
 from harness.ops.variants import Variant
 from harness.oracle.exact import Exactly, Grouped, Stacked
 from harness.oracle.verdict import Expectation
 from harness.spec.recipes import WHOLE, Cast
 from harness.subject import Scaled
-
-_SMALLEST_GROUP = 32  # where the sizes are not ragged
 
 
 class GroupedGemm(GemmOp):
@@ -37,8 +36,7 @@ class GroupedGemm(GemmOp):
         kernel.WEIGHT_GRADIENT,
         kernel.PADDED,
         Variant("fast_accumulation", (("fast_accumulation", True),), recipes=("fp8_rowwise",)),
-        Variant("one_expert", (("num_gemms", 1),), quick=False),
-        Variant("many_experts", (("num_gemms", 64),), quick=False),
+        *EXPERT_COUNTS,
     )
 
     def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
@@ -49,7 +47,7 @@ class GroupedGemm(GemmOp):
     def draw(self, setting: Setting, family: Family, sizes: Sizes, rng: torch.Generator) -> Sample:
         tokens, inner, outer = sizes
         options, axis = self.options(setting), int(self.sums_over_tokens(setting))
-        unit = min(max(_SMALLEST_GROUP, axis * setting.recipe.input.block[1]), tokens)
+        unit = min(max(SMALLEST_GROUP, axis * setting.recipe.input.block[1]), tokens)
         spare = unit * (tokens > unit and (axis or options.get("padded", False)))
         turn = self.families.index(family) if family in self.families else 0
         unit = 1 if setting.variant.ragged else unit
@@ -66,7 +64,7 @@ class GroupedGemm(GemmOp):
 
         def joined(second: bool, width: int) -> Scaled:
             # An empty group has scales too, and the spare rows are drawn only for their shape.
-            lengths = [count or _SMALLEST_GROUP for count in (*counts.tolist(), spare)]
+            lengths = [count or SMALLEST_GROUP for count in (*counts.tolist(), spare)]
             drawn = parts(second, [(width, n) if axis else (n, width) for n in lengths])
             cast = setting.recipe.casts[self.roles(setting)[second]]
             return _join(drawn, [*counts.tolist(), spare], cast, axis)

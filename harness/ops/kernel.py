@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.ops.base import Op, Setting
 from harness.ops.families import FOR_KERNELS, Family, Fill
-from harness.ops.layouts import TALL, TRANSPOSED, Layout
+from harness.ops.layouts import TALL, TRANSPOSED, Layout, framed
 from harness.ops.patterns import Canvas
 from harness.ops.variants import Variant
 from harness.oracle.gemm import GemmExpectation
@@ -24,7 +24,6 @@ _ROLES = {
     "input_gradient": ("grad_output", "weight"),
     "weight_gradient": ("grad_output", "input"),
 }
-_PADDING = 16  # bytes or more, which keeps rows aligned
 BLOCK_RECIPES = ("fp8_block", "mxfp8", "nvfp4")
 
 INPUT_GRADIENT = Variant("input_gradient", (("product", "input_gradient"),), needs_backward=True)
@@ -78,7 +77,7 @@ class GemmOp(Op):
 
     def flatten(self, setting: Setting, a: Scaled, b: Scaled) -> tuple[Tensor, ...]:
         tensors = [tensor for tensor in (*a, *b) if tensor is not None]
-        return tuple(map(_framed, tensors) if self.options(setting).get("padded") else tensors)
+        return tuple(map(framed, tensors) if self.options(setting).get("padded") else tensors)
 
     def product(
         self, setting: Setting, a: Scaled, b: Scaled, bias: Tensor | None = None
@@ -100,19 +99,3 @@ def draw_operand(
 ) -> Scaled:
     cast = setting.recipe.casts[role]
     return store(fill(Canvas(*shape, cast, setting.variant.dtype, rng)).float(), cast)
-
-
-def poisoned(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """NaN where the dtype has one. Packed FP4 gets its largest magnitude."""
-    if like.dtype == torch.uint8:
-        return like.new_full(shape, 0xFF)
-    return torch.full(shape, torch.nan).to(like.dtype)
-
-
-def _framed(tensor: Tensor) -> Tensor:
-    """A window into a larger tensor, whose other values must never be used."""
-    if tensor.dim() < 2:
-        return tensor
-    *groups, rows, columns = tensor.shape
-    frame = poisoned(tensor, (*groups, rows + 2, columns + 2 * _PADDING))
-    return frame[..., 1:-1, _PADDING:-_PADDING].copy_(tensor)

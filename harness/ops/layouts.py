@@ -1,6 +1,6 @@
 """Shapes and strides other than the usual ones. Each costs a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,11 +28,20 @@ class Layout:
     strided: bool = False  # so a subject may refuse it with an error
 
 
-def _sliced(matrix: Tensor) -> Tensor:
-    """A window into a larger matrix, whose other values must never be read."""
-    rows, columns = matrix.shape
-    frame = matrix.new_full((rows + 2, columns + 2 * _MARGIN), torch.nan)
-    return frame[1:-1, _MARGIN:-_MARGIN].copy_(matrix)
+def poisoned(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """NaN where the dtype has one. Packed FP4 gets its largest magnitude."""
+    if like.dtype == torch.uint8:
+        return like.new_full(shape, 0xFF)
+    return torch.full(shape, torch.nan).to(like.dtype)
+
+
+def framed(tensor: Tensor) -> Tensor:
+    """A window into a larger tensor, whose other values must never be used."""
+    if tensor.dim() < 2:
+        return tensor
+    *groups, rows, columns = tensor.shape
+    frame = poisoned(tensor, (*groups, rows + 2, columns + 2 * _MARGIN))
+    return frame[..., 1:-1, _MARGIN:-_MARGIN].copy_(tensor)
 
 
 def _transposed(tensor: Tensor) -> Tensor:
@@ -44,7 +53,7 @@ TRANSPOSED = Layout("transposed", view=_transposed, strided=True)
 TALL = Layout("tall", resize=lambda s: Sizes(3 * s.tokens, s.inner, s.inner))
 FOR_MATRICES = (
     TRANSPOSED,
-    Layout("sliced", view=_sliced, strided=True),
+    Layout("sliced", view=framed, strided=True),
     Layout("wide", resize=lambda s: Sizes(s.inner, 3 * s.inner, s.inner)),
     TALL,
 )

@@ -16,13 +16,12 @@ from harness.ops.patterns import Canvas
 from harness.oracle.chain.graph import Constant
 from harness.oracle.exact import Exactly
 from harness.oracle.gemm import GemmExpectation
-from harness.oracle.operand import Operand, copy_name, finite_amax
+from harness.oracle.operand import HADAMARD_RUN, Operand, copy_name, finite_amax
 from harness.oracle.verdict import Expectation
 from harness.spec.generations import FLOAT32_SUM
 from harness.spec.recipes import Cast, ScaleRule
 
 RETURNED_BIAS = "returned_bias"
-_HADAMARD_RUN = 16
 
 
 class ModuleOp(Op):
@@ -147,7 +146,7 @@ class SingleLinear:
     def _copy(self, role: str, *, columnwise: bool = False) -> Operand:
         matrix, cast = self._matrices[role], self._setting.recipe.casts[role]
         if columnwise and cast.hadamard:
-            matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % _HADAMARD_RUN))
+            matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % HADAMARD_RUN))
         earlier = self._history.get(role + self._suffix, (0.0,))[0]
         operand = Operand(matrix, cast, columnwise=columnwise, earlier_amax=earlier)
         return self._setting.suppose(copy_name(role + self._suffix, columnwise=columnwise), operand)

@@ -1,9 +1,16 @@
-"""How many rows each expert gets."""
+"""What the two grouped ops share: how many experts, and how many rows each gets."""
 
 import torch
 from torch import Tensor
 
 from harness.ops.families import Family
+from harness.ops.variants import Variant
+
+SMALLEST_GROUP = 32  # where the sizes are not ragged
+EXPERT_COUNTS = (
+    Variant("one_expert", (("num_gemms", 1),), quick=False),
+    Variant("many_experts", (("num_gemms", 64),), quick=False),
+)
 
 
 def route(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from harness.oracle.given import read
 from harness.oracle.operand import Operand, Quantization
 from harness.oracle.rounding import decode, spacing
 from harness.oracle.scales import RULES
@@ -144,10 +145,7 @@ class CastExpectation:
         stored = self._orient(torch.empty(rows, columns * fmt.bits // 8, device="meta")).shape
         if problem := shape_problem(data, stored):
             raise MalformedError(f"Quantized.data: {problem}")
-        packed = self._orient(_as_bytes(data, fmt, "data"))
-        if fmt.bits == 8:
-            return decode(packed, fmt)
-        return decode(torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1), fmt)
+        return read(self._orient(_as_bytes(data, fmt, "data")), fmt)
 
     def _read_scales(self, scales: Tensor, written: Quantization) -> Tensor:
         fmt = RULES[self.operand.cast.rule].stored_as

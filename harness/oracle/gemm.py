@@ -17,7 +17,15 @@ from harness.oracle.rounding import round_nearest, single, spacing
 from harness.oracle.scales import rounds_by_block
 from harness.oracle.stochastic import judge_draws
 from harness.oracle.ties import fit_ties
-from harness.oracle.verdict import Result, Verdict, average, mismatch, norm, shape_problem
+from harness.oracle.verdict import (
+    Result,
+    Verdict,
+    average,
+    fallback_hint,
+    mismatch,
+    norm,
+    shape_problem,
+)
 from harness.spec.formats import BFLOAT16, FLOAT32, Format
 from harness.spec.generations import Accumulator
 from harness.spec.recipes import WHOLE
@@ -139,8 +147,8 @@ class GemmExpectation:
 
     def _verdict(self, got: Tensor, limits: Limits) -> Verdict:
         verdict = limits.judge(got, self._unit)
-        if verdict.problem and norm(got - self._unquantised) < norm(got - limits.legal) / 2:
-            hint = " (it is closer to the unquantised result)"
+        if verdict.problem:
+            hint = fallback_hint(got, limits.legal, self._unquantised)
             return replace(verdict, problem=verdict.problem + hint)
         return verdict
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.oracle.rounding import spacing
-from harness.oracle.verdict import Verdict, mismatch, norm, ratio
+from harness.oracle.verdict import Verdict, mismatch, norm, ratio, too_far
 from harness.spec.formats import Format
 
 Interval = tuple[Tensor, Tensor]
@@ -39,11 +39,7 @@ class Limits:
         distance = norm(difference)
         value = ratio(distance, unit)
         if distance > self.whole:
-            problem = (
-                f"expected at most {limit:.3g} of the recipe's noise from the nearest legal "
-                f"result, saw {value:.3g}"
-            )
-            return Verdict(value, limit, problem)
+            return Verdict(value, limit, too_far(value, limit))
         return self._lines(difference) or self._elements(got, difference) or Verdict(value, limit)
 
     def _reach(self, interval: Interval) -> Tensor:

@@ -26,6 +26,7 @@ from harness.spec.recipes import Cast, ScaleRule
 
 _LAST_BITS = 2.0**-19
 _HADAMARD_SIGNS = "+++-+------+-+--"
+HADAMARD_RUN = len(_HADAMARD_SIGNS)
 
 
 @dataclass(frozen=True)

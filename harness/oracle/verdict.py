@@ -94,3 +94,15 @@ def mismatch(wrong: Tensor, got: Tensor, expected: Tensor, what: str = "elements
         f"{int(wrong.sum())} of {wrong.numel()} {what} are wrong; at {list(index)} "
         f"expected {float(expected[index]):.7g}, saw {float(got[index]):.7g}"
     )
+
+
+def too_far(value: float, limit: float) -> str:
+    return (
+        f"expected at most {limit:.3g} of the recipe's noise from the nearest legal result, "
+        f"saw {value:.3g}"
+    )
+
+
+def fallback_hint(got: Tensor, legal: Tensor, unquantised: Tensor) -> str:
+    closer = norm(got - unquantised) < norm(got - legal) / 2
+    return " (it is closer to the unquantised result)" * closer

@@ -15,9 +15,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from harness.bench.shapes import parse
+from harness.bench.shapes import BASELINE, CPU_DIVISOR, LINEAR, parse
 from harness.report import style
-from harness.results.records import Environment, Row
+from harness.results.records import EMULATED, Environment, Row
 from harness.spec.recipes import RECIPES
 
 PLOTS = MappingProxyType(
@@ -37,20 +37,20 @@ _PASSES = {"infer": "forward", "train": "forward and backward"}
 def measurements(rows: Sequence[Row]) -> pd.DataFrame:
     """With each row's `speedup` over the fastest bfloat16 layer of its shape and mode."""
     records = [
-        {**row.cell._asdict(), **asdict(row.bench), "emulated": row.path == "emulated"}
+        {**row.cell._asdict(), **asdict(row.bench), "emulated": row.path == EMULATED}
         | parse(row.cell.variant, row.cell.op)[0]._asdict()
         for row in rows
         if row.bench
     ]
     frame = pd.DataFrame(records)
     if records:
-        baseline = frame["median_us"].where(frame["recipe"] == "bf16")
+        baseline = frame["median_us"].where(frame["recipe"] == BASELINE)
         fastest = baseline.groupby([frame[key] for key in ("op", "variant", "mode")]).transform(
             "min"
         )
         frame["speedup"] = fastest / frame["median_us"]
         sizes = frame["inner"].astype(str) + "→" + frame["outer"].astype(str)
-        experts = np.where(frame["op"] == "linear", "", " (experts)")
+        experts = np.where(frame["op"] == LINEAR, "", " (experts)")
         frame["title"] = frame["layer"] + experts
         frame["panel"] = frame["title"] + "\n" + sizes + ", " + frame["passes"].map(_PASSES)
     return frame
@@ -66,7 +66,7 @@ def save_plots(rows: Sequence[Row], machine: Environment, folder: Path) -> list[
     if not machine.gpus:
         scaled = any(parse(name)[0].is_scaled_down for name in frame["variant"])
         notes.append("A CPU emulates FP8, so this says nothing about a GPU.")
-        notes += ["Layers are scaled down to 1/16 of their width."] * scaled
+        notes += [f"Layers are scaled down to 1/{CPU_DIVISOR} of their width."] * scaled
     look = _Look(frame)
     with mpl.rc_context({"text.parse_math": False, "font.size": 9, "axes.titlesize": 9.5}):
         figures = {
@@ -142,7 +142,7 @@ def _against_size(frame: pd.DataFrame, look: _Look, column: str, label: str) -> 
 
 
 def _speedups(frame: pd.DataFrame) -> Figure:
-    frame = frame[frame["recipe"] != "bf16"].dropna(subset="speedup")
+    frame = frame[frame["recipe"] != BASELINE].dropna(subset="speedup")
     if frame.empty:
         figure = Figure(figsize=(11, 1.5))
         figure.text(0.5, 0.3, "No shape has both a bfloat16 and a quantised timing.", ha="center")

@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from harness.bench.shapes import parse
+from harness.bench.shapes import CPU_DIVISOR, SCALED_DOWN, parse
 from harness.report import wording
 from harness.results.records import Manifest, Outcome, Row
 from harness.results.store import REPORT, Run
@@ -85,7 +85,7 @@ class ConsoleReport:
         self._console.print(table)
         self._waivers(run)
         if any(parse(row.cell.variant)[0].is_scaled_down for row, _ in timed):
-            self._say("The layers named _div16 are scaled down to 1/16 of their width.")
+            self._say(f"The layers named {SCALED_DOWN} have 1/{CPU_DIVISOR} of their width.")
         if plots:
             self._say(f"\nPlots: {plots[0].parent}")
         self._last_lines(run)

@@ -15,9 +15,10 @@ def listing(planner: Planner, generation: Generation) -> Iterator[str]:
         f"{len(cells)} cells in the {planner.tier} tier on {generation.name}: "
         + ", ".join(f"{counts[verb]} {verb}" for verb in ("run", "xfail", "skip"))
     )
+    if generation.is_gpu:
+        yield f"Hardware GEMMs: {', '.join(generation.recipes)}"
     for peak in generation.peaks:
         rates = {"bf16": peak.bf16_teraflops, "FP8": peak.fp8_teraflops, "FP4": peak.fp4_teraflops}
-        yield f"Hardware GEMMs: {', '.join(generation.recipes)}"
         yield (
             f"Data-sheet peaks ({peak.card}): {peak.terabytes_per_second:g} TB/s, "
             + ", ".join(f"{name} {rate:g} TFLOP/s" for name, rate in rates.items() if rate)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from harness.report import style
-from harness.results.records import Row
+from harness.results.records import EMULATED, Row
 from harness.spec.axes import BASE, MODES, NO_FALLBACK
 
 
@@ -41,7 +41,7 @@ def plots(rows: Sequence[Row]) -> Iterator[Plot]:
 def _label(record: dict[str, object]) -> str:
     sizes = record["sizes"]
     assert isinstance(sizes, Sequence)
-    emulated = ", emulated" if record["path"] == "emulated" else ""
+    emulated = ", emulated" if record["path"] == EMULATED else ""
     return f"{record['subject']} {record['recipe']} ({'×'.join(map(str, sizes))}{emulated})"
 
 

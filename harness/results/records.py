@@ -28,6 +28,9 @@ class Outcome(StrEnum):
         return self in (Outcome.PASSED, Outcome.XFAILED, Outcome.SKIPPED)
 
 
+NATIVE, EMULATED = "native", "emulated"  # a row's `path`
+
+
 class Evidence(StrEnum):
     GPU = "gpu"
     CPU = "cpu"

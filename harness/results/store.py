@@ -17,6 +17,7 @@ from harness.sizes import MANIFEST_BYTES, ROWS_BYTES, check_size, read_at_most
 from harness.spec.axes import AXES, Cell
 
 MANIFEST, ROWS, REPORT = "run.json", "cells.jsonl", "report.html"
+EARLIER = "earlier"  # the folder into which a run is set aside
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -80,7 +81,7 @@ class RunWriter:
         if not earlier:
             return None
         number = 1
-        while (target := self.folder / "earlier" / str(number)).exists():
+        while (target := self.folder / EARLIER / str(number)).exists():
             number += 1
         target.mkdir(parents=True)
         for path in earlier:

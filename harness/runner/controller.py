@@ -14,8 +14,9 @@ import pytest
 
 from harness.errors import shorten_paths
 from harness.results.records import Evidence, Outcome, Row
+from harness.runner.launch import JOB, ROW
 from harness.runner.session import Session, usable_cores
-from harness.runner.worker import JOB, ROW, Job
+from harness.runner.worker import Job
 from harness.spec.axes import Cell
 
 _LAST_WORDS = 8

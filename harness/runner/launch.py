@@ -12,6 +12,7 @@ from harness.runner.options import request_from
 if TYPE_CHECKING:
     from harness.runner.session import Session
 
+JOB, ROW = "quantcheck_job", "quantcheck_row"  # what goes to a worker, and what comes back
 _SUITE = "suites.conformance"
 _PLUGIN = "harness.runner.plugin"
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness.errors import UsageError
 from harness.results.records import Outcome, Row
-from harness.runner.launch import open_session, suite_folder
+from harness.runner.launch import JOB, ROW, open_session, suite_folder
 from harness.runner.options import EXECUTION, SELECTION
 from harness.spec.axes import Cell
 
@@ -46,7 +46,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    job = getattr(config, "workerinput", {}).get("quantcheck_job")
+    job = getattr(config, "workerinput", {}).get(JOB)
     if job is not None:
         from harness.execution.launches import keep_kernels_compilable
 
@@ -72,7 +72,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def judge_cell(request: pytest.FixtureRequest) -> Callable[[Cell], None]:
     """Runs a cell, sends its row to the controller, and gives pytest the matching outcome."""
-    from harness.runner.worker import ROW
 
     def judge(cell: Cell) -> None:
         row: Row = request.config.stash[_WORKER].judge(cell)

@@ -30,7 +30,7 @@ class Options:
     workers: int | None = None
     resume: bool = False
     require_device: str | None = None
-    command: str = "python -m quantcheck run"  # how the user would run a cell again
+    command: str  # how the user would run a cell again
 
 
 class Session:

@@ -22,8 +22,6 @@ from harness.runner.cells import judge_cell
 from harness.spec.axes import Cell
 from harness.spec.generations import GENERATIONS
 
-JOB, ROW = "quantcheck_job", "quantcheck_row"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

@@ -17,6 +17,10 @@ class Format:
     has_negative_zero: bool = True
 
     @property
+    def is_fnuz(self) -> bool:
+        return self.torch_name.endswith("fnuz")
+
+    @property
     def max_exponent(self) -> int:
         return math.frexp(self.max)[1] - 1
 

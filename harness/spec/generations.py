@@ -70,6 +70,10 @@ class Generation:
         return self.name.startswith("gfx")
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
     def recipes(self) -> list[str]:
         return [name for name, recipe in RECIPES.items() if self.has_gemm(recipe)]
 

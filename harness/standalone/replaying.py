@@ -42,7 +42,7 @@ def replay(
     subject: Subject | str | os.PathLike[str], request: Request, calls: Sequence[Saved]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     source = subject if isinstance(subject, Subject) else os.fspath(subject)
-    trial, skips = prepare(Planner(request, [source]), Cell.from_id(request.cells[0]))
+    trial, skips = prepare(request, source)
     if not calls:
         row = run_cell(trial, skips)
         if row.outcome is Outcome.SKIPPED:
@@ -54,9 +54,10 @@ def replay(
     return results, {name: v.problem for name, v in judge(draws).items() if v.problem}
 
 
-def prepare(planner: Planner, cell: Cell) -> tuple[Trial, list[Entry]]:
+def prepare(request: Request, source: Subject | str) -> tuple[Trial, list[Entry]]:
     """With its skips, and without its xfails: a known failure is reproduced like any other."""
-    keep_kernels_compilable()
+    keep_kernels_compilable()  # before the subject is imported
+    planner, cell = Planner(request, [source]), Cell.from_id(request.cells[0])
     environment = detect()
     generation = GENERATIONS[environment.generation]
     planned = planner.plan(cell, generation)

@@ -15,7 +15,6 @@ from harness.execution.judging import judge
 from harness.execution.trial import Trial
 from harness.ops.inputs import Inputs
 from harness.oracle.verdict import Showable
-from harness.plan import Planner
 from harness.report.wording import explain, machine
 from harness.results.records import CheckRecord, Manifest, Outcome, Row
 from harness.standalone.replaying import as_saved, make_calls, prepare
@@ -53,7 +52,7 @@ def write_repro(manifest: Manifest, row: Row, folder: Path) -> None:
     """The cell runs again, since a run keeps no tensors. One that crashed is not run."""
     source = manifest.sources[row.cell.subject]
     request = replace(manifest.request, axes={}, cells=[row.cell.id], tier=None, expect=())
-    trial, skips = prepare(Planner(request, [source]), row.cell)
+    trial, skips = prepare(request, source)
     shown = [check for check in row.checks if check.outcome is row.outcome]
     if row.outcome not in (Outcome.CRASHED, Outcome.TIMEOUT):
         again = run_cell(trial, skips)
@@ -86,9 +85,10 @@ def _wrong(trial: Trial, shown: Sequence[CheckRecord]) -> list[Witness]:
     """Those behind the checks that the run showed, and not behind what it excused."""
 
     def is_shown(check: str, witness: Witness) -> bool:
+        labels = f"[{witness.label}]", f"[{witness.label}, cached weights]"
         return any(
             (each.name, each.tensor or witness.tensor) == (check, witness.tensor)
-            and any(text.startswith(f"[{witness.label}") for text in each.symptoms or [each.detail])
+            and any(text.startswith(labels) for text in each.symptoms or [each.detail])
             for each in shown
         )
 

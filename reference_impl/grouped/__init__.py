@@ -1,1 +1,1 @@
-"""`GroupedLinear`: one linear layer for each expert, on consecutive groups of rows."""
+"""The op behind `GroupedLinear`: its host path and its fused path."""

@@ -14,8 +14,6 @@ from reference_impl.kernels.operands import Operand
 from reference_impl.modules import layer
 from reference_impl.modules.layer import SavedLayer
 from reference_impl.modules.scaling import frozen
-from reference_impl.quantizers.base import Quantizer
-from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import Recipe
 
 
@@ -58,7 +56,8 @@ def _saved(
     return GroupedSaved(
         layers=layers,
         needs_wgrad=needs_wgrad,
-        input_quantizers=list(map(_as_it_is_now, quantizers)) if original else quantizers,
+        # A delayed scale moves on before backward.
+        input_quantizers=list(map(frozen, quantizers)) if original else quantizers,
         inp=args.inp if original else columns,
         inp_is_original=original,
         in_features=args.inp.shape[1],
@@ -82,11 +81,6 @@ def _tile(args: GroupedArgs) -> int:
         return 1
     extents = (*quantizers.input.block, *quantizers.grad_output.block)
     return math.lcm(Recipe.alignment, *filter(None, extents))
-
-
-def _as_it_is_now(quantizer: Quantizer) -> Quantizer:
-    """A delayed scale moves on before backward."""
-    return frozen(quantizer) if isinstance(quantizer, DelayedQuantizer) else quantizer
 
 
 grouped_linear_op = CustomOp("grouped_linear", _forward, _fake, _backward)

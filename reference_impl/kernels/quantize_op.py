@@ -10,43 +10,34 @@ from reference_impl.quantizers.base import QuantizedMatrix, Quantizer, tensors_o
 from reference_impl.values import from_key
 
 
-def _quantizer(recipe_key: str, role: str) -> Quantizer:
-    quantizer: Quantizer = getattr(from_key(recipe_key).constants, role)
-    return quantizer
-
-
 @torch.library.custom_op(
     "quantcheck::quantize", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
-def quantize_op(matrix: Tensor, recipe_key: str, role: str, columnwise: bool) -> list[Tensor]:
-    """The tensors of a `QuantizedMatrix`, under a stateless recipe."""
-    quantizer = _quantizer(recipe_key, role)
-    return tensors_of(quantize(quantizer, matrix, rowwise=not columnwise, columnwise=columnwise))
+def quantize_op(
+    matrix: Tensor, quantizer_key: str, rowwise: bool, columnwise: bool
+) -> list[Tensor]:
+    """The tensors of each copy that is asked for."""
+    quantizer = from_key(quantizer_key)
+    return tensors_of(quantize(quantizer, matrix, rowwise=rowwise, columnwise=columnwise))
 
 
 @quantize_op.register_fake
-def _quantize_fake(matrix: Tensor, recipe_key: str, role: str, columnwise: bool) -> list[Tensor]:
-    rows, columns = matrix.t().shape if columnwise else matrix.shape
-    return _quantizer(recipe_key, role).empty(rows, columns, matrix.device).tensors()
-
-
-def quantized_copies(quantizer: Quantizer, matrix: Tensor, *, columnwise: bool) -> list[Tensor]:
-    """The tensors of `quantize`, through an op where the quantiser is a value."""
-    if quantizer.key is None:
-        return tensors_of(quantize(quantizer, matrix.detach(), columnwise=columnwise))
-    tensors: list[Tensor] = _copies_op(matrix.detach(), quantizer.key, columnwise)
-    return tensors
-
-
-@torch.library.custom_op("quantcheck::quantized_copies", mutates_args=())
-def _copies_op(matrix: Tensor, quantizer_key: str, columnwise: bool) -> list[Tensor]:
-    return tensors_of(quantize(from_key(quantizer_key), matrix, columnwise=columnwise))
-
-
-@_copies_op.register_fake
-def _copies_fake(matrix: Tensor, quantizer_key: str, columnwise: bool) -> list[Tensor]:
-    shapes = [matrix.shape, matrix.t().shape][: 1 + columnwise]
+def _quantize_fake(
+    matrix: Tensor, quantizer_key: str, rowwise: bool, columnwise: bool
+) -> list[Tensor]:
+    shapes = [matrix.shape] * rowwise + [matrix.t().shape] * columnwise
     return tensors_of([from_key(quantizer_key).empty(*shape, matrix.device) for shape in shapes])
+
+
+def quantized_copies(
+    quantizer: Quantizer, matrix: Tensor, *, rowwise: bool = True, columnwise: bool
+) -> list[Tensor]:
+    """The tensors of `quantize`, through the op where the quantiser is a value."""
+    matrix = matrix.detach()
+    if quantizer.key is None:
+        return tensors_of(quantize(quantizer, matrix, rowwise=rowwise, columnwise=columnwise))
+    tensors: list[Tensor] = quantize_op(matrix, quantizer.key, rowwise, columnwise)
+    return tensors
 
 
 def dequantized(matrix: QuantizedMatrix, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

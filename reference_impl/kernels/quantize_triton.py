@@ -101,7 +101,7 @@ def _rule(quantizer: Quantizer, dtype: torch.dtype, tuning: Tuning) -> Rule:
             *common,
             amax_floor=quantizer.amax_floor,
             largest_scale=quantizer.largest_scale(dtype),
-            power_of_two=quantizer.power_of_two is not None,
+            power_of_two=quantizer.power_of_two,
         )
     if isinstance(quantizer, MXQuantizer):
         return Rule(f"mx_{quantizer.scale_rounding}", *common, max_exponent=element.max_exponent)

@@ -25,7 +25,7 @@ def convert_to_fp8(model: Llama, recipe: str, *, emulate: bool | None = None) ->
     if recipe not in RECIPES:
         raise ValueError(f"recipe must be one of {', '.join(RECIPES)}, not {recipe!r}")
     device = next(model.parameters()).device
-    fnuz = hardware.architecture(device) == "gfx942"
+    fnuz = hardware.uses_fnuz(device)
     dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
     if emulate is None:
         scaling = Scaling.MX if recipe == "mxfp8" else Scaling.TENSOR

@@ -1,6 +1,5 @@
 """The model. It knows nothing of quantisation or compilation."""
 
-import copy
 import math
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reference_impl.compat import shallow_copy
 from reference_impl.llama.config import LlamaConfig
 from reference_impl.llama.feed_forward import FeedForward, MixtureOfExperts
 
@@ -45,9 +45,8 @@ class Llama(nn.Module):
             raise ValueError(f"{len(layers)} layers cannot make {count} stages")
         if count > 1 and self.head.weight is self.embedding.weight:
             raise ValueError("the head is tied to the embedding, and would be in another stage")
-        stages = [copy.copy(self) for _ in range(count)]
+        stages = [shallow_copy(self) for _ in range(count)]
         for index, stage in enumerate(stages):
-            stage._modules = dict(self._modules)
             first, stop = (len(layers) * i // count for i in (index, index + 1))
             stage.layers = nn.ModuleDict(dict(layers[first:stop]))
             if index > 0:

@@ -18,6 +18,8 @@ from reference_impl.llama.model import Llama
 from reference_impl.quantizers.base import Scaling
 from reference_impl.quantizers.fp8 import Float8Quantizer
 
+_STAYS_PLAIN = "head"
+
 
 class Decoder(nn.Module):
     """One sequence at a time. It shares the model's parameters, and leaves the model as it is.
@@ -49,7 +51,7 @@ class Decoder(nn.Module):
             cache = like.new_zeros(1, slots, config.key_value_heads, config.head_size)
             self.model.set_submodule(f"{name}.attend", CachedAttention(name, chosen, cache))
         for name, layer in _linear_layers(model).items():
-            if amaxes is not None and name.startswith("layers."):
+            if amaxes is not None and name != _STAYS_PLAIN:
                 if not 0 <= amaxes.get(name, math.nan) < math.inf:
                     raise ValueError(f"amaxes needs a finite magnitude for {name}")
                 self.model.set_submodule(name, StaticLinear(layer.weight, amaxes[name]))
@@ -88,8 +90,7 @@ class StaticLinear(nn.Module):
 
     def __init__(self, weight: Tensor, input_amax: float) -> None:
         super().__init__()
-        fnuz = hardware.architecture(weight.device) == "gfx942"
-        self.format = "e4m3fnuz_224" if fnuz else "e4m3"
+        self.format = "e4m3fnuz_224" if hardware.uses_fnuz(weight.device) else "e4m3"
         quantizer = Float8Quantizer(self.format)
         stored = quantizer.rowwise(weight.detach())
         self.key, self.dtype = quantizer.key, weight.dtype
@@ -125,7 +126,8 @@ def calibrate(model: Llama, windows: Iterable[Tensor]) -> dict[str, float]:
     if not windows:
         raise ValueError("calibration needs at least one sequence of tokens")
     decoder = Decoder(model, max(map(len, windows)))
-    seen: dict[str, list[Tensor]] = {name: [] for name in _linear_layers(model) if name != "head"}
+    seen: dict[str, list[Tensor]] = {name: [] for name in _linear_layers(model)}
+    del seen[_STAYS_PLAIN]
     for name, amaxes in seen.items():
         decoder.model.get_submodule(name).register_forward_pre_hook(
             lambda _, args, amaxes=amaxes: amaxes.append(args[0].abs().max())

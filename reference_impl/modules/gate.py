@@ -1,4 +1,4 @@
-"""The one place that decides whether a call can be part of a compiled graph."""
+"""Whether a module's call can be part of a compiled graph."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def compile_unsupported_reason(
     module: "BaseModule",
     inp: Tensor,
+    *,
     is_first_microbatch: bool | None = None,
     fp8_output: bool = False,
     **arguments: Any,

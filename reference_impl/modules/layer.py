@@ -57,7 +57,7 @@ class SavedLayer:
 def forward(
     layer: Layer, inp: Tensor, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, SavedLayer]:
-    """`inp` is a matrix, or a quantised tensor. The result is rounded once, bias included."""
+    """`inp` is a matrix, or a quantised tensor."""
     inp_rows, weight_rows, saved = operands(layer, inp)
     show(layer.hook, {"fprop.input": inp_rows, "fprop.weight": weight_rows})
     output = multiply(

@@ -88,7 +88,10 @@ class Quantizer(Value, ABC):
 
     def stores_like(self, other: Quantizer) -> bool:
         """Whether what `other` made can stand in for what this would make."""
-        return self.key == other.key and (self.key is not None or type(self) is type(other))
+        if self.key is not None or other.key is not None:
+            return self.key == other.key
+        ours, theirs = ((type(q), getattr(q, "format", None), q.block) for q in (self, other))
+        return ours == theirs
 
 
 def tensors_of(copies: list[QuantizedMatrix]) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """FP8 with float32 scales: per tensor, per row or per 128-block, measured or fixed."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -60,8 +59,8 @@ class Float8Quantizer(Float8Storage):
     """
 
     amax_floor: float = 0.0
-    # TransformerEngine clears the mantissa. torchao takes a logarithm, which can round up.
-    power_of_two: Literal["mantissa", "log2"] | None = None
+    # By clearing the mantissa. torchao takes a logarithm, which rounds 1023.99994 up to 1024.
+    power_of_two: bool = False
 
     def rowwise(self, matrix: Tensor) -> QuantizedMatrix:
         return self.cast(matrix, *self.factors(amax_skipping_nan(matrix, self.block), matrix.dtype))
@@ -72,10 +71,8 @@ class Float8Quantizer(Float8Storage):
         largest = self.largest_scale(dtype)
         scale = divide(FP8_FORMATS[self.format].max, amax).nan_to_num(posinf=largest)
         scale = torch.where((amax == 0) | amax.isinf(), 1.0, scale)
-        if self.power_of_two == "mantissa":
+        if self.power_of_two:
             scale = (scale.view(torch.int32) & ~FLOAT32_MANTISSA_MASK).view(torch.float32)
-        elif self.power_of_two == "log2":
-            scale = scale.log2().floor().exp2()
         return scale, scale.reciprocal()
 
     def largest_scale(self, dtype: torch.dtype) -> float:

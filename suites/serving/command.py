@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from harness.cache import inductor_cache, triton_cache
 from harness.errors import UsageError
 from harness.report import style
 
@@ -25,8 +24,6 @@ def run(out: Path | None, **values: Any) -> int:
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"cannot write under {nearest}: choose another --out")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
-    os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
     from suites.serving.comparison import Request, compare
 
     record = compare(Request(**values), lambda step: click.echo(step, err=True))

@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 import quantcheck
+from harness.spec.generations import GENERATIONS
+from harness.spec.recipes import Gemm
 from quantcheck import Case, Scaled
+from reference_impl.gemm import swizzle
 
 ATTENTION_VARIANTS = (
     "float16",
@@ -33,16 +36,14 @@ def gemm(case: Case) -> Callable[..., Tensor]:
     name, dtype, fast = case.recipe.name, case.dtype, case.options["fast_accumulation"]
     if name == "bf16":
         return lambda a, b, bias: F.linear(a.data, b.data, bias)
-    _require_kernel(case)
+    require_gemm(case, name)
     square_blocks = case.options["product"] != "weight_gradient"
 
     def older(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
         assert a.scales is not None
         assert b.scales is not None
         scales = (
-            (_swizzle(a.scales), _swizzle(b.scales))
-            if name == "mxfp8"
-            else (a.scales, b.scales.t())
+            (swizzle(a.scales), swizzle(b.scales)) if name == "mxfp8" else (a.scales, b.scales.t())
         )
         return torch._scaled_mm(
             a.data, b.data.t(), *scales, bias, out_dtype=dtype, use_fast_accum=fast
@@ -59,12 +60,12 @@ def gemm(case: Case) -> Callable[..., Tensor]:
             )
             return (
                 data.view(torch.float4_e2m1fn_x2),
-                [_swizzle(scales), tensor_scale],
+                [swizzle(scales), tensor_scale],
                 kinds,
                 swizzles,
             )
         if name == "mxfp8_floor":
-            return data, _swizzle(scales), _BY_NAME[name], _SWIZZLED
+            return data, swizzle(scales), _BY_NAME[name], _SWIZZLED
         if name in _BY_NAME:
             return data, scales, _BY_NAME[name], None
         if square:
@@ -84,7 +85,7 @@ def gemm(case: Case) -> Callable[..., Tensor]:
 def grouped_gemm(case: Case) -> Callable[..., Tensor]:
     if case.recipe.name == "bf16":
         return lambda a, b, offsets: torch._grouped_mm(a.data, b.data.mT, offsets)
-    if not case.native or case.generation not in ("sm90", "gfx942", "gfx950"):
+    if not case.native or Gemm.ROW not in GENERATIONS[case.generation].grouped_gemms:
         raise quantcheck.Unsupported(f"torch has no grouped FP8 GEMM for {case.generation}")
     fast = case.options["fast_accumulation"]
 
@@ -131,19 +132,11 @@ def attention(case: Case) -> Callable[..., Tensor]:
     return call
 
 
-def _require_kernel(case: Case) -> None:
+def require_gemm(case: Case, recipe: str) -> None:
     on_cpu = ["fp8_current"]
     if TorchVersion(torch.__version__) >= "2.13":
         on_cpu += ["fp8_rowwise", "fp8_static"]
-    if not case.native and case.recipe.name not in on_cpu:
+    if not case.native and recipe not in on_cpu:
         raise quantcheck.Unsupported("torch has no CPU kernel for this GEMM")
-    if case.generation.startswith("gfx") and case.recipe.name.startswith("mx"):
+    if GENERATIONS[case.generation].is_amd and case.recipe.gemm is Gemm.MX:
         raise quantcheck.Unsupported("the layout of MX scales depends on the ROCm release")
-
-
-def _swizzle(scales: Tensor) -> Tensor:
-    """Zero-padded tiles of 128 rows by 4 blocks, as Blackwell reads them."""
-    rows, columns = scales.shape
-    padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
-    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).flatten().view(scales.dtype)

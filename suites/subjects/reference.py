@@ -13,14 +13,13 @@ from torch import Tensor
 import quantcheck
 from quantcheck import reference
 from reference_impl import hardware
-from reference_impl.kernels.quantize import quantize as quantize_eagerly
-from reference_impl.kernels.quantize_op import quantize_op
-from reference_impl.quantizers.base import QuantizedMatrix
+from reference_impl.kernels.quantize_op import quantized_copies
+from reference_impl.llama import conversion
 from reference_impl.quantizers.delayed import DelayedQuantizer
 from reference_impl.recipes import NAMED_RECIPES, Recipe
 from suites.subjects import reference_kernels, reference_passes
 from suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
-from suites.subjects.te_modules import Adapter, one_process_group
+from suites.subjects.te_modules import Adapter, one_process_group, register_modules
 
 subject = quantcheck.Subject("reference", expectations=Path(__file__).with_suffix(".toml"))
 
@@ -39,14 +38,10 @@ def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
     quantizer = recipe.quantizers(case.device)._asdict()[role]
 
     def call(x: Tensor) -> quantcheck.Quantized:
-        matrix: QuantizedMatrix
+        stored = quantized_copies(quantizer, x, rowwise=not columnwise, columnwise=columnwise)
+        matrix = quantizer.assemble(iter(stored))
         if isinstance(quantizer, DelayedQuantizer):
-            (matrix,) = quantize_eagerly(
-                quantizer, x, rowwise=not columnwise, columnwise=columnwise
-            )
             quantizer.update()
-        else:
-            matrix = quantizer.assemble(iter(quantize_op(x, recipe.key, role, columnwise)))
         if columnwise:
             return quantcheck.Quantized(matrix.data.t(), matrix.scales.t())
         return quantcheck.Quantized(matrix.data, matrix.scales)
@@ -95,7 +90,7 @@ def module(case: quantcheck.Case) -> quantcheck.Hooked:
     return _Reference(case).hooked()
 
 
-Adapter.register(subject, module, recipes=_RECIPES, emulates=True)
+register_modules(subject, module, recipes=_RECIPES, emulates=True)
 
 _GEMM_VARIANTS = (
     *_VARIANTS[:4],
@@ -127,7 +122,7 @@ subject.implements(
 )(reference_kernels.attention)
 subject.implements(
     "train_step",
-    recipes=("fp8_current", "fp8_rowwise", "mxfp8"),
+    recipes=conversion.RECIPES,
     variants=reference_passes.TRAINING_VARIANTS,
     emulates=True,
 )(reference_passes.train_step)
@@ -165,7 +160,7 @@ def _recipe(case: quantcheck.Case) -> Recipe | None:
         for role, cast in case.recipe.casts.items()
         if cast.static_scale is not None
     }
-    if case.recipe.input.format.name.endswith("fnuz"):
+    if case.recipe.input.format.is_fnuz:
         changes |= {"fnuz": True, "fnuz_max": case.recipe.input.max}
     if case.variant == "nearest_rounding":
         changes["disable_stochastic_rounding"] = True

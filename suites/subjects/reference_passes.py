@@ -17,6 +17,7 @@ from reference_impl.llama.backends import layer_attention
 from reference_impl.llama.config import LlamaConfig, RopeScaling
 from reference_impl.llama.conversion import convert_to_fp8
 from reference_impl.llama.model import Llama, cross_entropy
+from reference_impl.passes.compat import operator_of
 from reference_impl.passes.inference.manager import PassConfig, PostGradPassManager
 from reference_impl.passes.training.pipeline import PipelineStage, pipeline_step
 from reference_impl.passes.training.step import TrainStep
@@ -107,9 +108,8 @@ def attention_with_output_scale(node: fx.Node) -> bool:
 
 
 def quantizer(node: fx.Node) -> bool:
-    return (
-        "quantcheck.static_" in str(node.target) or node.target is torch.ops.aten.clamp_max.default
-    )
+    custom = map(operator_of, (static_fp8_op, static_nvfp4_op))
+    return node.target in (*custom, torch.ops.aten.clamp_max.default)
 
 
 def _quantizer(case: Case) -> Callable[[Tensor], Any]:

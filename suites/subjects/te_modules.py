@@ -1,6 +1,7 @@
 """The adapter for any library whose four modules have TransformerEngine's signatures."""
 
 import contextlib
+import datetime
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -100,27 +101,6 @@ class Adapter(ABC):
         if case.fallback == "gemm_gelu_fusion":
             self.module.gemm_gelu_fusion = True
 
-    @classmethod
-    def register(
-        cls,
-        subject: quantcheck.Subject,
-        build: Callable[[quantcheck.Case], quantcheck.Hooked],
-        *,
-        recipes: Sequence[str],
-        lacks: Sequence[tuple[str | None, str]] = (),
-        emulates: bool = False,
-    ) -> None:
-        """`lacks` pairs an op, or None for all, with a variant or fallback to leave out."""
-        for op, kind in _KINDS.items():
-            left_out = {name for where, name in lacks if where in (None, op)}
-            subject.implements(
-                op,
-                recipes=recipes,
-                variants=[name for name in kind.variants if name not in left_out],
-                fallbacks=[name for name in kind.fallbacks if name not in left_out],
-                emulates=emulates,
-            )(build)
-
     @abstractmethod
     def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any: ...
 
@@ -209,11 +189,36 @@ class Adapter(ABC):
         return (params[given] for given in params if name in (given, given.rstrip("0123456789")))
 
 
+def register_modules(
+    subject: quantcheck.Subject,
+    build: Callable[[quantcheck.Case], quantcheck.Hooked],
+    *,
+    recipes: Sequence[str],
+    lacks: Sequence[tuple[str | None, str]] = (),
+    emulates: bool = False,
+) -> None:
+    """`lacks` pairs an op, or None for all, with a variant or fallback to leave out."""
+    for op, kind in _KINDS.items():
+        left_out = {name for where, name in lacks if where in (None, op)}
+        subject.implements(
+            op,
+            recipes=recipes,
+            variants=[name for name in kind.variants if name not in left_out],
+            fallbacks=[name for name in kind.fallbacks if name not in left_out],
+            emulates=emulates,
+        )(build)
+
+
 @functools.cache
 def one_process_group() -> Any:
+    return gloo_group(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
+
+
+def gloo_group(store: object, rank: int, size: int) -> Any:
     """On loopback, and not the default group, which is for the subject to initialise."""
     distributed: Any = dist
     gloo = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    return gloo(distributed.HashStore(), 0, 1, options)
+    options._timeout = datetime.timedelta(seconds=120)
+    return gloo(store, rank, size, options)

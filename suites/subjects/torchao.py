@@ -15,7 +15,7 @@ subject = quantcheck.Subject(
     "torchao", requires=["torchao"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_FLOAT8 = {"fp8_current": "tensorwise", "fp8_rowwise": "rowwise"}
+FLOAT8 = {"fp8_current": "tensorwise", "fp8_rowwise": "rowwise"}
 _MX = {"mxfp8": "RCEIL", "mxfp8_floor": "FLOOR"}
 _SHAPES = ("float32", "ragged", "one_block")
 _ROLES = ("weight", "grad_output", "columnwise")
@@ -29,7 +29,7 @@ def _implements(op: str, *variants: str) -> Callable[[Builder], Builder]:
 
     def register(build: Builder) -> Builder:
         float8 = (*usual, "float16", "autocast")
-        subject.implements(op, recipes=_FLOAT8, variants=float8, emulates=True)(build)
+        subject.implements(op, recipes=FLOAT8, variants=float8, emulates=True)(build)
         return subject.implements(op, recipes=_MX, variants=usual, emulates=True)(build)
 
     return register
@@ -92,7 +92,7 @@ def grouped_linear(case: quantcheck.Case) -> Callable[[Tensor, Tensor], Tensor]:
     return call
 
 
-@subject.implements("quantize", recipes=_FLOAT8, variants=(*_SHAPES, "float16", *_ROLES))
+@subject.implements("quantize", recipes=FLOAT8, variants=(*_SHAPES, "float16", *_ROLES))
 def float8_quantize(case: quantcheck.Case) -> Callable[[Tensor], object]:
     from torchao.float8.float8_scaling_utils import (
         get_maybe_axiswise_dim,
@@ -157,8 +157,8 @@ def _along_blocks(
 def _float8_config(case: quantcheck.Case) -> Any:
     from torchao.float8 import Float8LinearConfig
 
-    config = Float8LinearConfig.from_recipe_name(_FLOAT8[case.recipe.name])
-    if not case.recipe.input.format.name.endswith("fnuz"):
+    config = Float8LinearConfig.from_recipe_name(FLOAT8[case.recipe.name])
+    if not case.recipe.input.format.is_fnuz:
         return config
     # torchao chooses these when it is imported on such a GPU.
     fnuz = {torch.float8_e4m3fn: torch.float8_e4m3fnuz, torch.float8_e5m2: torch.float8_e5m2fnuz}
@@ -179,10 +179,22 @@ def _mx_mode(case: quantcheck.Case) -> Any:
 
 
 def _mx_settings(case: quantcheck.Case) -> dict[str, Any]:
+    return {"kernel_preference": kernel_preference(case), "scale_calculation_mode": _mx_mode(case)}
+
+
+def kernel_preference(case: quantcheck.Case) -> Any:
     from torchao.quantization.quantize_.common import KernelPreference
 
-    kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
-    return {"kernel_preference": kernels, "scale_calculation_mode": _mx_mode(case)}
+    return KernelPreference.AUTO if case.native else KernelPreference.EMULATED
+
+
+def plain_linear(case: quantcheck.Case) -> torch.nn.Linear:
+    """For torchao to convert."""
+    weight = case.params["weight"]
+    layer = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.register_parameter("weight", weight)
+    layer.register_parameter("bias", case.params.get("bias"))
+    return layer
 
 
 def _linear(case: quantcheck.Case, names: str) -> torch.nn.Module:

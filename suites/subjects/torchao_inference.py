@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.torch_version import TorchVersion
 
 import quantcheck
 from quantcheck import Case, declare_recipe
+from suites.subjects.pytorch_kernels import require_gemm
+from suites.subjects.torchao import kernel_preference, plain_linear
 
 subject = quantcheck.Subject(
     "torchao_inference", requires=["torchao"], expectations=Path(__file__).with_suffix(".toml")
@@ -36,11 +37,9 @@ def _config(case: Case) -> Any:
     from torchao import quantization as api
     from torchao.prototype.mx_formats import inference_workflow as mx
     from torchao.prototype.quantization.quant_api import Float8StaticActivationFloat8WeightConfig
-    from torchao.quantization.quantize_.common import KernelPreference
 
     def microscaled(dtype: torch.dtype) -> Any:
-        kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
-        return mx.MXDynamicActivationMXWeightConfig(32, dtype, dtype, kernels)
+        return mx.MXDynamicActivationMXWeightConfig(32, dtype, dtype, kernel_preference(case))
 
     configs: dict[str, Callable[[], Any]] = {
         FP8_STATIC.name: lambda: Float8StaticActivationFloat8WeightConfig(
@@ -83,18 +82,11 @@ def linear(case: Case) -> quantcheck.Hooked:
 
     if case.recipe.name == "nvfp4_torchao" and not case.native:
         raise quantcheck.Unsupported("torchao has no emulation of its NVFP4 GEMM")
-    if (
-        case.recipe.name == FP8_ROW.name
-        and not case.native
-        and TorchVersion(torch.__version__) < "2.13"
-    ):
-        raise quantcheck.Unsupported("torch has no CPU kernel for this GEMM")
-    weight = case.params["weight"]
+    if case.recipe.name == FP8_ROW.name:
+        require_gemm(case, "fp8_rowwise")
 
     def converted() -> Any:
-        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-        layer.register_parameter("weight", weight)
-        layer.register_parameter("bias", case.params.get("bias"))
+        layer = plain_linear(case)
         if case.recipe.name in (FP8_TENSOR.name, FP8_ROW.name):
             _quantize_dynamically(layer, case)
         else:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import quantcheck
 from quantcheck import Case, declare_recipe
+from suites.subjects.torchao import FLOAT8, kernel_preference, plain_linear
 from suites.subjects.torchao_inference import FP8_ROW, MXFP4, MXFP8
 
 subject = quantcheck.Subject(
@@ -58,11 +59,8 @@ def no_compile_linear(case: Case) -> Any:
     from torchao.float8 import Float8LinearConfig
     from torchao.prototype.float8nocompile.float8nocompile_linear import Float8LinearNoCompile
 
-    weight = case.params["weight"]
-    layer = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.register_parameter("weight", weight)
-    layer.register_parameter("bias", case.params.get("bias"))
-    return Float8LinearNoCompile.from_float(layer, Float8LinearConfig(emulate=not case.native))
+    config = Float8LinearConfig(emulate=not case.native)
+    return Float8LinearNoCompile.from_float(plain_linear(case), config)
 
 
 @subject.implements("quantize", recipes=[NO_COMPILE], variants=["ragged", "grad_output"])
@@ -85,19 +83,14 @@ def no_compile_quantize(case: Case) -> Callable[[Tensor], Any]:
 def wrapped_weight(case: Case) -> quantcheck.Hooked:
     """The weight subclasses that `quantize_` puts into a mixture of experts."""
     from torchao.prototype.moe_training import config, tensor
-    from torchao.quantization.quantize_.common import KernelPreference
 
     weight, bias = case.params["weight"], case.params.get("bias")
     if case.recipe.name == "mxfp8":
-        kernels = KernelPreference.AUTO if case.native else KernelPreference.EMULATED
-        kind, settings = (
-            tensor.MXFP8TrainingWeightWrapperTensor,
-            config.MXFP8TrainingOpConfig(kernels),
-        )
+        kind = tensor.MXFP8TrainingWeightWrapperTensor
+        settings = config.MXFP8TrainingOpConfig(kernel_preference(case))
     else:
-        name = "tensorwise" if case.recipe.name == "fp8_current" else "rowwise"
         kind = tensor.Float8TrainingWeightWrapperTensor
-        settings = config.Float8TrainingOpConfig(float8_linear_recipe=name)
+        settings = config.Float8TrainingOpConfig(float8_linear_recipe=FLOAT8[case.recipe.name])
     wrapped = torch.nn.Parameter(kind(weight.detach(), settings))
 
     def hand_over() -> None:

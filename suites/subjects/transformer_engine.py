@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import quantcheck
-from suites.subjects.te_modules import Adapter
+from suites.subjects.te_modules import Adapter, register_modules
 
 subject = quantcheck.Subject(
     "transformer_engine",
@@ -69,7 +69,7 @@ def module(case: quantcheck.Case) -> quantcheck.Hooked:
     return _TransformerEngine(case, library, recipe).hooked()
 
 
-Adapter.register(
+register_modules(
     subject,
     module,
     recipes=["bf16", *_RECIPE_CLASSES],

@@ -1,10 +1,7 @@
 """Building and stepping the reference's dense modules."""
 
-import datetime
-
 import pytest
 import torch
-import torch.distributed as dist
 
 from quantcheck import reference
 from suites.unit.helpers import DEVICE
@@ -68,11 +65,3 @@ def gemm_weights(module):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def gloo_group(store, rank, size):
-    """A group on loopback that is not the default one, which stays uninitialised."""
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout = datetime.timedelta(seconds=120)
-    return dist.ProcessGroupGloo(store, rank, size, options)

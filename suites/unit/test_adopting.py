@@ -165,3 +165,19 @@ def test_the_script_of_an_xfailed_cell_fails_until_it_is_mended(tmp_path, monkey
     with pytest.raises(SystemExit) as ended:
         runpy.run_path(str(script))
     assert ended.value.code is None
+
+
+def test_a_repro_saves_the_inputs_that_failed_and_not_those_whose_name_begins_alike(tmp_path):
+    text = """
+        import quantcheck
+        subject = quantcheck.Subject("mine")
+        subject.implements("quantize", recipes="bf16")(lambda case: lambda x: 2 * x.float())
+    """
+    source = write(tmp_path / "mine.py", text)
+    matrix = Matrix(source, {"mode": "eager", "shapes": "auto"})
+    row = matrix.judge(*matrix.cells)
+    (shown,) = (c for c in row.checks if (c.name, c.outcome) == ("numerics", "failed"))
+    later = [text for text in shown.symptoms if text.startswith("[gaussian, ")]
+    row = dataclasses.replace(row, checks=[dataclasses.replace(shown, symptoms=later)])
+    write_repro(dataclasses.replace(MANIFEST, sources={"mine": str(source)}), row, tmp_path)
+    assert torch.load(tmp_path / "inputs.pt")[-1]["name"].startswith("gaussian, ")

@@ -133,6 +133,21 @@ def test_an_output_that_aliases_the_input():
     )
 
 
+def test_only_the_returned_bias_may_pass_through():
+    def builder(case):
+        hooks, bias = reference.module(case), case.params["layer_norm_bias"]
+        buffer = torch.empty_like(bias)
+
+        def hand_over():
+            hooks.after_backward and hooks.after_backward()
+            bias.grad = buffer.copy_(bias.grad)
+
+        return dataclasses.replace(hooks, after_backward=hand_over)
+
+    row = judge(builder, "layernorm_linear", "bf16", shapes="static", variant="return_bias")
+    assert "grad_layer_norm_bias to outlast the next call" in failures(row)["contract"]
+
+
 def test_an_output_buffer_that_is_reused():
     def builder(case):
         buffers = {}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness.compat.accesses import Accesses, OverrunError
 from harness.errors import Unsupported
 from harness.execution.launches import running_kernels
 from harness.oracle.given import read
@@ -114,6 +115,15 @@ def test_dot_scaled_on_mxfp8_and_nvfp4(fmt, scale_format, run):
     product[(1,)](*data, out, *scales, fmt.name, run)
     factors = read(scales, scale_format).repeat_interleave(run * 8 // fmt.bits, dim=-1)
     assert_product(out, *(read(data, fmt) * factors))
+
+
+@pytest.mark.parametrize("access", [Accesses.read, Accesses.write])
+def test_a_wide_access_that_begins_inside_is_an_overrun(access):
+    held = torch.zeros(6, dtype=torch.uint8)
+    accesses, start = Accesses([("held", held)]), np.array([held.data_ptr()], dtype=np.uint64)
+    access(accesses, start + 2, 4)
+    with pytest.raises(OverrunError, match="'held'"):
+        access(accesses, start + 4, 4)
 
 
 def test_a_kernel_still_compiles_after_it_was_interpreted():

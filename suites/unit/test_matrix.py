@@ -154,6 +154,11 @@ def test_an_absent_library_skips_every_cell(tmp_path):
     assert {e.skip for e in planned(subject=[str(source)])} == {"no_such_library is not installed"}
 
 
+def test_the_listing_names_the_gemms_once_for_a_generation_of_two_cards():
+    lines = list(listing(Planner(Request(axes={"op": ["quantize"]})), GENERATIONS["sm90"]))
+    assert [line.split()[0] for line in lines[1:4]] == ["Hardware", "Data-sheet", "Data-sheet"]
+
+
 def test_the_listing_tells_run_xfail_skip_and_emulation_apart():
     lines = [" ".join(line.split()) for line in listing(Planner(Request()), GENERATIONS["sm89"])]
     assert "Hardware GEMMs: bf16, fp8_current, fp8_delayed, fp8_rowwise, fp8_static" in lines

@@ -9,8 +9,12 @@ import torch
 import torch.distributed as dist
 
 from quantcheck import reference
+from reference_impl import hardware
+from reference_impl.gemm import gemm
+from reference_impl.quantizers.fp8 import Float8Quantizer
 from reference_impl.quantizers.mx import MXQuantizer
 from reference_impl.recipes import NAMED_RECIPES
+from suites.subjects.te_modules import gloo_group
 from suites.unit.helpers import DEVICE
 from suites.unit.reference_modules import (
     LINEAR,
@@ -22,7 +26,6 @@ from suites.unit.reference_modules import (
     compiled,
     every_module,
     gemm_weights,
-    gloo_group,
     step,
     under,
 )
@@ -122,7 +125,8 @@ def test_a_fallback_that_only_moves_work_changes_no_bit(name, cls):
 
 def test_the_gate_is_open_for_a_plain_call():
     with reference.autocast(recipe="nvfp4"):
-        assert reference.compile_unsupported_reason(build(LINEAR), batch(), True) is None
+        caching = {"is_first_microbatch": True}
+        assert reference.compile_unsupported_reason(build(LINEAR), batch(), **caching) is None
         assert reference.compile_unsupported_reason(build(MLP), batch()) is None
 
 
@@ -134,11 +138,11 @@ def test_the_hook_sees_each_operand_once_even_after_its_context(checkpoint):
     y.sum().backward()
     operands = dict(seen)
     assert len(seen) == len(operands) == 12
-    for gemm, a, b, result in [
+    for name, a, b, result in [
         ("fc2.fprop", "input", "weight", y),
         ("fc1.wgrad", "grad_output", "input", module.fc1_weight.grad),
     ]:
-        product = operands[f"{gemm}.{a}"] @ operands[f"{gemm}.{b}"].t()
+        product = operands[f"{name}.{a}"] @ operands[f"{name}.{b}"].t()
         torch.testing.assert_close(product.bfloat16(), result)
 
 
@@ -229,6 +233,26 @@ def test_a_custom_recipe_compiles_only_if_its_quantisers_are_values():
     assert_same(step(under(custom, module), module), expected)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="non_opaque_quantizer: a custom"):
         compiled(under(custom, module))(batch())
+
+
+@dataclasses.dataclass(frozen=True)
+class Negating(Float8Quantizer):
+    def dequantize(self, matrix):
+        return -super().dequantize(matrix)
+
+
+@pytest.mark.parametrize("other", [Negating(), Float8Quantizer(block=(1, 128))])
+def test_torchs_gemm_gets_only_operands_that_it_decodes_rightly(other):
+    a, b = Float8Quantizer().rowwise(torch.ones(16, 128)), other.rowwise(torch.ones(16, 128))
+    with hardware.targeting("sm90"):
+        product = gemm(a, b, torch.float32)
+    torch.testing.assert_close(product, a.dequantize() @ b.dequantize().t())
+
+
+def test_a_delayed_weight_in_another_format_is_of_another_recipe():
+    recipes = (reference.DelayedScaling(fnuz=fnuz) for fnuz in (False, False, True))
+    first, same, other = (recipe.quantizers(DEVICE).weight for recipe in recipes)
+    assert (first.stores_like(same), first.stores_like(other)) == (True, False)
 
 
 def test_a_custom_quantiser_with_a_history_updates_like_delayed_scaling():

@@ -7,8 +7,8 @@ from harness.spec.generations import GENERATIONS
 from quantcheck import reference
 from quantcheck.reference import Linear, autocast
 from reference_impl import gemm
-from reference_impl.autocast import active_recipe
 from reference_impl.recipes import NAMED_RECIPES
+from reference_impl.settings import settings
 from reference_impl.values import from_key
 from suites.unit.helpers import DEVICE, on_meta
 
@@ -94,11 +94,11 @@ def test_no_tokens():
 def test_contexts_nest_and_restore_after_an_error():
     with autocast(recipe="mxfp8"):
         with autocast(enabled=False):
-            assert active_recipe() is None
+            assert settings.recipe is None
         with pytest.raises(ZeroDivisionError), autocast(recipe="nvfp4"):
             _ = 1 / 0
-        assert active_recipe() == reference.MXFP8BlockScaling()
-    assert active_recipe() is None
+        assert settings.recipe == reference.MXFP8BlockScaling()
+    assert settings.recipe is None
 
 
 def test_delayed_scales_update_once_for_a_region_and_not_in_evaluation():

@@ -83,10 +83,11 @@ def test_per_tensor_scales(amax, encode):
     assert Float8Quantizer().rowwise(block(amax)).scales.item() == 1 / torch.tensor(encode)
 
 
-def test_the_two_ways_to_a_power_of_two():
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "fp8_block"])
+def test_a_power_of_two_never_rounds_up(recipe):
     just_below_1024 = block(448 / 1023.99994)
-    for how, encode in (("mantissa", 512), ("log2", 1024)):
-        assert Float8Quantizer(power_of_two=how).rowwise(just_below_1024).scales == 1 / encode
+    quantizer = NAMED_RECIPES[recipe].quantizers(CPU).input
+    assert quantizer.rowwise(just_below_1024).scales == 1 / 512
 
 
 def test_partial_edge_blocks_have_their_own_scales():

@@ -10,7 +10,16 @@ from torch import Tensor
 from harness.oracle.chain.graph import SIGNS, Choice, Node, Picks, Reading, Use
 from harness.oracle.rounding import single, spacing
 from harness.oracle.stochastic import compare_draws
-from harness.oracle.verdict import Result, Verdict, mismatch, norm, ratio, shape_problem
+from harness.oracle.verdict import (
+    Result,
+    Verdict,
+    fallback_hint,
+    mismatch,
+    norm,
+    ratio,
+    shape_problem,
+    too_far,
+)
 from harness.spec.formats import Format
 
 # Two quantisations with independent errors lie √2 units apart, so no freedom explains more.
@@ -168,13 +177,8 @@ class ChainExpectation:
         difference = (draws[0] - legal).nan_to_num(0.0, 0.0, 0.0)
         value, limit = ratio(norm(difference), unit), ratio(whole, unit)
         if norm(difference) > whole:
-            problem = (
-                f"expected at most {limit:.3g} of the recipe's noise from the nearest legal "
-                f"result, saw {value:.3g}"
-            )
-            if norm(draws[0] - unquantised) < norm(difference) / 2:
-                problem += " (it is closer to the unquantised result)"
-            return Verdict(value, limit, problem)
+            hint = fallback_hint(draws[0], legal, unquantised)
+            return Verdict(value, limit, too_far(value, limit) + hint)
         if legal.dim() < 2:
             return Verdict(value, limit)
         # A line may also use the whole tensor's share of its own noise.

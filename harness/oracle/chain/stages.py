@@ -17,9 +17,9 @@ from harness.oracle.rounding import round_nearest, single
 from harness.oracle.scales import RULES, Freedoms, rounds_by_block
 from harness.spec.formats import BFLOAT16, FLOAT32, Format
 from harness.spec.generations import Accumulator
-from harness.spec.recipes import WHOLE, Cast, ScaleRule
+from harness.spec.recipes import GIVEN_RULES, WHOLE, Cast, ScaleRule
 
-_UNMEASURED = (ScaleRule.NONE, ScaleRule.DELAYED, ScaleRule.STATIC)
+_UNMEASURED = (ScaleRule.NONE, *GIVEN_RULES)
 
 
 class Rounded(Step):

@@ -43,11 +43,11 @@ class Accesses:
         self.complete = sum(map(len, self.buffers)) < _REMEMBERED_BYTES // 4
 
     def read(self, addresses: Any, width: int) -> None:
-        if (index := self._locate("reads", addresses)) is not None:
+        if (index := self._locate("reads", addresses, width)) is not None:
             self.was_read.add(index)
 
     def write(self, addresses: Any, width: int) -> None:
-        if (index := self._locate("writes", addresses)) is not None and self.complete:
+        if (index := self._locate("writes", addresses, width)) is not None and self.complete:
             if index not in self.written:
                 self.written[index] = np.zeros(len(self.buffers[index]), dtype=bool)
             offsets = (addresses - np.uint64(self._starts[index])).astype(np.int64).reshape(-1, 1)
@@ -57,14 +57,14 @@ class Accesses:
         self.read(addresses, width)
         self.write(addresses, width)
 
-    def _locate(self, verb: str, addresses: Any) -> int | None:
+    def _locate(self, verb: str, addresses: Any, width: int) -> int | None:
         if not addresses.size:
             return None
-        first, last = (self._holding(int(end)) for end in (addresses.min(), addresses.max()))
+        lowest, highest = int(addresses.min()), int(addresses.max()) + width - 1
+        first, last = self._holding(lowest), self._holding(highest)
         if first is not None and first == last:
             return first
         if None in (first, last) and not self.makes_pointers:
-            lowest = int(addresses.min())
             # An overrun belongs to the argument that begins nearest below it.
             below = [start for start in self._starts if start <= lowest] or [min(self._starts)]
             index = first if first is not None else last
