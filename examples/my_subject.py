@@ -34,6 +34,7 @@ class MyLinear(torch.autograd.Function):
         return gradient @ weight, grad_weight, grad_output.flatten(0, -2).sum(dim=0)
 
 
+# Add `requires=["your_package"]`, and every run records its version.
 subject = quantcheck.Subject("mylib", expectations=Path(__file__).with_suffix(".toml"))
 
 

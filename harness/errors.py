@@ -1,6 +1,7 @@
 """The exceptions that cross the harness's boundary, and how others are worded."""
 
 import difflib
+import itertools
 import re
 import sys
 import traceback
@@ -10,6 +11,7 @@ from pathlib import Path
 _MESSAGE_LINES = 6
 _LINE_LENGTH = 300
 _CHOICES_SHOWN = 24
+_ADVICE = ("  Hint:", "from user code:")
 
 
 class UsageError(Exception):
@@ -32,13 +34,16 @@ def describe(error: BaseException) -> str:
     """The exception in a few lines, with the last place outside torch that it came through."""
     lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
     lines = [line for line in lines if not line.startswith("Set TORCHDYNAMO_VERBOSE")]
+    # Dynamo's hints are general, and many. Its `real_stack` is that of the code being traced.
+    if traced := getattr(error, "real_stack", None):
+        lines = list(itertools.takewhile(lambda line: not line.startswith(_ADVICE), lines))
     # A C++ compiler's complaint comes after pages of its command line.
     lines = lines[:1] + ([line for line in lines[1:] if "error:" in line][:1] or lines[1:])
     message = "\n".join(line[:_LINE_LENGTH] for line in lines[:_MESSAGE_LINES])
     cause = _root_cause(error)
     if (words := str(cause).strip().partition("\n")[0][:_LINE_LENGTH]) not in message:
         message += f"\ncaused by {type(cause).__name__}: {words}"
-    place = subject_frame(traceback.extract_tb(error.__traceback__))
+    place = subject_frame([*traceback.extract_tb(error.__traceback__), *(traced or ())])
     return shorten_paths(f"{type(error).__name__}: {message}" + (f"\nat {place}" if place else ""))
 
 

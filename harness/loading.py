@@ -29,6 +29,7 @@ BUILT_IN = MappingProxyType(
 )
 DEFAULT_SUBJECTS = ("reference", "torchao", "torch")
 _ENTRY_POINTS = "quantcheck.subjects"
+_ROOT, _PACKAGES = Path(__file__).parents[1], ("harness", "reference_impl", "suites")
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,16 @@ def _import_module(name: str) -> ModuleType:
 def _prefer(folder: Path, unless_it_hides: str | None = None) -> None:
     """As for a script, a checkout beside the subject comes before an installed release.
 
-    The exception is an adapter named after its library, which would then import itself.
+    The exceptions are an adapter named after its library, which would then import itself, and a
+    folder with a namesake of one of our packages, which a worker would import in place of ours.
     """
-    if str(folder) not in sys.path:
-        hides = unless_it_hides and importlib.machinery.PathFinder.find_spec(unless_it_hides)
+    if str(folder) in sys.path:
+        return
+    find = importlib.machinery.PathFinder.find_spec
+    if folder != _ROOT and any(find(name, [str(folder)]) for name in _PACKAGES):
+        sys.path += [str(_ROOT), str(folder)]
+    else:
+        hides = unless_it_hides and find(unless_it_hides)
         sys.path.insert(len(sys.path) if hides else 0, str(folder))
 
 

@@ -1,5 +1,6 @@
 # Needs a self-hosted runner for each generation below, labelled with its name, whose python3 has
 # that GPU's torch. Pages must be set to deploy from Actions. History is kept on the branch `nightly`.
+# For your own library, copy this file and change the three variables and the generations.
 name: Nightly
 
 on:
@@ -12,14 +13,19 @@ permissions:
 
 concurrency: nightly
 
+env:
+  QUANTCHECK: . # for pip: this checkout, a wheel, or git+URL
+  LIBRARY: torchao # for pip too, such as `.`. Its dependencies are not installed
+  SUBJECTS: "" # such as `--subject mylib_subject.py`
+
 jobs:
   gpu:
     name: ${{ matrix.generation }}
     strategy:
       fail-fast: false
       matrix:
-        generation: [sm89, sm90, sm100, gfx942]
-    runs-on: [self-hosted, "${{ matrix.generation }}"]
+        generation: [sm89, sm90, sm100, gfx942] # or cpu, which GitHub hosts
+    runs-on: ${{ matrix.generation == 'cpu' && 'ubuntu-latest' || matrix.generation }}
     timeout-minutes: 960
     env:
       GENERATION: ${{ matrix.generation }}
@@ -28,14 +34,15 @@ jobs:
       - name: Install, keeping the runner's torch
         run: |
           python3 -m venv --system-site-packages "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --no-deps . torchao
+          "$RUNNER_TEMP/venv/bin/pip" show torch || "$RUNNER_TEMP/venv/bin/pip" install 'torch<2.15'
+          "$RUNNER_TEMP/venv/bin/pip" install --no-deps "$QUANTCHECK" "$LIBRARY"
           "$RUNNER_TEMP/venv/bin/pip" install click filelock jinja2 matplotlib packaging pandas pytest-xdist rich
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       # Each step's limit leaves time to upload a run that is unfinished.
-      - run: quantcheck run --tier full --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/matrix"
+      - run: quantcheck run ${{ env.SUBJECTS }} --tier full --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/matrix"
         timeout-minutes: 780
       - if: ${{ !cancelled() }}
-        run: quantcheck bench --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/bench"
+        run: quantcheck bench ${{ env.SUBJECTS }} --require-device "$GENERATION" --out "$RUNNER_TEMP/runs/$GENERATION/bench"
         timeout-minutes: 120
       - if: ${{ !cancelled() }}
         run: quantcheck export "$RUNNER_TEMP/runs" --format markdown >> "$GITHUB_STEP_SUMMARY"
@@ -67,7 +74,7 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install what a report needs, which is not torch
-        run: pip install --no-deps . && pip install click filelock jinja2 matplotlib pandas
+        run: pip install --no-deps "$QUANTCHECK" && pip install click filelock jinja2 matplotlib pandas
       - name: Check the history out
         run: |
           if git ls-remote --exit-code --heads origin nightly; then

@@ -1,5 +1,6 @@
 """`recompiles`: a fixed budget of graphs and Triton builds as values and sizes change."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -71,7 +72,7 @@ def _graphs(trial: Trial, counts: Sequence[int]) -> Finding:
 
 def failed_guards(calls: list[CallLog]) -> str:
     reasons = dict.fromkeys(
-        shorten_paths(guard.splitlines()[0]).split(": ", 1)[-1].strip()
+        " ".join(shorten_paths(re.split(r"\n|\(HINT", guard)[0]).split(": ", 1)[-1].split())
         for call in calls
         for guard in call.failed_guards
         if guard

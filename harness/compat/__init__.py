@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -184,6 +185,13 @@ def is_graph_break(error: BaseException) -> bool:
 
 def is_recompile_limit(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def without_captured_traces() -> contextlib.AbstractContextManager[object]:
+    """pytest listens to torch's structured trace, which then prints every graph, to no one."""
+    log = logging.getLogger("torch.__trace")
+    kept = [each for each in log.handlers if not type(each).__module__.startswith("_pytest")]
+    return mock.patch.object(log, "handlers", kept)
 
 
 def inductor_counter(name: str) -> int:

@@ -14,9 +14,14 @@ from harness.results.records import CheckRecord, Diagnosis, Outcome, Row
 
 _MOST_TENSORS = 3
 _NO_FIT = "unknown: no hypothesis fits"
+_COPIES = "no parameter got a gradient. The layer must use the tensors in case.params, not copies"
 
 
 def diagnosed(row: Row, trial: Trial, deadline: float) -> Row:
+    if _ignores_its_parameters(trial):
+        first = next(check for check in row.checks if check.outcome is Outcome.FAILED)
+        explained_so = replace(first, diagnosis=Diagnosis(detail=_COPIES))
+        return replace(row, checks=tuple(explained_so if c is first else c for c in row.checks))
     stack, refit, explained = Stack(trial, deadline), Refit(deadline), dict[str, str]()
 
     def diagnose(check: CheckRecord) -> Diagnosis | None:
@@ -38,6 +43,14 @@ def diagnosed(row: Row, trial: Trial, deadline: float) -> Row:
         if check.outcome is Outcome.FAILED and not check.target:
             checks[index] = replace(check, diagnosis=diagnose(check))
     return replace(row, checks=tuple(checks))
+
+
+def _ignores_its_parameters(trial: Trial) -> bool:
+    if not (calls := trial.judged.get("numerics")):
+        return False
+    results = calls[0].draws[0].results
+    names = results.keys() & {f"grad_{name}" for name in trial.inputs.sample.params}
+    return bool(names) and all(results[name] is None for name in names)
 
 
 def _of_values(refit: Refit, calls: Sequence[Judged], tensor: str) -> Diagnosis:

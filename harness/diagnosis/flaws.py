@@ -25,6 +25,8 @@ from harness.spec.formats import (
 from harness.spec.recipes import GIVEN_RULES, MX_RULES, WHOLE, Cast, ScaleRule
 
 _FLOORS = (1e-4, 1e-5, 1e-6, 2.0**-23, 1e-8, 1e-10)
+_SCALE_FLOOR = 1e-12
+_POWERS_OF_TWO = (*MX_RULES, ScaleRule.POWER_OF_TWO)
 
 
 class Past(Protocol):
@@ -126,11 +128,14 @@ def _decoded_in(fmt: Format) -> Alter:
     return lambda operand, past: Altered(operand, scales=held)
 
 
-def _requantised(operand: Operand, past: Past) -> Operand | None:
-    if operand.rotated or operand.cast.block == operand.cast.block[::-1]:
-        return None
-    first = next(Operand(operand.unquantised, operand.cast, columnwise=True).legal())
-    return Altered(operand, values=first.values.t())
+def _requantised(through: Format) -> Alter:
+    def alter(operand: Operand, past: Past) -> Operand | None:
+        if operand.rotated or operand.cast.block == operand.cast.block[::-1]:
+            return None
+        first = next(Operand(operand.unquantised, operand.cast, columnwise=True).legal())
+        return Altered(operand, values=round_nearest(first.values.t(), through))
+
+    return alter
 
 
 def _measuring(magnitudes: Callable[[Tensor], Tensor]) -> Alter:
@@ -144,6 +149,10 @@ def _measuring(magnitudes: Callable[[Tensor], Tensor]) -> Alter:
 
 def _floored(floor: float) -> Alter:
     return _measuring(lambda values: values.abs().clamp(min=floor))
+
+
+def _scale_floored(operand: Operand, past: Past) -> Operand | None:
+    return _floored(_SCALE_FLOOR * operand.cast.max)(operand, past)
 
 
 def _unguarded(*, by_block: bool) -> Alter:
@@ -233,7 +242,7 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("scale_axis", "has its scales read transposed", _transposed_scales, of_stored=True)
 
     for words, rule, replaces in (
-        ("is scaled by maximum / amax", ScaleRule.AMAX, (*MX_RULES, ScaleRule.POWER_OF_TWO)),
+        ("is scaled by maximum / amax, not a power of two", ScaleRule.AMAX, _POWERS_OF_TWO),
         ("is scaled by its current amax", ScaleRule.AMAX, GIVEN_RULES),
         ("has a scale rounded to a power of two", ScaleRule.POWER_OF_TWO, (ScaleRule.AMAX,)),
         ("has its E8M0 scales rounded up", ScaleRule.MX_CEIL, MX_RULES),
@@ -256,7 +265,8 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("rounding", "rounds ties away from zero", _rounded(_ties_away))
     for flush in (_flush, _flush_codes):
         yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))
-    yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", _requantised)
+    for twice in map(_requantised, (FLOAT32, BFLOAT16)):
+        yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", twice)
     yield Flaw("rounding", "is rounded to bfloat16 after scaling", _scaled_in(BFLOAT16))
     yield Flaw("rounding", "is rounded to nearest, and not stochastically", _to_nearest)
     yield Flaw("saturation", "overflows to NaN, and is not clamped", _rounded(_overflow))
@@ -264,6 +274,7 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("amax", "has an amax that ignores negative values", _measuring(torch.relu))
     for floor in _FLOORS:
         yield Flaw("amax", f"has a floor of about {floor:.0e} on its amax", _floored(floor))
+    yield Flaw("amax", f"has a floor of {_SCALE_FLOOR} on its scale, not its amax", _scale_floored)
     for by_block in (False, True):
         yield Flaw("amax", "is divided by an amax of zero", _unguarded(by_block=by_block))
     yield Flaw("nan", "has its NaNs turned into zeros", _without_nan)

@@ -173,7 +173,12 @@ def isolated(trial: Trial) -> Iterator[None]:
     dtype = torch.get_default_dtype()
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     try:
-        with compat.preserved_compiler_settings(), _preserved_precision(), torch.enable_grad():
+        with (
+            compat.preserved_compiler_settings(),
+            compat.without_captured_traces(),
+            _preserved_precision(),
+            torch.enable_grad(),
+        ):
             yield
     finally:
         random.setstate(python_random)

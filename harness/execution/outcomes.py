@@ -35,7 +35,8 @@ def conclude(
         for index, check in enumerate(checks):
             covered = entry.covers(check.name, check.target, check.tensor)
             if covered and check.outcome is not Outcome.SKIPPED:
-                unmet.append(f"expected to fail ({entry.origin}: {entry.reason}), but did not")
+                why = f"{entry.origin}: {entry.reason}"
+                unmet.append(f"expected to fail ({why}), but did not: delete or narrow that entry")
                 if check.outcome is Outcome.PASSED:
                     checks[index] = replace(check, outcome=Outcome.XPASSED, detail=unmet[-1])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -32,6 +33,7 @@ class Tape(Watcher):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.hazards: dict[tuple[str, str | None], None] = {}
+        self.around_the_call = False
         self._steps: list[tuple[Any, ...]] = []
 
     @contextlib.contextmanager
@@ -73,6 +75,9 @@ class Tape(Watcher):
             # One value under one mask is a `masked_fill`, in eager mode and for Inductor.
             fills = len(args) > 2 and args[2].numel() == len(args[1]) == 1
             return not fills and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if operator is _aten.lift_fresh.default and result.is_cpu and not result.dim():
+            # On a GPU such a scalar may stay on the host. Outside the graph it never matters.
+            return not self.around_the_call
         if operator is _aten.repeat_interleave.Tensor:
             return kwargs.get("output_size") is None
         return operator in _SPOKEN or bool(_SYNCING_TAGS & set(operator.tags))
@@ -102,7 +107,21 @@ class Replay:
         instance.observe(inputs, self._results)
 
     def _record(self) -> dict[str, Any]:
-        with self.tape.recording():
+        hooks, tape = self._instance.hooks, self.tape
+
+        def marking(function: Callable[..., Any], around: bool) -> Callable[..., Any]:
+            def marked(*args: Any, **kwargs: Any) -> Any:
+                with mock.patch.object(tape, "around_the_call", around):
+                    return function(*args, **kwargs)
+
+            return marked
+
+        def around(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            assert hooks.around is not None
+            return marking(hooks.around, True)(marking(call, False), *args, **kwargs)
+
+        marked = replace(hooks, around=around) if hooks.around else hooks
+        with tape.recording(), mock.patch.object(self._instance, "hooks", marked):
             return self._instance.step(self._staged)
 
     def _replay(self) -> None:

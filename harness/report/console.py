@@ -16,7 +16,7 @@ from rich.text import Text
 from harness.bench.shapes import CPU_DIVISOR, SCALED_DOWN, parse
 from harness.report import wording
 from harness.results.records import Manifest, Outcome, Row
-from harness.results.store import REPORT, Run
+from harness.results.store import REPORT, ROWS, Run
 
 _STYLES = MappingProxyType(
     {Outcome.PASSED: "green", Outcome.XFAILED: "yellow", Outcome.SKIPPED: "dim"}
@@ -67,6 +67,9 @@ class ConsoleReport:
         if self._progress.disable and done % -(-total // _LOG_UPDATES) == 0:
             self._say(f"{done}/{total} cells after {task.elapsed or 0:.0f} s")
 
+    def warn(self, message: str) -> None:
+        self._say(f"Warning: {message}", "yellow")
+
     def stop_progress(self) -> None:
         if self._progress is not None:
             self._progress.stop()
@@ -99,12 +102,11 @@ class ConsoleReport:
         for line in wording.offline(run.rows):
             self._say(line)
         for message in run.manifest.unmatched_expectations:
-            self._say(f"Warning: {message}", "yellow")
+            self.warn(message)
         if run.damaged_lines:
-            self._say(
-                f"Warning: unreadable lines in cells.jsonl: {list(run.damaged_lines)}", "yellow"
-            )
+            self.warn(f"unreadable lines in {ROWS}: {list(run.damaged_lines)}")
         if Outcome.FAILED in run.counts:
+            self._say("A name in [brackets] is a set of inputs: see docs/numerics.md.")
             self._say("`quantcheck repro` writes a bug report. `quantcheck expect` drafts xfails.")
         if Outcome.MISSING in run.counts:
             self._say(f"To finish: {self.command} --resume --out {shlex.quote(str(folder))}")

@@ -29,9 +29,12 @@ def offline(rows: Sequence[Row]) -> list[str]:
         lines.append(f"{count} of the passes ran in Triton's interpreter.")
     builds = [(row.cell, c) for row in rows for c in row.checks if c.name == "build"]
     judged = [(cell, check) for cell, check in builds if check.outcome is not Outcome.SKIPPED]
-    if judged:
-        targets = ", ".join(dict.fromkeys(str(check.target) for _, check in judged))
-        lines.append(f"Built without running, for {targets}: {len(dict(judged))} cell(s).")
+    built = {cell for cell, check in judged if check.binary}
+    targets = ", ".join(dict.fromkeys(str(check.target) for _, check in judged))
+    if built:
+        lines.append(f"Built without running, for {targets}: {len(built)} cell(s).")
+    if traced := dict(judged).keys() - built:
+        lines.append(f"Only traced for {targets}, with no kernel built: {len(traced)} cell(s).")
     return lines
 
 

@@ -130,7 +130,9 @@ def load_manifest(folder: Path) -> Manifest:
             )
         return _checked(Manifest.from_json(record))
     except OSError as error:
-        raise UsageError(f"no run in {path.parent}: {path.name}: {error.strerror}") from None
+        below = sorted(folder.glob(f"*/{MANIFEST}")) if folder.is_dir() else []
+        hint = f". Did you mean {below[-1].parent}?" if below else ""
+        raise UsageError(f"no run in {folder}: {path.name}: {error.strerror}{hint}") from None
     except DAMAGE as error:
         raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 

@@ -29,6 +29,7 @@ class Controller:
         self.interrupted = False
         self._scratch = tempfile.TemporaryDirectory(prefix="quantcheck-")
         self._slots: dict[str, int] = {}
+        self._started: set[str] = set()
         self._reported: set[str] = set()
 
     @pytest.hookimpl(optionalhook=True)
@@ -48,12 +49,15 @@ class Controller:
         node.workerinput[JOB] = json.dumps(asdict(job))
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error and node.gateway.id not in self._started:
+            self.session.warn(f"a worker could not start:\n{_last_lines(str(error))}")
         self._slots.pop(node.gateway.id, None)
         self._crash_log(node).with_suffix(".pid").unlink(missing_ok=True)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
+        self._started.add(node.gateway.id)
         self.session.narrow({cell_id for node_id in ids if (cell_id := _cell_id(node_id))})
 
     @pytest.hookimpl(optionalhook=True)
@@ -81,8 +85,8 @@ class Controller:
             reason = report.longrepr[2].removeprefix("Skipped: ")
             self._record(Row(cell=Cell.from_id(cell_id), outcome=Outcome.SKIPPED, reason=reason))
         elif not report.passed:
-            trace = "\n".join(report.longreprtext.splitlines()[-_LAST_WORDS:])
-            reason = f"expected a result, but an error escaped every check\n{shorten_paths(trace)}"
+            trace = _last_lines(report.longreprtext)
+            reason = f"expected a result, but an error escaped every check\n{trace}"
             self._record_loss(cell_id, Outcome.CRASHED, reason)
 
     def pytest_keyboard_interrupt(self) -> None:
@@ -123,6 +127,10 @@ def _cell_id(node_id: str) -> str | None:
 def _printed(report: pytest.TestReport) -> str | None:
     text = (report.capstdout + report.capstderr).strip()
     return shorten_paths(text[-_LOG_LENGTH:]) or None
+
+
+def _last_lines(trace: str) -> str:
+    return shorten_paths("\n".join(trace.splitlines()[-_LAST_WORDS:]))
 
 
 def _last_words(log: str) -> str:

@@ -79,6 +79,9 @@ class Session:
         self._writer.append(row)
         self._console.advance(row)
 
+    def warn(self, message: str) -> None:
+        self._console.warn(message)
+
     def finish(self, *, interrupted: bool) -> int:
         self._console.stop_progress()
         self._held.close()

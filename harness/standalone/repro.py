@@ -37,14 +37,18 @@ expected = torch.load(here / "expected.pt")[$tensor]
 
 results, problems = quantcheck.replay(SUBJECT, $cell, calls)
 
-got = results[$tensor]
-worst = torch.unravel_index((got - expected).abs().nan_to_num(torch.inf).argmax(), got.shape)
-print(f"largest error at {[*map(int, worst)]}: expected {expected[worst]}, saw {got[worst]}")
-raise SystemExit(problems.get($tensor))
+if $tensor in problems:
+    got = results[$tensor]
+    at = torch.unravel_index((got - expected).abs().nan_to_num(torch.inf).argmax(), got.shape)
+    print(f"largest error at {[*map(int, at)]}: expected {expected[at]}, saw {got[at]}")
+    raise SystemExit(problems[$tensor])
+print("It passes now.")
 """
 _WHOLE_CELL = """# This failure needs more than plain calls, so the whole cell runs.
 _, problems = quantcheck.replay(SUBJECT, $cell, seed=$seed, target=$targets)
-raise SystemExit("\\n".join(filter(None, map(problems.get, $checks))) or None)
+if failed := "\\n".join(filter(None, map(problems.get, $checks))):
+    raise SystemExit(failed)
+print("It passes now.")
 """
 
 

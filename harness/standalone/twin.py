@@ -28,7 +28,8 @@ def afresh(function: object, calls: Sequence[Call]) -> Iterator[torch.device]:
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     compat.reset_compiler()
     place = torch.cuda.device(device) if device.type == "cuda" else running_kernels(device)
-    with torch.random.fork_rng(), compat.cache_keyed_by(source_fingerprint()), place:
+    keyed = compat.cache_keyed_by(source_fingerprint())
+    with torch.random.fork_rng(), keyed, compat.without_captured_traces(), place:
         yield device
 
 

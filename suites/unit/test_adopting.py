@@ -8,6 +8,7 @@ import torch
 
 from harness import drafting
 from harness.checks.base import Finding
+from harness.execution.cell import run_cell
 from harness.execution.outcomes import conclude
 from harness.expectations import load_expectations
 from harness.results.records import Evidence
@@ -15,7 +16,7 @@ from harness.results.store import load_run
 from harness.spec.axes import Cell
 from harness.standalone.conformance import Matrix
 from harness.standalone.repro import write_repro
-from suites.unit.helpers import ROOT, command, write
+from suites.unit.helpers import ROOT, command, trial_of, write
 from suites.unit.nights import cli
 from suites.unit.stored import MANIFEST
 
@@ -40,7 +41,7 @@ def test_init_writes_the_example_and_overwrites_nothing(tmp_path):
     assert not (tmp_path / "mylib_subject.py").exists()
 
 
-def test_break_it_find_the_cause_reproduce_it_and_excuse_it(tmp_path, monkeypatch):
+def test_break_it_find_the_cause_reproduce_it_and_excuse_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     invoke("init", "lib")
@@ -60,6 +61,7 @@ def test_break_it_find_the_cause_reproduce_it_and_excuse_it(tmp_path, monkeypatc
     assert "grad_output is in e4m3" in (tmp_path / "broken/report.html").read_text()
 
     assert "Did you mean" in invoke("repro", "broken", CELL.replace("auto", "static"))[1]
+    assert "Did you mean broken?" in invoke("repro", ".", CELL)[1]
     assert invoke("repro", "broken", CELL, "--out", "report")[0] == 0
     (call,) = torch.load("report/inputs.pt")
     assert torch.load("report/expected.pt")["grad_input"].shape == call["args"][0].shape
@@ -81,9 +83,8 @@ def test_break_it_find_the_cause_reproduce_it_and_excuse_it(tmp_path, monkeypatc
     mended.write_text(correct.replace('Path(__file__).with_suffix(".toml")', "None"))
     script = tmp_path / "report/repro.py"
     script.write_text(script.read_text().replace(str(subject), str(mended)))
-    with pytest.raises(SystemExit) as ended:
-        runpy.run_path(str(script))
-    assert ended.value.code is None
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out.endswith("It passes now.\n")
 
 
 def cell(mode="eager", shapes="static"):
@@ -144,7 +145,7 @@ def test_a_file_that_cannot_take_entries_is_left_alone(text, mode, inside, words
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("a.toml", text)]
 
 
-def test_the_script_of_an_xfailed_cell_fails_until_it_is_mended(tmp_path, monkeypatch):
+def test_the_script_of_an_xfailed_cell_fails_until_it_is_mended(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     write(tmp_path / "known.toml", '[[xfail]]\ncheck = "contract"\nreason = "known"')
     text = f"""
@@ -162,9 +163,8 @@ def test_the_script_of_an_xfailed_cell_fails_until_it_is_mended(tmp_path, monkey
     with pytest.raises(SystemExit, match=r"saw torch\.float64"):
         runpy.run_path(str(script))
     script.write_text(script.read_text().replace(str(broken), str(mended)))
-    with pytest.raises(SystemExit) as ended:
-        runpy.run_path(str(script))
-    assert ended.value.code is None
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out.endswith("It passes now.\n")
 
 
 def test_a_repro_saves_the_inputs_that_failed_and_not_those_whose_name_begins_alike(tmp_path):
@@ -181,3 +181,13 @@ def test_a_repro_saves_the_inputs_that_failed_and_not_those_whose_name_begins_al
     row = dataclasses.replace(row, checks=[dataclasses.replace(shown, symptoms=later)])
     write_repro(dataclasses.replace(MANIFEST, sources={"mine": str(source)}), row, tmp_path)
     assert torch.load(tmp_path / "inputs.pt")[-1]["name"].startswith("gaussian, ")
+
+
+def test_a_builder_that_copies_its_parameters_is_told_so():
+    def builder(case):
+        weight, bias = (case.params[name].detach().clone() for name in ("weight", "bias"))
+        return lambda x: (x.float() @ weight.float().t() + bias).to(x.dtype)
+
+    row = run_cell(trial_of(builder, "linear", "bf16"), timeout=600)
+    (said,) = (check.diagnosis.detail for check in row.checks if check.diagnosis)
+    assert "case.params, not copies" in said

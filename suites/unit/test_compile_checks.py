@@ -7,6 +7,8 @@ import warnings
 import pytest
 import torch
 
+import quantcheck
+from harness.execution.tape import Replay
 from reference_impl import fallback
 from suites.mutants.plain.linears import after
 from suites.subjects import reference
@@ -18,6 +20,7 @@ from suites.unit.helpers import (
     failures,
     judge,
     needs_gpu,
+    trial_of,
 )
 
 
@@ -53,7 +56,11 @@ def builds_on_host(value):
     return value * torch.tensor([1.0], dtype=value.dtype, device=value.device)
 
 
-BODIES = {f.__name__: f for f in (reads_item, reads_list, builds_on_host)}
+def builds_a_scalar(value):
+    return value * torch.tensor(1.0, device=value.device)
+
+
+BODIES = {f.__name__: f for f in (reads_item, reads_list, builds_on_host, builds_a_scalar)}
 
 
 @pytest.mark.parametrize(("shapes", "graphs"), [("static", 1), ("dynamic", 1), ("auto", 2)])
@@ -70,7 +77,8 @@ def test_a_graph_break_is_named_and_numerics_still_run():
 
     row = planted(breaks)
     assert failed_checks(row) == {"graph_breaks"}
-    assert "print" in failures(row)["graph_breaks"]
+    assert failures(row)["graph_breaks"].endswith('print(end="")')
+    assert "Hint" not in failures(row)["graph_breaks"]
     assert check(row, "numerics", "output").outcome == "passed"
 
 
@@ -250,3 +258,18 @@ def test_zero_skips_is_no_proof_of_capture():
         row = planted(lambda y, x, case: y, mode="reduce-overhead")
     assert failed_checks(row) == {"capture"}
     assert "saw no capture" in failures(row)["capture"]
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_host_scalar_around_the_call_is_no_exchange(inside):
+    def builder(case):
+        call = after(lambda y, x, case: through(y, "builds_a_scalar") if inside else y, bfloat16)
+        return quantcheck.Hooked(call(case), around=lambda call, x: call(x) * torch.tensor(1.0))
+
+    trial = trial_of(builder, "linear", "bf16", mode="aot_eager")
+    assert bool(Replay(trial.traced, trial.inputs).tape.hazards) == inside
+
+
+def test_pytest_captures_no_structured_trace(caplog):
+    planted(lambda y, x, case: y)
+    assert not [record for record in caplog.records if record.name == "torch.__trace"]

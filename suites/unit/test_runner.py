@@ -175,9 +175,22 @@ def test_an_unexpected_pass_fails_the_run_and_a_stale_entry_is_reported(tmp_path
     assert "known.toml, skip 1 matches no cell of the full matrix: stale" in output
 
 
-def test_nothing_but_skips_is_an_error(tmp_path):
+def test_a_worker_that_cannot_start_says_why(tmp_path):
+    write(tmp_path / "mine.py", "import os, sys\nfrom suites.subjects.pytorch import subject\n")
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write("sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'hiding'))\n")
+    (tmp_path / "hiding").mkdir()
+    write(tmp_path / "hiding/harness.py", "raise ImportError('not this one')")
+    status, output = command("run", "--subject", "mine.py", *STATIC, *recipes("bf16"), cwd=tmp_path)
+    assert (status, "a worker could not start" in output, "not this one" in output) == (1, 1, 1)
+
+
+def test_nothing_but_skips_is_an_error_even_beside_a_namesake_of_ours(tmp_path):
+    (folder := tmp_path / "tests").mkdir()
+    write(folder / "harness.py", "raise ImportError('not this one')")
+    source = write(folder / "mine.py", "from suites.subjects.pytorch import subject")
     status, output = command(
-        "run", "--subject", "torch", *STATIC, *recipes("nvfp4"), "--out", "out", cwd=tmp_path
+        "run", "--subject", source, *STATIC, *recipes("nvfp4"), "--out", "out", cwd=tmp_path
     )
     assert (status, outcomes(tmp_path / "out")) == (2, {"nvfp4": "skipped"})
     assert "nothing but skips" in output

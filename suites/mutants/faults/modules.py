@@ -84,13 +84,17 @@ def _truncated(matrix: Tensor, operand: str) -> Coded:
     return truncate(matrix.float() / decode, linears.dtype_of(operand)), decode
 
 
-def _requantising(case: Case) -> Any:
-    scheme = schemes.scheme_of(case, "input", columnwise=False)
+def _requantising(through: torch.dtype) -> Builder:
+    def build(case: Case) -> Any:
+        scheme = schemes.scheme_of(case, "input", columnwise=False)
 
-    def quantize(matrix: Tensor, operand: str) -> Coded:
-        return unquantised(scheme(scheme(matrix.t()).t() if operand == "x_t" else matrix), operand)
+        def quantize(matrix: Tensor, operand: str) -> Coded:
+            saved = scheme(matrix.t()).t().to(through) if operand == "x_t" else matrix
+            return unquantised(scheme(saved), operand)
 
-    return linears.fused(quantize)(case)
+        return linears.fused(quantize)(case)
+
+    return build
 
 
 def _reading_past_each_group(case: Case) -> Callable[[Tensor, Tensor], Tensor]:
@@ -142,7 +146,7 @@ MUTANTS = (
     Mutant(
         "x_t_from_the_saved_codes",
         _MX,
-        _requantising,
+        _requantising(torch.float32),
         r"\(grad_weight\)",
         cause="rounding",
         operands=COPIES["x_t"],

@@ -137,6 +137,13 @@ MUTANTS = (
     ),
     _fault("amax_without_abs", _TENSOR, "negative_peak", "amax", amax=lambda b: b.max().relu()),
     _fault("amax_floor_too_high", _TENSOR, "tiny", "amax", amax=lambda b: amax(b).clamp(min=1e-6)),
+    _fault(
+        "floor_on_the_scale",
+        _TENSOR,
+        "vanishing",
+        "amax",
+        decode=lambda amax, top: (amax / top).clamp(min=1e-12),
+    ),
     _fault("amax_of_zero_unguarded", _TENSOR, "zero_input", "amax", decode=_unguarded),
     _fault("amax_misses_the_last", _TENSOR, "positive_peak_last", None, amax=_skipping_the_last),
     _fault(
