@@ -31,6 +31,7 @@ class ConsoleReport:
         width = None if sys.stdout.isatty() else _LOG_WIDTH
         self._console = Console(width=width, markup=False, highlight=False)
         self._progress: Progress | None = None
+        self._warned: set[str] = set()
 
     def opening(self, manifest: Manifest, pending: int, earlier: Path | None) -> None:
         total = len(manifest.cells)
@@ -68,7 +69,9 @@ class ConsoleReport:
             self._say(f"{done}/{total} cells after {task.elapsed or 0:.0f} s")
 
     def warn(self, message: str) -> None:
-        self._say(f"Warning: {message}", "yellow")
+        if message not in self._warned:
+            self._warned.add(message)
+            self._say(f"Warning: {message}", "yellow")
 
     def stop_progress(self) -> None:
         if self._progress is not None:

@@ -51,7 +51,8 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error and node.gateway.id not in self._started:
-            self.session.warn(f"a worker could not start:\n{_last_lines(str(error))}")
+            root_cause = _last_lines(str(error).split("\n\n")[0])
+            self.session.warn(f"a worker could not start:\n{root_cause}")
         self._slots.pop(node.gateway.id, None)
         self._crash_log(node).with_suffix(".pid").unlink(missing_ok=True)
 

@@ -182,7 +182,8 @@ def test_a_worker_that_cannot_start_says_why(tmp_path):
     (tmp_path / "hiding").mkdir()
     write(tmp_path / "hiding/harness.py", "raise ImportError('not this one')")
     status, output = command("run", "--subject", "mine.py", *STATIC, *recipes("bf16"), cwd=tmp_path)
-    assert (status, "a worker could not start" in output, "not this one" in output) == (1, 1, 1)
+    assert (status, output.count("a worker could not start")) == (1, 1)
+    assert "ImportError: not this one" in output
 
 
 def test_nothing_but_skips_is_an_error_even_beside_a_namesake_of_ours(tmp_path):
