@@ -10,6 +10,7 @@ from torch import Tensor
 
 import quantcheck
 from quantcheck import Case, declare_recipe
+from suites.subjects.pytorch_kernels import require_gemm
 from suites.subjects.torchao import FLOAT8, kernel_preference, plain_linear
 from suites.subjects.torchao_inference import FP8_ROW, MXFP4, MXFP8
 
@@ -77,9 +78,8 @@ def no_compile_quantize(case: Case) -> Callable[[Tensor], Any]:
     return call
 
 
-@subject.implements(
-    "linear", recipes=["fp8_current", "fp8_rowwise", "mxfp8"], variants=["no_bias"], emulates=True
-)
+@subject.implements("linear", recipes=FLOAT8, variants=["no_bias"])
+@subject.implements("linear", recipes=["mxfp8"], variants=["no_bias"], emulates=True)
 def wrapped_weight(case: Case) -> quantcheck.Hooked:
     """The weight subclasses that `quantize_` puts into a mixture of experts."""
     from torchao.prototype.moe_training import config, tensor
@@ -89,6 +89,7 @@ def wrapped_weight(case: Case) -> quantcheck.Hooked:
         kind = tensor.MXFP8TrainingWeightWrapperTensor
         settings = config.MXFP8TrainingOpConfig(kernel_preference(case))
     else:
+        require_gemm(case, case.recipe.name)
         kind = tensor.Float8TrainingWeightWrapperTensor
         settings = config.Float8TrainingOpConfig(float8_linear_recipe=FLOAT8[case.recipe.name])
     wrapped = torch.nn.Parameter(kind(weight.detach(), settings))
