@@ -6,6 +6,7 @@ Of the modules beside this one, all but `accesses` and `forking` need Triton, wh
 import contextlib
 import functools
 import importlib
+import inspect
 import itertools
 import logging
 import os
@@ -23,6 +24,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.sym_node import DynamicInt
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch, _pytree
 
 Operator = torch._ops.OpOverload
@@ -32,6 +34,7 @@ map_leaves = _pytree.tree_map
 unwatched = _python_dispatch._disable_current_modes
 NOT_CAPTURED = ("cudagraph_skips", "cudagraph_partitions")  # two of Inductor's counters
 _CUSTOM_PASS = "post_grad_custom_post_pass"
+_shape_envs: weakref.WeakSet[Any] = weakref.WeakSet()  # of the graphs compiled here
 
 
 class WatchingMode(DispatchMode):
@@ -65,6 +68,8 @@ def compile_graph(
     options: Mapping[str, Any] = MappingProxyType({}),
 ) -> Any:
     """What `torch.compile` does with a graph in an Inductor mode, or in aot_eager for None."""
+    if (fake_mode := torch._guards.detect_fake_mode(inputs)) and fake_mode.shape_env:
+        _shape_envs.add(fake_mode.shape_env)
     if mode is None:
         backend = _rewriting_backend(options) if options else "aot_eager"
         return torch._dynamo.lookup_backend(backend)(graph, list(inputs))
@@ -135,6 +140,11 @@ def reset_compiler() -> None:
     torch._dynamo.utils.counters.clear()
     # Each of these would keep every trace alive, with its graphs, for as long as the process.
     FakeTensorMode.cache_clear()
+    for method in vars(ShapeEnv).values():
+        cached = inspect.unwrap(method, stop=lambda each: hasattr(each, "cache_clear"))
+        getattr(cached, "cache_clear", lambda: None)()
+    for shape_env in list(_shape_envs):  # a cycle through C++, which the collector cannot see
+        shape_env.tracked_fakes = []
     for finalizer, info in list(cast("Any", weakref.finalize)._registry.items()):
         owner = getattr(getattr(info.func, "func", None), "__self__", None)
         if isinstance(owner, torch._dynamo.guards.CheckFunctionManager):

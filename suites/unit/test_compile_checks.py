@@ -1,15 +1,19 @@
 """Planted faults for `graph_breaks`, `fallback`, `recompiles` and `capture`."""
 
+import gc
 import itertools
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
 
 import quantcheck
+from harness import compat
 from harness.execution.tape import Replay
 from reference_impl import fallback
+from suites.mutants.plain import schemes
 from suites.mutants.plain.linears import after
 from suites.subjects import reference
 from suites.unit.helpers import (
@@ -273,3 +277,12 @@ def test_a_host_scalar_around_the_call_is_no_exchange(inside):
 def test_pytest_captures_no_structured_trace(caplog):
     planted(lambda y, x, case: y)
     assert not [record for record in caplog.records if record.name == "torch.__trace"]
+
+
+def test_a_reset_frees_the_symbolic_shapes_of_a_cell():
+    earlier = set(compat._shape_envs)
+    assert_passes(judge(schemes.quantizer(), "quantize", "mxfp8", "aot_eager", "dynamic"))
+    traced = [weakref.ref(each) for each in set(compat._shape_envs) - earlier]
+    compat.reset_compiler()
+    gc.collect()
+    assert {each() for each in traced} == {None}
