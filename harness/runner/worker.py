@@ -1,5 +1,6 @@
 """A persistent worker: it judges one cell after another, and dies rather than go on damaged."""
 
+import ctypes
 import faulthandler
 import functools
 import gc
@@ -73,3 +74,10 @@ class Worker:
             finally:
                 faulthandler.cancel_dump_traceback_later()
                 faulthandler.disable()
+                _return_free_pages()
+
+
+def _return_free_pages() -> None:
+    """glibc keeps the pages of freed tensors, so a worker would grow as its heap fragments."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

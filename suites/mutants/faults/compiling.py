@@ -255,7 +255,8 @@ MUTANTS = (
         check="contract",
         report="pytorch/pytorch#141881",
         variant="saved_memory",
-        **_DYNAMIC,
+        mode="default",
+        shapes="dynamic",
     ),
     Mutant(
         "host_read_inside_an_op",
