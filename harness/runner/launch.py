@@ -54,7 +54,7 @@ def run_under_pytest(session: "Session") -> int:
             os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
             session.show_progress()
             arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", "--noconftest"]
-            for plugin in ("xdist.plugin", _PLUGIN, "no:terminal", "no:cacheprovider"):
+            for plugin in ("xdist.plugin", _PLUGIN, "no:terminal", "no:cacheprovider", "no:tmpdir"):
                 arguments += ["-p", plugin]
             status = pytest.main([*arguments, "--assert=plain"], plugins=[controller])
             controller.interrupted |= status == pytest.ExitCode.INTERRUPTED

@@ -186,7 +186,9 @@ def test_a_worker_that_cannot_start_says_why(tmp_path):
     assert "ImportError: not this one" in output
 
 
-def test_nothing_but_skips_is_an_error_even_beside_a_namesake_of_ours(tmp_path):
+def test_nothing_but_skips_is_an_error_even_beside_a_namesake_of_ours(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     (folder := tmp_path / "tests").mkdir()
     write(folder / "harness.py", "raise ImportError('not this one')")
     source = write(folder / "mine.py", "from suites.subjects.pytorch import subject")
@@ -195,6 +197,7 @@ def test_nothing_but_skips_is_an_error_even_beside_a_namesake_of_ours(tmp_path):
     )
     assert (status, outcomes(tmp_path / "out")) == (2, {"nvfp4": "skipped"})
     assert "nothing but skips" in output
+    assert not list(scratch.iterdir())
 
 
 @pytest.mark.slow
