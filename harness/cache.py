@@ -4,6 +4,7 @@ Inductor's key ignores a custom op's schema and fake, so a mended op would be se
 graph. Every graph is therefore also keyed by the loaded source and the installed libraries.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -24,7 +25,8 @@ def triton_cache() -> Path:
 def use_own_caches() -> None:
     """Call this before torch or matplotlib is imported."""
     os.environ.setdefault("MPLCONFIGDIR", str(_root() / "matplotlib"))
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # reports need no torch
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
     os.environ["TRITON_CACHE_DIR"] = str(triton_cache())
 
 

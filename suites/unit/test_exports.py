@@ -1,6 +1,7 @@
 """`quantcheck export` and `load_results`."""
 
 import csv
+import importlib.metadata
 import io
 import json
 from xml.etree import ElementTree
@@ -10,6 +11,7 @@ from markdown_it import MarkdownIt
 
 import quantcheck
 from benchmarks.made_up_runs import row
+from suites.unit.helpers import ROOT
 from suites.unit.nights import BENCHED, CELLS, NASTY, cli, run_of, timed
 
 OUTCOMES = "passed", "failed", "crashed", "xpassed", "xfailed", "skipped", "missing"
@@ -109,3 +111,12 @@ def test_load_results(runs):
     assert frame.loc[0, "limit_share"] == pytest.approx(0.2)
     with pytest.raises(ValueError, match="is not a folder"):
         quantcheck.load_results(runs / "absent")
+
+
+def test_the_command_line_works_where_torch_is_not_installed(monkeypatch):
+    def absent(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", absent)
+    result = cli("export", ROOT / "results/h200-quick", "--format", "markdown")
+    assert (result.exit_code, "95 passed" in result.output) == (0, True)
