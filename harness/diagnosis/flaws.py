@@ -128,14 +128,11 @@ def _decoded_in(fmt: Format) -> Alter:
     return lambda operand, past: Altered(operand, scales=held)
 
 
-def _requantised(through: Format) -> Alter:
-    def alter(operand: Operand, past: Past) -> Operand | None:
-        if operand.rotated or operand.cast.block == operand.cast.block[::-1]:
-            return None
-        first = next(Operand(operand.unquantised, operand.cast, columnwise=True).legal())
-        return Altered(operand, values=round_nearest(first.values.t(), through))
-
-    return alter
+def _requantised(operand: Operand, past: Past) -> Operand | None:
+    if operand.rotated or operand.cast.block == operand.cast.block[::-1]:
+        return None
+    first = next(Operand(operand.unquantised, operand.cast, columnwise=True).legal())
+    return Altered(operand, values=first.values.t())
 
 
 def _measuring(magnitudes: Callable[[Tensor], Tensor]) -> Alter:
@@ -265,8 +262,7 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("rounding", "rounds ties away from zero", _rounded(_ties_away))
     for flush in (_flush, _flush_codes):
         yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))
-    for twice in map(_requantised, (FLOAT32, BFLOAT16)):
-        yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", twice)
+    yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", _requantised)
     yield Flaw("rounding", "is rounded to bfloat16 after scaling", _scaled_in(BFLOAT16))
     yield Flaw("rounding", "is rounded to nearest, and not stochastically", _to_nearest)
     yield Flaw("saturation", "overflows to NaN, and is not clamped", _rounded(_overflow))

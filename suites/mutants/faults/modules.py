@@ -84,17 +84,13 @@ def _truncated(matrix: Tensor, operand: str) -> Coded:
     return truncate(matrix.float() / decode, linears.dtype_of(operand)), decode
 
 
-def _requantising(through: torch.dtype) -> Builder:
-    def build(case: Case) -> Any:
-        scheme = schemes.scheme_of(case, "input", columnwise=False)
+def _requantising(case: Case) -> Any:
+    scheme = schemes.scheme_of(case, "input", columnwise=False)
 
-        def quantize(matrix: Tensor, operand: str) -> Coded:
-            saved = scheme(matrix.t()).t().to(through) if operand == "x_t" else matrix
-            return unquantised(scheme(saved), operand)
+    def quantize(matrix: Tensor, operand: str) -> Coded:
+        return unquantised(scheme(scheme(matrix.t()).t() if operand == "x_t" else matrix), operand)
 
-        return linears.fused(quantize)(case)
-
-    return build
+    return linears.fused(quantize)(case)
 
 
 def _reading_past_each_group(case: Case) -> Callable[[Tensor, Tensor], Tensor]:
@@ -146,7 +142,7 @@ MUTANTS = (
     Mutant(
         "x_t_from_the_saved_codes",
         _MX,
-        _requantising(torch.float32),
+        _requantising,
         r"\(grad_weight\)",
         cause="rounding",
         operands=COPIES["x_t"],
