@@ -3,8 +3,7 @@
 It reads only what runs, so it shares nothing with a subject's own record of provenance.
 """
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,20 +11,20 @@ from torch import Tensor
 
 from quantcheck.harness.compat import dispatch, objects, pytree
 from quantcheck.harness.execution.dispatch_modes import PLAIN_GEMMS, Watcher, is_scaled_gemm
+from quantcheck.harness.execution.memory_log import MemoryLog, bytes_of
 
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "forward", "input gradient", "weight gradient"
 _REDUCTIONS = frozenset({"max", "amax", "aminmax", "linalg_vector_norm"})
 _SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like")
-_ALLOCATIONS = re.compile(r"(new_)?(empty|zeros|full)\w*")
-_DOT = re.compile(r"\bdot(_scaled)?\(")
-_MULTIPLYING_OP = re.compile(r"(\b|_)(b?mm|\w*gemm|matmul|linear)(\b|_)")
-_SMALLEST_BLOCK = 16  # a result so much smaller than a kernel's input is a scale
+_UNINITIALISED = ("empty", "new_empty")
+_SMALLEST_BLOCK = 16  # a tensor so much smaller than a kernel's input holds scales
 
 
 class Gemm(NamedTuple):
     weights: frozenset[str]  # those among its operands
     unquantised: str | None  # the dtype of an operand whose values have passed no narrow format
     compiled: bool
+    presumed: bool = False  # it is a kernel that reads two matrices, and may do anything with them
 
 
 class _Flow(NamedTuple):
@@ -39,19 +38,27 @@ class _Flow(NamedTuple):
 
 class GemmTrace(Watcher):
     def __init__(
-        self, device: torch.device, params: Mapping[str, Tensor], is_compiled: Callable[[], bool]
+        self,
+        device: torch.device,
+        params: Iterable[Tensor],
+        weights: Mapping[str, Tensor],
+        is_compiled: Callable[[], bool],
     ) -> None:
         super().__init__(device)
         self.gemms: list[Gemm] = []
-        # Whether something has read memory that only a launch which cannot be seen has written.
-        self.lost_track = False
-        self._blank: dict[object, bool] = {}  # storages not written yet, and whether they are empty
+        self.memory = MemoryLog(is_compiled)
+        self.saw_everything = True  # no values but scalars and indices come from outside torch
         self._is_compiled = is_compiled
         self._flows: dict[object, _Flow] = {}
-        for name, param in params.items():
-            self._flows[param.untyped_storage()] = _Flow(True, frozenset({name}))
+        self._unseen: set[object] = set()  # storages that a hidden launch was the last to write
+        for param in params:
+            self.memory.wrote(param)
+            self._flows[param.untyped_storage()] = _Flow(True)
+        for name, weight in weights.items():
+            self._flows[weight.untyped_storage()] = _Flow(True, frozenset({name}))
 
     def of_layer(self, weight: str, loss: Tensor, gradient: Tensor | None) -> dict[str, list[Gemm]]:
+        self._look_at(pytree.tensors_in([loss, gradient]))
         forward = self._flow(loss).upstream
         reading = [index for index, gemm in enumerate(self.gemms) if weight in gemm.weights]
         found = {
@@ -63,49 +70,75 @@ class GemmTrace(Watcher):
         return {role: [self.gemms[index] for index in found[role]] for role in found}
 
     def built_in(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        result, name = operator(*args, **kwargs), operator.overloadpacket.__name__
-        if operator.is_view:
-            return result
-        given = [] if name.startswith(_SHAPE_ONLY) else pytree.tensors_in((args, kwargs))
+        name = operator.overloadpacket.__name__
+        shape_only = operator.is_view or name.startswith(_SHAPE_ONLY)
+        given = [] if shape_only else pytree.tensors_in((args, kwargs))
+        self._look_at(given)
+        result = operator(*args, **kwargs)
         outputs, operands = pytree.tensors_in(result), None
+        if operator.is_view:
+            for tensor in outputs:
+                self.memory.viewed(tensor)
+            return result
+        if name.startswith(_UNINITIALISED):
+            # Stale results of an earlier call would hide a write of the same values.
+            for tensor in outputs:
+                bytes_of(tensor.untyped_storage()).zero_()
         if is_scaled_gemm(name) or name in PLAIN_GEMMS:
             operands = given[1:3] if "add" in name else given[:2]
-        self._follow(given, outputs, operands, reduces=name in _REDUCTIONS)
-        if not given and _ALLOCATIONS.fullmatch(name):
-            self._blank |= {tensor.untyped_storage(): "empty" in name for tensor in outputs}
+        mutated = _mutated(operator, args, kwargs) if not outputs else []
+        self._follow(given, outputs or mutated, operands, reduces=name in _REDUCTIONS)
         return result
 
     def custom(
         self, operator: dispatch.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
-        if not objects.has_native_body(operator, self.device):
-            return run()
-        result = operator(*args, **kwargs)
-        declared = list(dispatch.declared_arguments(operator, args, kwargs))
-        read = pytree.tensors_in([value for _, value, mutated in declared if not mutated])
-        written = pytree.tensors_in([result, [value for _, value, mutated in declared if mutated]])
-        self._follow_kernel(read, written, bool(_MULTIPLYING_OP.search(operator.name())))
+        """Whatever it writes unseen is taken for the work of one kernel."""
+        given = pytree.tensors_in((args, kwargs))
+        self._look_at(given)
+        native = objects.has_native_body(operator, self.device)
+        result = operator(*args, **kwargs) if native else run()
+        written = pytree.tensors_in(result) + _mutated(operator, args, kwargs)
+        self._look_at(written)
+        unseen = [tensor for tensor in written if tensor.untyped_storage() in self._unseen]
+        self._follow_kernel(given, unseen)
         return result
 
     def launched(self, launch: Any, compiled: object) -> None:
-        """A kernel's results are the tensors that nothing has written yet, or else any of them."""
-        tensors, source = [tensor for _, tensor in launch.tensors], _source_of(launch.kernel)
-        read = [tensor for tensor in tensors if tensor.untyped_storage() not in self._blank]
-        written = [tensor for tensor in tensors if tensor.untyped_storage() in self._blank]
-        casts = any(name in source + str(launch.kwargs.values()) for name in (".float8", "fp8e"))
-        self._follow_kernel(read, written or read, bool(_DOT.search(source)), casts)
+        given = [tensor for _, tensor in launch.tensors]
+        with dispatch.unwatched():
+            self._follow_kernel(given, self._look_at(given))
 
-    def _follow_kernel(
-        self, read: list[Tensor], written: list[Tensor], multiplies: bool, casts: bool = False
-    ) -> None:
-        """A kernel that `casts` for itself may be given wide operands."""
-        largest = sorted(read, key=Tensor.numel, reverse=True)[:2]
-        if multiplies:
-            self._follow(read, written, [] if casts else largest)
+    def _look_at(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Gives those that something unseen has written, from any values that came before."""
+        changed = {t.untyped_storage() for t in tensors if self.memory.has_changed(t)}
+        unseen = [tensor for tensor in tensors if tensor.untyped_storage() in changed]
+        for tensor in unseen:
+            matrix = tensor.numel() > 1
+            wide = _has_wide_dtype(tensor) and matrix
+            flow = _Flow(wide, upstream=frozenset(range(len(self.gemms))))
+            self.saw_everything &= not (wide or (matrix and tensor.itemsize == 1))
+            self._flows[tensor.untyped_storage()] = flow
+        self._unseen |= changed
+        return unseen
+
+    def _follow_kernel(self, given: list[Tensor], written: list[Tensor]) -> None:
+        storages = {tensor.untyped_storage() for tensor in written}
+        read = {t.untyped_storage(): t for t in given if t.untyped_storage() not in storages}
+        if not read or not written:
             return
-        size = largest[0].numel() if largest else 0
-        for tensor in written:
-            self._follow(read, [tensor], None, reduces=tensor.numel() * _SMALLEST_BLOCK <= size)
+        small = max(map(Tensor.numel, read.values())) / _SMALLEST_BLOCK
+        matrices = [t for t in read.values() if t.numel() > small and t.dim()]
+        if len(matrices) < 2:
+            for tensor in written:
+                self._follow([*read.values()], [tensor], None, reduces=tensor.numel() <= small)
+            return
+        # Beside two narrow matrices, one of a result's size is for the epilogue, as a residual is.
+        sizes = {tensor.numel() for tensor in written}
+        if sum(not self._flow(tensor).wide for tensor in matrices) >= 2:
+            matrices = [t for t in matrices if t.numel() not in sizes or self._flow(t).weights]
+        self._follow([*given, *written], written, matrices)
+        self.gemms[-1] = self.gemms[-1]._replace(presumed=True)
 
     def _follow(
         self,
@@ -115,9 +148,6 @@ class GemmTrace(Watcher):
         reduces: bool = False,
     ) -> None:
         """`operands` are a GEMM's."""
-        written = {tensor.untyped_storage() for tensor in outputs}
-        read = {tensor.untyped_storage() for tensor in given if tensor.numel()} - written
-        self.lost_track |= any(self._blank.get(storage) for storage in read)
         flows = list(map(self._flow, given))
         flow = _Flow(
             any(flow.wide for flow in flows) and not reduces,
@@ -131,23 +161,19 @@ class GemmTrace(Watcher):
             self.gemms.append(Gemm(flow.weights, wide, self._is_compiled()))
             flow = _Flow(True, frozenset(), this, flow.upstream | this)
         for tensor in outputs:
-            narrow = tensor.is_floating_point() and tensor.itemsize == 1
-            self._blank.pop(tensor.untyped_storage(), None)
-            self._flows[tensor.untyped_storage()] = flow._replace(
-                wide=flow.wide and tensor.is_floating_point() and not narrow
-            )
+            self.memory.wrote(tensor)
+            self._unseen.discard(tensor.untyped_storage())
+            wide_result = flow.wide and _has_wide_dtype(tensor)
+            self._flows[tensor.untyped_storage()] = flow._replace(wide=wide_result)
 
     def _flow(self, tensor: Tensor) -> _Flow:
-        unseen = _Flow(
-            wide=tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 1
-        )
-        return self._flows.get(tensor.untyped_storage(), unseen)
+        return self._flows.get(tensor.untyped_storage(), _Flow())
 
 
-def _source_of(kernel: Any) -> str:
-    """With that of the Triton functions of its file that it calls."""
-    kernels = [kernel]
-    for each in kernels:
-        named = (each.fn.__globals__.get(name) for name in each.fn.__code__.co_names)
-        kernels += [k for k in named if isinstance(k, type(kernel)) and k not in kernels]
-    return "\n".join(each.src for each in kernels)
+def _has_wide_dtype(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _mutated(operator: dispatch.Operator, args: Any, kwargs: Any) -> list[Tensor]:
+    declared = dispatch.declared_arguments(operator, args, kwargs)
+    return pytree.tensors_in([value for _, value, mutated in declared if mutated])

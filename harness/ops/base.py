@@ -174,6 +174,8 @@ class WholeModel(NamedTuple):
 
     quantized_layers: Callable[[Options], list[str]]  # whose three GEMMs must all be quantised
     probed_layers: Callable[[Options], list[str]]
+    # Of a layer, in a call with so many tokens and these results: one count, or each expert's.
+    rows: Callable[[Options, str, int, Mapping[str, Any]], list[int]]
 
 
 class Op(ABC):

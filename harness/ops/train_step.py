@@ -1,5 +1,6 @@
 """`train_step`: f(tokens, targets) gives a small Llama's loss, and its parameters' gradients."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from quantcheck.harness.ops.inputs.families import Family
 from quantcheck.harness.ops.layer_verdicts import expectations
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
 from quantcheck.harness.ops.variants import Variant, by_name
-from quantcheck.harness.oracle.llama import Model, Repeats
+from quantcheck.harness.oracle.llama import GROUP_ALIGNMENT, Model, Repeats
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import FLOAT32
 
@@ -56,13 +57,22 @@ def _probed_layers(options: Options) -> list[str]:
     return [*_quantized_layers(options), *routers] if options["probed"] else []
 
 
+def _rows(options: Options, layer: str, tokens: int, results: Mapping[str, Any]) -> list[int]:
+    router = results.get(f"{layer.rpartition('.')[0]}.router")
+    if router is None or router.output is None:
+        return [tokens]
+    chosen = router.output.cpu().topk(options["active_experts"]).indices.flatten()
+    counts: list[int] = chosen.bincount(minlength=options["experts"]).tolist()
+    return [count + -count % GROUP_ALIGNMENT for count in counts]
+
+
 class TrainStep(Op):
     name = "train_step"
     families = (families.GAUSSIAN, replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight))
     layouts = ()
     recipes = ("fp8_current", "fp8_rowwise", "mxfp8")
     dims = _SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY, _EXPERTS
-    model = WholeModel(_quantized_layers, _probed_layers)
+    model = WholeModel(_quantized_layers, _probed_layers, _rows)
     # No two widths alike, so that no mix-up of axes goes unseen.
     defaults = Op.defaults | {
         "dim": 64,

@@ -10,6 +10,7 @@ from quantcheck.suites.mutants.mutant import Control
 from quantcheck.suites.mutants.plain import (
     careless,
     fusion,
+    hidden,
     kernels,
     linears,
     modules,
@@ -138,6 +139,12 @@ FUSION = Control(
 )
 STEP = Control(
     "reference_step", reference_passes.train_step, "train_step", _CURRENT, requires=("torchao",)
+)
+HIDDEN_STEP = Control(
+    "hidden_gemms", hidden.step(), "train_step", _CURRENT, variant="unprobed", requires=("torchao",)
+)
+HIDDEN_EXPERTS = Control(
+    "hidden_experts", hidden.step(), "train_step", "mxfp8", variant="experts", requires=("torchao",)
 )
 
 CONTROLS = tuple(value for value in globals().values() if isinstance(value, Control))

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.gemm_trace import FORWARD, GemmTrace
 from quantcheck.harness.execution.launches import running_kernels
-from suites.unit.helpers import DEVICE
+from quantcheck.harness.judge.checks import structure
+from quantcheck.suites.mutants.plain import hidden
+from quantcheck.suites.mutants.plain.hidden import launch
+from suites.unit.helpers import DEVICE, config_of, findings_of
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -48,11 +50,11 @@ def in_triton(a, b, scale):
 
 def forward_gemms(gemm, dtype):
     x, weight = (torch.randn(32, 32, device=DEVICE) for _ in range(2))
-    trace = GemmTrace(DEVICE, {"weight": weight}, lambda: False)
+    trace = GemmTrace(DEVICE, [x, weight], {"weight": weight}, lambda: False)
     with running_kernels(DEVICE, trace.launched), trace:
         (a, scale), (b, _) = halved(x, dtype), halved(weight, dtype)
         loss = gemm(a, b, scale).sum()
-    return trace.of_layer("weight", loss, None)[FORWARD], trace.lost_track
+    return trace.of_layer("weight", loss, None)[FORWARD]
 
 
 @pytest.mark.parametrize("gemm", [in_torch, in_triton])
@@ -60,14 +62,47 @@ def forward_gemms(gemm, dtype):
     ("dtype", "unquantised"), [(torch.float8_e5m2, None), (torch.float16, "torch")]
 )
 def test_a_gemm_is_found_with_the_format_of_its_operands(gemm, dtype, unquantised):
-    (found,), lost_track = forward_gemms(gemm, dtype)
-    assert (found.unquantised and found.unquantised[:5], lost_track) == (unquantised, False)
+    (found,) = forward_gemms(gemm, dtype)
+    assert (found.unquantised and found.unquantised[:5]) == unquantised
 
 
-def test_a_launch_that_cannot_be_seen_is_noticed():
-    def unseen(a, b, scale):
-        result = scale.new_empty(32, 32)
-        with dispatch.unwatched():
-            return result.copy_(in_torch(a, b, scale))
+@pytest.mark.parametrize("allocate", [torch.empty, torch.zeros])
+def test_what_a_hidden_launch_writes_is_not_taken_for_quantised(allocate):
+    def gemm(a, b, scale):
+        return in_torch(launch(allocate(32, 32, device=DEVICE), a.float), b, scale)
 
-    assert forward_gemms(unseen, torch.float8_e5m2) == ([], True)
+    (found,) = forward_gemms(gemm, torch.float8_e5m2)
+    assert found.unquantised == "torch.float32"
+
+
+@triton.jit
+def cast_and_multiply(
+    a, b, scale_a, scale_b, out, n: tl.constexpr, k: tl.constexpr, both: tl.constexpr
+):
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    columns, inner = tl.arange(0, n)[None, :], tl.arange(0, k)
+    first = tl.load(a + rows * k + inner[None, :])
+    second = tl.load(b + columns * k + inner[:, None])
+    first = (first / tl.load(scale_a)).to(tl.float8e4nv).to(tl.float32)
+    second = second / tl.load(scale_b)
+    if both:
+        second = second.to(tl.float8e4nv).to(tl.float32)
+    total = tl.dot(first, second, input_precision="ieee") * tl.load(scale_a) * tl.load(scale_b)
+    tl.store(out + rows * n + columns, total)
+
+
+@pytest.mark.parametrize("both", [True, False])
+def test_a_kernel_that_names_fp8_must_cast_both_operands(both):
+    def gemm(a, cast_a, b, cast_b):
+        if cast_a.quantizes:
+            return hidden.casting_inside(a, cast_a, b, cast_b)
+        wide, out = [t.float().contiguous() for t in (a, b)], a.new_empty(len(a), len(b))
+        scales = [t.abs().max() / 448 for t in wide]
+        cast_and_multiply[(len(a) // 64,)](*wide, *scales, out, *b.shape, both)
+        return out
+
+    config = config_of(hidden.step("x", gemm=gemm), "train_step", variant="unprobed")
+    (finding,) = findings_of(structure, config)
+    assert [p.rpartition("with ")[2] for p in finding.problems] == ["weight unquantised"] * (
+        not both
+    )

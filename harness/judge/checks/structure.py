@@ -1,5 +1,6 @@
 """`structure`: a graph pass did what it should, and a model's GEMMs are all in FP8."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch
 from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.config import CellConfig
-from quantcheck.harness.execution.gemm_trace import GemmTrace
+from quantcheck.harness.execution.gemm_trace import Gemm, GemmTrace
 from quantcheck.harness.execution.instance import same_bits
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.launches import running_kernels
@@ -21,6 +22,7 @@ from quantcheck.harness.judge.checks.base import (
     failed,
     skipped,
 )
+from quantcheck.harness.judge.gemm_search import Found, GemmSearch
 from quantcheck.harness.judge.verdicts import judge_calls, problems
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
@@ -90,31 +92,60 @@ def _legal_both_ways(instances: Instances, inputs: Inputs) -> Iterator[str]:
 
 
 def _judge_gemms(config: CellConfig, instances: Instances) -> CheckResult:
+    model, options = config.op.model, config.op.options(config.setting)
+    assert model is not None
     instance = instances.traced if config.mode.compiled else instances.eager()
     step = instance.call if isinstance(instance.call, TracedStep) else None
-    trace = GemmTrace(config.device, instance.case.params, lambda: bool(step and step.in_a_region))
-    staged = instance.stage(config.inputs)
+    staged, layers = instance.stage(config.inputs), model.quantized_layers(options)
+    params = instance.case.params
+    weights = {layer: params[f"{layer}.weight"] for layer in layers}
+    trace = GemmTrace(
+        config.device, params.values(), weights, lambda: bool(step and step.in_a_region)
+    )
     with running_kernels(config.device, trace.launched), trace:
         results = instance.step(staged)
-    found, unseen, count = [], [], 0
-    assert config.op.model is not None
-    for layer in config.op.model.quantized_layers(config.op.options(config.setting)):
-        weight = f"{layer}.weight"
-        roles = trace.of_layer(weight, results[OUTPUT], results.get(f"grad_{weight}"))
+    gradients = {layer: results.get(f"grad_{layer}.weight") for layer in layers}
+    flows = {layer: trace.of_layer(layer, results[OUTPUT], gradients[layer]) for layer in layers}
+    tokens = staged.tensors[0].numel()
+    search = functools.cache(lambda: GemmSearch(config.setting, trace.memory.written(tokens)))
+    found = []
+    for layer, roles in flows.items():
         for role, gemms in roles.items():
-            expected, count = f"expected the {role} GEMM of {layer}", count + 1
-            unseen += [] if gemms else [f"{expected}, saw none"]
-            for gemm in gemms:
-                if gemm.unquantised:
-                    found.append(f"{expected} in FP8, saw an operand in {gemm.unquantised}")
-                elif step and not gemm.compiled:
-                    found.append(f"{expected} in a compiled region, but it ran eagerly")
+            by_values = None
+            if not (trace.saw_everything and _are_quantised(gemms)):
+                counts = model.rows(options, layer, tokens, results)
+                by_values = search().find(role, weights[layer], gradients[layer], counts)
+            if problem := _gemm_problem(gemms, by_values, in_regions=step is not None):
+                found.append(f"expected the {role} GEMM of {layer}{problem}")
     if config.mode.whole and (eager := sum(not gemm.compiled for gemm in trace.gemms)):
         found.append(f"expected the whole step to be compiled, but {eager} GEMM(s) ran eagerly")
-    if unseen and trace.lost_track and not found:
-        return skipped("its values pass through a kernel that neither torch nor Triton launches")
-    where = ", in compiled regions" if step else ""
-    return counted([*found, *unseen], f"all {count} GEMMs of its converted layers are FP8{where}")
+    count, where = sum(map(len, flows.values())), ", in compiled regions" if step else ""
+    return counted(found, f"all {count} GEMMs of its converted layers are FP8{where}")
+
+
+def _are_quantised(gemms: list[Gemm]) -> bool:
+    """A kernel that is given two layers' weights may do anything between their GEMMs."""
+    return bool(gemms) and not any(gemm.unquantised or len(gemm.weights) > 1 for gemm in gemms)
+
+
+def _gemm_problem(gemms: list[Gemm], by_values: Found | None, *, in_regions: bool) -> str | None:
+    """`gemms` are those that following the flow has found. Values overrule it where they fit."""
+    if _are_quantised(gemms) and not (by_values and by_values.unquantised):
+        compiled = all(gemm.compiled for gemm in gemms)
+    elif by_values and not (by_values.unquantised or by_values.illegal):
+        compiled = by_values.compiled
+    elif wide := next((g.unquantised for g in gemms if g.unquantised and not g.presumed), None):
+        return f" in FP8, saw an operand in {wide}"
+    elif by_values is None:
+        return (
+            ", saw none: no kernel was given both its operands in FP8, and no tensor that the step "
+            "wrote is their product. Pass them to a custom op in FP8, or have it return the product"
+        )
+    elif by_values.unquantised:
+        return f" in FP8, saw a result that fits best with {by_values.unquantised}"
+    else:
+        return f" in FP8, saw a result that the recipe does not give: {by_values.illegal}"
+    return " in a compiled region, but it ran eagerly" if in_regions and not compiled else None
 
 
 STRUCTURE = Check("structure", run, applies)

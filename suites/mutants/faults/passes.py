@@ -7,7 +7,8 @@ from torch import fx, nn
 
 from quantcheck import Case
 from quantcheck.suites.mutants import controls
-from quantcheck.suites.mutants.mutant import Mutant
+from quantcheck.suites.mutants.mutant import Control, Mutant
+from quantcheck.suites.mutants.plain import hidden
 from quantcheck.suites.mutants.plain.fusion import aten, fusing, is_no_op
 from quantcheck.suites.subjects.reference_passes import llama, train_step
 
@@ -33,6 +34,11 @@ def _pass(name: str, build: Any, variant: str, matches: int, report: str = "") -
     shows = rf"expected {1 - matches} match\(es\), saw {matches}"
     where: dict[str, Any] = {"mode": "default", "shapes": "dynamic", "variant": variant}
     return Mutant(name, controls.FUSION, build, shows, check="structure", report=report, **where)
+
+
+def _hidden(name: str, over: Control, gemm: str, shows: str, *unquantised: str) -> Mutant:
+    shows = f"{gemm} GEMM of {hidden.LAYER} in FP8, saw a result that fits best with {shows} unq"
+    return Mutant(name, over, hidden.step(*unquantised), shows, check="structure")
 
 
 MUTANTS = (
@@ -63,5 +69,29 @@ MUTANTS = (
         _one_layer_unconverted,
         "GEMM of layers.0.mlp.down in FP8",
         check="structure",
+    ),
+    _hidden(
+        "hidden_gemm_unquantised",
+        controls.HIDDEN_STEP,
+        "forward",
+        "input and weight",
+        "x",
+        "weight",
+    ),
+    _hidden("hidden_operand_unquantised", controls.HIDDEN_STEP, "weight gradient", "input", "x_t"),
+    _hidden(
+        "hidden_experts_unquantised",
+        controls.HIDDEN_EXPERTS,
+        "weight gradient",
+        "grad_output and input",
+        "dy_t",
+        "x_t",
+    ),
+    _hidden(
+        "hidden_expert_operand_unquantised",
+        controls.HIDDEN_EXPERTS,
+        "input gradient",
+        "weight",
+        "weight_t",
     ),
 )

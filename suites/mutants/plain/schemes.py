@@ -18,7 +18,7 @@ from quantcheck.suites.mutants.plain.linears import (
 )
 
 _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
-_ROLES = {"x": "input", "weight": "weight", "dy": "grad_output"}
+ROLES = {"x": "input", "weight": "weight", "dy": "grad_output"}
 OPERANDS = ("x", "weight", "dy", "weight_t", "dy_t", "x_t")
 
 
@@ -128,7 +128,7 @@ def linear(*operands: str, **changes: Any) -> Builder:
                 **(changes if name in operands else {}),
             )
             for name in OPERANDS
-            if (role := _ROLES[name.removesuffix("_t")]) in case.recipe.casts
+            if (role := ROLES[name.removesuffix("_t")]) in case.recipe.casts
         }
 
         def quantize(matrix: Tensor, name: str) -> Coded:
