@@ -15,6 +15,7 @@ import pytest
 
 from quantcheck.harness.results.records import Outcome, Row
 from quantcheck.harness.runner.job import JOB, LAST_WORDS, RESULT, Job, Result
+from quantcheck.harness.runner.reads import Journal
 from quantcheck.harness.runner.session import Session, usable_cores
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError, shorten_paths
@@ -29,6 +30,7 @@ class Controller:
         self._scratch = tempfile.TemporaryDirectory(
             prefix="quantcheck-", ignore_cleanup_errors=True
         )
+        self._journal = Journal(Path(self._scratch.name))
         self._slots: dict[str, int] = {}
         self._jobs: dict[str, Job] = {}
         self._started: set[str] = set()
@@ -95,6 +97,11 @@ class Controller:
                 os.kill(int(path.read_text()), signal.SIGTERM)
 
     def finish(self) -> int:
+        try:
+            if self._error is None:  # a cell that was stopped may have written a cache
+                self.session.note_reads(self._journal.take_new())
+        except UsageError as error:
+            self._error = error
         self._scratch.cleanup()
         if self._error is not None:
             raise self.session.abandon(self._error)
@@ -103,6 +110,7 @@ class Controller:
     def _record(self, row: Row, files: Sequence[str] = ()) -> None:
         self._reported.add(row.cell.id)
         with self._stopping_on_error():
+            self.session.note_reads(self._journal.take_new())
             self.session.record(row, files)
 
     def _record_loss(self, cell_id: str, report: Any, reason: str) -> None:

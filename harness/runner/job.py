@@ -1,6 +1,7 @@
 """One cell, in the process that is made for it. torch is imported only once `prepare` runs."""
 
 import faulthandler
+import functools
 import gc
 import json
 import os
@@ -19,6 +20,7 @@ import pytest
 from quantcheck.harness.results.codec import as_record, decode_row
 from quantcheck.harness.results.records import Evidence, Outcome, Request, Row
 from quantcheck.harness.runner.processes import Send
+from quantcheck.harness.runner.reads import Journal, watch_reads
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError, describe, shorten_paths
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -54,6 +56,10 @@ class Job:
     def simulations_folder(self) -> Path:
         """All of a run's workers share it."""
         return Path(self.scratch).parent / "simulations"
+
+    def note_reads_of(self, subject: str) -> None:
+        shared = Path(self.scratch).parent
+        watch_reads(functools.partial(Journal(shared).append, subject), shared)
 
     def lost(self, cell: Cell, outcome: Outcome, reason: str, seconds: float = 0) -> Row:
         evidence = Evidence.CPU if self.gpu is None else Evidence.GPU
@@ -124,6 +130,7 @@ def simulate(send: Send, job: Job, simulation: "Simulation") -> None:
 
     gc.freeze()
     planner, before = pickle.loads(job.planner), set(sys.modules)
+    job.note_reads_of(simulation.cell.subject)
 
     def report(found: Simulated) -> None:
         send((found, files_imported_since(before)))
@@ -155,6 +162,7 @@ def _judge(
 
     gc.freeze()  # the collector would copy every page that holds a library's objects
     planner, before = pickle.loads(job.planner), set(sys.modules)
+    job.note_reads_of(cell.subject)
     for entries in memos:
         memo.import_entries(pickle.loads(entries))
     device = torch.device("cpu") if job.gpu is None else torch.device("cuda", job.gpu)

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,7 +69,7 @@ class Session:
         if options.require_device:
             machine.require_device(self.manifest.environment, options.require_device)
         for name, loaded in self.planner.subjects.items():
-            self._fingerprints.add(name, loaded.files)
+            self._fingerprints.add(name, loaded.files, loaded.reads)
         workers = options.workers or self.manifest.environment.gpus or usable_cores()
         self.workers = max(min(workers, len(self.pending)), 1)
         self.pending = slow_ones_first(self.pending)
@@ -84,7 +84,7 @@ class Session:
         self._fingerprints.load(self.folder)
         done = [row.cell for row in earlier.rows if row.outcome is not Outcome.MISSING]
         for name, loaded in self.planner.subjects.items():
-            change = self._fingerprints.forget_if_changed(name, loaded.files)
+            change = self._fingerprints.forget_if_changed(name, loaded.files, loaded.reads)
             if change and (stale := [cell for cell in done if cell.subject == name]):
                 self._changed[name] = change
                 self._stale += stale
@@ -127,6 +127,11 @@ class Session:
             subjects = [name for name in self.manifest.must_judge if name in left]
             self.manifest = replace(self.manifest, cells=cells, must_judge=subjects)
             self._writer.write_manifest(self.manifest)
+
+    def note_reads(self, by_subject: Mapping[str, Sequence[str]]) -> None:
+        added = [self._fingerprints.add(name, (), reads) for name, reads in by_subject.items()]
+        if any(added):
+            self._writer.write_atomically(FINGERPRINTS, self._fingerprints.to_json())
 
     def record(self, row: Row, files: Sequence[str] = ()) -> None:
         """`files` are those that its cell imported. A `UsageError` leaves the cell missing."""

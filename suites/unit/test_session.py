@@ -27,7 +27,7 @@ SUBJECT = """
 import os, quantcheck
 subject = quantcheck.Subject({name!r}, requires={requires!r})
 subject.implements("quantize", recipes=["bf16"])(print)
-SETTINGS, GAIN = "settings.json", os.environ.get("MINE_GAIN")
+SETTINGS, GAIN = os.path.exists("settings.json"), os.environ.get("MINE_GAIN")
 """
 AXES = {"op": ["quantize"], "recipe": ["bf16"], "mode": ["eager"], "variant": ["base"]}
 

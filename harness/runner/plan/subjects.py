@@ -22,6 +22,7 @@ from quantcheck.harness.ops import OPS
 from quantcheck.harness.results.cache import cache_root
 from quantcheck.harness.runner.machine import library_version
 from quantcheck.harness.runner.processes import EndedError, Send, can_fork, messages_from
+from quantcheck.harness.runner.reads import watch_reads
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.errors import UsageError, describe, unknown
 from quantcheck.harness.spec.recipes import RECIPES
@@ -50,6 +51,7 @@ class LoadedSubject:
     # What its import brought, where that was in another process.
     versions: Mapping[str, str | None] = field(default_factory=dict)
     files: Sequence[str] = ()
+    reads: Sequence[str] = ()
     folders: Sequence[str] = ()  # of the import path
 
 
@@ -115,6 +117,8 @@ def _libraries_beside(files: Collection[str]) -> set[str]:
 
 def _declare(send: Send, sources: Sequence[str]) -> None:
     before, declared = set(sys.modules), functools.cache(declarations_of)
+    reads: list[str] = []
+    watch_reads(reads.append)
     try:
         subjects = list(map(load_subject, sources))
     except UsageError as error:
@@ -125,6 +129,7 @@ def _declare(send: Send, sources: Sequence[str]) -> None:
     brought: dict[str, Any] = {
         "versions": {name: library_version(name) for name in names},
         "files": files_imported_since(before),
+        "reads": reads,
         "folders": list(map(str, sys.path)),
     }
     send([replace(each, subject=declared(each.subject), **brought) for each in subjects])
