@@ -14,6 +14,7 @@ from quantcheck.harness.execution.cuda_graph import record_graph
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.contents import named_tensors, walk
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
+from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.execution.module.snapshots import Seen, comparable, snapshot
 from quantcheck.harness.execution.tape import Tape
 from quantcheck.harness.judge.checks.capture import host_reads
@@ -30,21 +31,23 @@ def problems(function: Callable[..., Any], calls: Sequence[Call]) -> list[str]:
         alike.setdefault(_signature(args), []).append(args)
     with afresh(function, calls) as device:
         freed = list(_hidden_memory(function, calls, device))  # before any workspace has grown
-        found = [text for each in alike.values() for text in _replays(function, each, device)]
-        # A capture that fails leaves the CUDA context unusable, so the tape goes first.
-        for each in alike.values() if device.type == "cuda" and not found else ():
-            found += _replays(function, each, device, real=True)
+        with rehearsed(function, calls) as starts:
+            new = functools.partial(ModuleInstance, function, outside=next(starts))
+            found = [text for each in alike.values() for text in _replays(new, each, device)]
+            # A capture that fails leaves the CUDA context unusable, so the tape goes first.
+            for each in alike.values() if device.type == "cuda" and not found else ():
+                found += _replays(new, each, device, real=True)
         return [*found, *freed]
 
 
 def _replays(
-    function: Callable[..., Any], calls: Sequence[Call], device: torch.device, *, real: bool = False
+    new: Callable[..., ModuleInstance],
+    calls: Sequence[Call],
+    device: torch.device,
+    *,
+    real: bool = False,
 ) -> Iterator[str]:
-    recorded, direct, first = (
-        ModuleInstance(function, _compile),
-        ModuleInstance(function, _compile),
-        calls[0],
-    )
+    recorded, direct, first = new(_compile), new(_compile), calls[0]
     buffers = recorded.stage(first)
     for instance in (recorded, direct):
         instance.observe(first)
@@ -58,7 +61,7 @@ def _replays(
     else:
         tape, results = _record(recorded, buffers, device)
         if tape.hazards:
-            eager = ModuleInstance(function)
+            eager = new()
             eager.observe(first)
             yield from host_reads(tape, lambda: _record(eager, eager.stage(first), device)[0])
             return
@@ -100,7 +103,7 @@ def _inputs(args: Call, instance: ModuleInstance) -> dict[str, Tensor]:
 def _on_the_device(seen: Seen) -> Seen:
     """A replay runs no Python, so it is no fault that it leaves a counter behind."""
     state = {n: t for n, t in seen["state"].items() if isinstance(t, Tensor)}
-    return seen | {"state": {**state}}
+    return seen | {"state": {**state}, "caches": {}}
 
 
 def _update(held: dict[str, Tensor]) -> None:

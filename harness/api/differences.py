@@ -8,7 +8,11 @@ from torch import Tensor
 from quantcheck.harness.execution.module.snapshots import Seen, Value
 from quantcheck.harness.oracle.verdict import norm
 
-_NOUNS = {"results": "{}", "gradients": "the gradient of {}", "state": "{} after the call"}
+_NOUNS = {
+    "results": "{}",
+    "gradients": "the gradient of {}",
+    **dict.fromkeys(("state", "caches"), "{} after the call"),
+}
 
 
 def beyond_tolerance(
@@ -40,6 +44,8 @@ def beyond_rounding(got: Seen, expected: Seen, legal: Sequence[Seen] = ()) -> It
 def _pairs(got: Seen, expected: Seen) -> Iterator[tuple[str, str, Value, Value]]:
     for what, values in expected.items():
         for name in dict.fromkeys([*values, *got[what]]):
+            if what == "caches" and not (name in values and name in got[what]):
+                continue  # either side may do without one
             yield what, name, _read(got, what, name), _read(expected, what, name)
 
 

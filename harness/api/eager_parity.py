@@ -6,7 +6,7 @@ roundings that Inductor may skip or reorder fall another way.
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.dispatch_modes import Watcher
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
+from quantcheck.harness.execution.module.outside import Outside
+from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.execution.module.snapshots import Seen
 from quantcheck.harness.judge.diagnosis.layers import EAGER, layers_up_to
 from quantcheck.harness.spec.axes import SHAPES, Mode
@@ -39,40 +41,63 @@ def problems(
     calls: Sequence[Call],
     mode: Mode,
     tolerances: tuple[float, float] | None,
-) -> Iterator[str]:
+) -> list[str]:
     """Only those of the first layer that differs."""
+    with (
+        afresh(function, calls) as device,
+        compiler.eager_randomness(),
+        rehearsed(function, calls) as starts,
+    ):
+        # What a library does once, such as a warning, need not be traceable.
+        for outside in starts:
+            try:
+                return _first_difference(function, calls, mode, tolerances, device, outside)
+            except _OnlyEagerRunsError as error:
+                found = [str(error)]
+        return found
+
+
+class _OnlyEagerRunsError(Exception):
+    pass
+
+
+def _first_difference(
+    function: Callable[..., Any],
+    calls: Sequence[Call],
+    mode: Mode,
+    tolerances: tuple[float, float] | None,
+    device: torch.device,
+    outside: Outside,
+) -> list[str]:
     sequence = [*calls] * _ROUNDS
-    with afresh(function, calls) as device, compiler.eager_randomness():
-        eager = ModuleInstance(function)
-        expected = [eager.observe(args) for args in sequence]
-        for layer, part in layers_up_to(mode, cuda_graphs=device.type == "cuda").items():
-            if layer == EAGER:
-                continue
-            shaken = _shaken(function, sequence, device) if part.inductor and not tolerances else []
-            compile = functools.partial(
-                Compiled,
-                mode=part,
-                shapes=SHAPES["auto"],
-                fullgraph=True,
-                cuda_graphs=part.cuda_graphs,
-            )
-            instance = ModuleInstance(function, compile)
-            for index, args in enumerate(sequence):
-                where = f"under {layer}, in call {index % len(calls)}"
-                where += " made again" * (index >= len(calls))
-                try:
-                    got = instance.observe(args)
-                except Exception as error:
-                    yield f"it runs eagerly, but {where} it raises {describe(error)}"
-                    return
-                found = _compare(got, expected[index], [run[index] for run in shaken], tolerances)
-                if not instance.call.calls[-1].graphs_run:
-                    found.append("no compiled graph ran")
-                if found:
-                    yield from (
-                        f"expected what eager mode gives, but {where} {text}" for text in found
-                    )
-                    return
+    eager = ModuleInstance(function, outside=outside.counting())
+    expected = [eager.observe(args) for args in sequence]
+    for layer, part in layers_up_to(mode, cuda_graphs=device.type == "cuda").items():
+        if layer == EAGER:
+            continue
+        measures = part.inductor and not tolerances
+        shaken = _shaken(function, sequence, device, outside) if measures else []
+        compile = functools.partial(
+            Compiled, mode=part, shapes=SHAPES["auto"], fullgraph=True, cuda_graphs=part.cuda_graphs
+        )
+        # Below Dynamo, Python runs as often as it is traced.
+        instance = ModuleInstance(
+            function, compile, outside if part.autograd else outside.counting()
+        )
+        for index, args in enumerate(sequence):
+            where = f"under {layer}, in call {index % len(calls)}"
+            where += " made again" * (index >= len(calls))
+            try:
+                got = instance.observe(args)
+            except Exception as error:
+                words = f"it runs eagerly, but {where} it raises {describe(error)}"
+                raise _OnlyEagerRunsError(words) from None
+            found = _compare(got, expected[index], [run[index] for run in shaken], tolerances)
+            if not instance.call.calls[-1].graphs_run:
+                found.append("no compiled graph ran")
+            if found:
+                return [f"expected what eager mode gives, but {where} {text}" for text in found]
+    return []
 
 
 def _compare(
@@ -86,11 +111,14 @@ def _compare(
 
 
 def _shaken(
-    function: Callable[..., Any], sequence: Sequence[Call], device: torch.device
+    function: Callable[..., Any],
+    sequence: Sequence[Call],
+    device: torch.device,
+    outside: Outside | None = None,
 ) -> list[list[Seen]]:
     runs = []
     for seed in range(_SHAKEN_RUNS):
-        instance, shaker = ModuleInstance(function), _Shaker(device, seed)
+        instance, shaker = ModuleInstance(function, outside=outside), _Shaker(device, seed)
         runs.append([instance.observe(args, inside=shaker) for args in sequence])
     return runs
 

@@ -11,6 +11,7 @@ from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.contents import named_tensors, walk
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
+from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.judge.checks.recompiles import failed_guards
 from quantcheck.harness.spec.axes import SHAPES, Mode
 
@@ -22,8 +23,8 @@ def problems(
 ) -> Iterator[str]:
     varying = _varying_dims(calls)
     compile = functools.partial(Compiled, mode=mode, shapes=SHAPES["dynamic"], fullgraph=False)
-    with afresh(function, calls):
-        instance = ModuleInstance(function, compile)
+    with afresh(function, calls), rehearsed(function, calls) as starts:
+        instance = ModuleInstance(function, compile, next(starts))
         for given in [*calls] * _ROUNDS:
             args = instance.stage(given)
             for name, tensor in _tensors(args).items():

@@ -9,6 +9,7 @@ from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
+from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.spec.axes import MODES, SHAPES
 from quantcheck.harness.spec.subject import Rewrite
 
@@ -20,10 +21,11 @@ def problems(
     compile = functools.partial(
         Compiled, mode=MODES["default"], shapes=SHAPES["auto"], fullgraph=False
     )
-    with afresh(function, calls):
+    with afresh(function, calls), rehearsed(function, calls) as starts:
+        outside = next(starts)
         on, off = (
-            ModuleInstance(function, functools.partial(compile, rewrite=rewrite)),
-            ModuleInstance(function, compile),
+            ModuleInstance(function, functools.partial(compile, rewrite=rewrite), outside),
+            ModuleInstance(function, compile, outside),
         )
         found = [
             f"expected equal {what} with the pass on and off, in call {index}: {how}"

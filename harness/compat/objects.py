@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from quantcheck.harness.compat import dispatch, pytree
 
@@ -39,6 +41,16 @@ def module_bookkeeping() -> frozenset[str]:
 def is_machinery(kind: type) -> bool:
     """A handle on an operator, a compiler, a stream or other ranks."""
     return f"{kind.__module__}.".startswith(tuple(f"{name}." for name in _MACHINERY))
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How many autograd has counted. It sees none through `.data`, nor a kernel's."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_fake(value: object) -> bool:
+    """What the compiler traces with, and a library's cache may be left holding."""
+    return isinstance(value, FakeTensor | FunctionalTensor)
 
 
 def opened(tensor: Any) -> tuple[dict[str, Tensor], object]:

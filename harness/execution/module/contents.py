@@ -33,6 +33,7 @@ _HANDLE_PACKAGES = frozenset(
 )
 # These hold nothing but their items and attributes.
 _OPEN = (object, dict, OrderedDict, defaultdict, list, tuple, deque, set, frozenset)
+_LEAST_ADDRESS = 2**24
 _POINTER = struct.calcsize("P")
 
 
@@ -113,12 +114,19 @@ def is_transparent(kind: type) -> bool:
     return size(kind) <= size(base)
 
 
-def globals_named_by(function: types.FunctionType) -> list[str]:
-    codes, names = [function.__code__], set[str]()
+def names_in(outermost: types.CodeType) -> list[str]:
+    """Of globals and of attributes."""
+    codes, names = [outermost], set[str]()
     for code in codes:
         names.update(code.co_names)
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
     return sorted(names)
+
+
+def pairs(mapping: Any) -> list[tuple[Any, Any]]:
+    """As they are stored: a lazy registry's own `items` may import all that it could hold."""
+    base: Any = next(k for k in (OrderedDict, dict, type(mapping)) if issubclass(type(mapping), k))
+    return list(base.items(mapping))
 
 
 def _open(value: Any, namespace: object) -> tuple[Kind, list[tuple[str, Any]]]:
@@ -162,8 +170,8 @@ def _open(value: Any, namespace: object) -> tuple[Kind, list[tuple[str, Any]]]:
 def _items(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict | types.MappingProxyType):
         found = []
-        for index, (key, item) in enumerate(value.items()):
-            if all(isinstance(part, _PLAIN) for part in pytree.leaves(key)):
+        for index, (key, item) in enumerate(pairs(value)):
+            if all(map(_is_a_name, pytree.leaves(key))):
                 found.append((f"[{key!r}]", item))
             else:  # its text may hold its address
                 found += [(f".keys()[{index}]", key), (f".values()[{index}]", item)]
@@ -175,12 +183,17 @@ def _items(value: Any) -> list[tuple[str, Any]]:
     return []
 
 
+def _is_a_name(key: object) -> bool:
+    """An `id` or a `data_ptr` is not: each copy of a module has its own."""
+    return isinstance(key, _PLAIN) and not (type(key) is int and key >= _LEAST_ADDRESS)
+
+
 def _enclosed(function: types.FunctionType, namespace: object) -> dict[str, Any]:
     if function.__globals__.get("__name__", "").startswith("torch."):  # one of its decorators
         return {"__wrapped__": getattr(function, "__wrapped__", None)}
     found: dict[str, Any] = {}
     if (known := function.__globals__) is namespace:
-        found = {name: known[name] for name in globals_named_by(function) if name in known}
+        found = {name: known[name] for name in names_in(function.__code__) if name in known}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not bound yet
             found[name] = cell.cell_contents

@@ -22,6 +22,7 @@ from quantcheck.harness.execution.module.contents import (
     tensors_in,
     walk,
 )
+from quantcheck.harness.execution.module.outside import Outside
 from quantcheck.harness.execution.module.saved_state import Saved
 from quantcheck.harness.execution.module.snapshots import Seen, comparable, snapshot
 
@@ -42,10 +43,16 @@ class ModuleInstance:
     """It has its own copy of each module and argument, since a call may write to them.
 
     What a function finds through its closure or its globals cannot be replaced by a copy. The
-    instance has its own state of that, which is in place during its `turn`.
+    instance has its own state of that and of what is `outside`, which is in place in its `turn`.
     """
 
-    def __init__(self, function: Callable[..., Any], compile: Callable[..., Any] | None = None):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        compile: Callable[..., Any] | None = None,
+        outside: Outside | None = None,
+    ) -> None:
+        self._outside = outside or Outside()
         self._copies: dict[int, Any] = {}  # the modules and all that they hold, by the original
         self._modules: list[nn.Module] = []
         self._callbacks: dict[int, object] = {}  # the functions among the arguments
@@ -72,13 +79,13 @@ class ModuleInstance:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        callers = self._save()
+        callers = self.save()
         if self._shared is not None:
             self._shared.restore()
         try:
             yield
         finally:
-            self._shared = self._save()
+            self._shared = self.save()
             callers.restore()
 
     def observe(self, given: Call, inside: Any = None) -> Seen:
@@ -107,6 +114,7 @@ class ModuleInstance:
                 "results": comparable(results),
                 "gradients": {**gradients},
                 "state": comparable(state),
+                "caches": comparable(self._outside.caches()),
             }
         finally:
             arguments.restore()
@@ -114,9 +122,14 @@ class ModuleInstance:
     def held(self, shared: bool = True) -> dict[str, Tensor]:
         """The tensors that outlive a call. The `shared` ones are its own only in its turn."""
         own = set(map(id, self._copies.values()))
-        return named_tensors(
-            item for item in self._state(Call()) if shared or id(item.value) in own
-        )
+        items = [*self._state(Call()), *self._outside.caches()]
+        return named_tensors(item for item in items if shared or id(item.value) in own)
+
+    def save(self) -> Saved:
+        """All that it shares with its caller."""
+        roots = self._roots() | {"callbacks": list(self._callbacks.values())}
+        items = [*walk(roots, self._namespace), *self._outside.items()]
+        return Saved(self._unowned(items), self._namespace, self._outside.variables)
 
     def _roots(self) -> dict[str, object]:
         modules = {f"module {index}": module for index, module in enumerate(self._modules)}
@@ -125,11 +138,8 @@ class ModuleInstance:
     def _state(self, args: Call) -> list[Item]:
         """Of a closure and of globals, only the tensors: the rest may be anything at all."""
         items = walk(args.named() | self._roots(), self._namespace)
-        return [item for item in items if not item.enclosed or item.kind is Kind.TENSOR]
-
-    def _save(self) -> Saved:
-        roots = self._roots() | {"callbacks": list(self._callbacks.values())}
-        return Saved(self._unowned(walk(roots, self._namespace)), self._namespace)
+        near = [item for item in items if not item.enclosed or item.kind is Kind.TENSOR]
+        return [*near, *self._outside.state()]
 
     def _unowned(self, items: Iterable[Item]) -> Iterator[Item]:
         own = set(map(id, self._copies.values()))

@@ -66,17 +66,17 @@ def _copies(name: str, value: Any) -> Iterator[tuple[str, Value]]:
         for path, part in (parts | {f"{name}.{key}": t for key, t in inner.items()}).items():
             yield from _copies(path, part)
     else:
-        yield name, _widened(tensor.detach())
+        yield name, widened(tensor.detach())
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     """A copy that torch can compare: it takes FP8 only bit for bit, and FP4 not at all."""
     if tensor.is_nested:
-        return torch.cat([_widened(part).flatten() for part in tensor.unbind()])
+        return torch.cat([widened(part).flatten() for part in tensor.unbind()])
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.layout != torch.strided:
-        return _widened(tensor.to_dense())
+        return widened(tensor.to_dense())
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj()).clone()
     if tensor.dtype == torch.float4_e2m1fn_x2:
