@@ -21,7 +21,7 @@ _Source = Subject | str | os.PathLike[str]
 
 
 def assert_conforms(subject: _Source, **selection: Unpack[Selection]) -> None:
-    """Judge the selected cells in this process, as `quantcheck run` would.
+    """Judge the selected cells as `quantcheck run` would, each in a process of its own.
 
     Raises AssertionError if a cell is not as expected, or if every cell was skipped.
 
@@ -36,9 +36,13 @@ def assert_conforms(subject: _Source, **selection: Unpack[Selection]) -> None:
         ```
     """
     __tracebackhide__ = True
-    from quantcheck.harness.api.conformance import Matrix
+    from quantcheck.harness.api.conformance import Matrix, check_the_caller
     from quantcheck.harness.report.messages import explain
+    from quantcheck.harness.runner.plan.subjects import loading
 
+    if loading.get():
+        return
+    check_the_caller()
     matrix = Matrix(subject, selection)
     rows = list(map(matrix.judge, matrix.cells))
     if all(row.outcome is Outcome.SKIPPED for row in rows):
@@ -66,8 +70,11 @@ def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., N
     import pytest
 
     from quantcheck.harness.api.conformance import Matrix
+    from quantcheck.harness.runner.plan.subjects import loading
     from quantcheck.harness.runner.plugin import tell_pytest
 
+    if loading.get():
+        return lambda: None
     matrix = Matrix(subject, selection)
 
     @pytest.mark.parametrize("cell", matrix.cells, ids=[cell.id for cell in matrix.cells])
@@ -87,6 +94,9 @@ def replay(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Build the subject for one cell, and make the calls that `quantcheck repro` saved.
 
+    A script's first replay runs in the calling process, where a debugger can follow it. A later
+    one, or one in a pytest test, gets a process of its own unless pdb is tracing it.
+
     Args:
         subject: A `Subject`, or anything that `--subject` takes.
         cell: The cell's id.
@@ -104,9 +114,12 @@ def replay(
         results, problems = quantcheck.replay("mylib_subject.py", cell, torch.load("bug/inputs.pt"))
         ```
     """
-    from quantcheck.harness.runner import replay
+    from quantcheck.harness.api.conformance import replayed
+    from quantcheck.harness.runner.plan.subjects import loading
 
-    return replay.replay(subject, Request(cells=[cell], seed=seed, targets=target), calls)
+    if loading.get():
+        return {}, {}
+    return replayed(subject, Request(cells=[cell], seed=seed, targets=target), calls)
 
 
 def assert_no_recompiles(

@@ -1,23 +1,26 @@
-"""A subject's cells, judged in this process."""
+"""A subject's cells, each judged in a process of its own."""
 
+import bdb
+import itertools
 import os
+import sys
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from quantcheck.harness.api.selection import Selection
 from quantcheck.harness.execution.launches import interpreter_is_switched_on
 from quantcheck.harness.execution.simulation import stand_ins
 from quantcheck.harness.results.records import Request, Row
-from quantcheck.harness.runner.cells import judge_cell
-from quantcheck.harness.runner.machine import detect
+from quantcheck.harness.runner.hosting.guest import Guest
 from quantcheck.harness.runner.plan.planner import Planner
-from quantcheck.harness.runner.simulations import in_this_process
+from quantcheck.harness.runner.replay import Saved, replay
 from quantcheck.harness.spec.axes import AXES, Cell
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.harness.spec.subject import Subject
+
+_replays = itertools.count()
 
 
 class Matrix:
@@ -35,31 +38,42 @@ class Matrix:
             seed=selection.get("seed", 0),
             bench=False,
         )
-        source = subject if isinstance(subject, Subject) else os.fspath(subject)
-        self._planner, environment = Planner(request, [source]), detect()
-        self._generation = GENERATIONS[environment.generation]
-        self._device = torch.device(environment.device)
-        self._simulate = in_this_process(self._planner)
-        selected = self._planner.cells(self._generation)
-        self.cells = list(filter(self._planner.is_declared, selected))
+        self._guest = Guest(subject)
+        self._planner = planner = Planner(request, declared=[self._guest.declared])
+        generation = GENERATIONS[self._guest.environment.generation]
+        selected = planner.cells(generation)
+        self.cells = list(filter(planner.is_declared, selected))
         if not self.cells:
-            reasons = {self._planner.plan(cell, self._generation).skip for cell in selected}
+            reasons = {planner.plan(cell, generation).skip for cell in selected}
             raise UsageError(
                 f"the selection has no cell to run: {'; '.join(sorted(map(str, reasons)))}"
             )
 
     def judge(self, cell: Cell) -> Row:
-        if interpreter_is_switched_on():  # and the caller's other tests may need it
-            raise UsageError(
-                "no kernel can be built or judged under TRITON_INTERPRET: unset it for these "
-                "tests, or use `quantcheck run`, which ignores it"
-            )
-        if stand_ins.thread.target:
-            raise UsageError(
-                "cells cannot be judged inside quantcheck.simulate: leave it, and pass `target`"
-            )
-        with torch.random.fork_rng():
-            return judge_cell(self._planner, cell, self._device, self._generation, self._simulate)
+        check_the_caller()
+        return self._guest.judge(self._planner, cell)
+
+
+def check_the_caller() -> None:
+    if interpreter_is_switched_on():  # and the caller's other tests may need it
+        raise UsageError(
+            "no kernel can be built or judged under TRITON_INTERPRET: unset it for these "
+            "tests, or use `quantcheck run`, which ignores it"
+        )
+    if stand_ins.thread.target:
+        raise UsageError(
+            "cells cannot be judged inside quantcheck.simulate: leave it, and pass `target`"
+        )
+
+
+def replayed(
+    subject: Subject | str | os.PathLike[str], request: Request, calls: Sequence[Saved]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Here, if no earlier replay or test can have left anything behind, or if pdb is to follow."""
+    is_first = next(_replays) == 0 and "PYTEST_CURRENT_TEST" not in os.environ
+    if is_first or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+        return replay(subject, request, calls, [] if calls else Guest(subject).simulations(request))
+    return Guest(subject).replay(request, calls)
 
 
 def _listed(given: Any) -> list[str]:

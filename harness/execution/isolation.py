@@ -16,7 +16,7 @@ from quantcheck.harness.execution.config import CellConfig
 def isolated(config: CellConfig) -> Iterator[None]:
     """A fresh compiler and seed, with torch's settings restored afterwards.
 
-    A run gives each cell its own process, but `quantcheck.collect` and its like use the caller's.
+    A run gives each cell its own process, but a reproduction script uses the caller's.
     """
     compiler.reset_compiler()
     seed, python_random = zlib.crc32(config.cell.id.encode()) + config.seed, random.getstate()

@@ -55,8 +55,9 @@ def pytest_configure(config: pytest.Config) -> None:
         from quantcheck.harness.runner.job import Job, prepare
 
         prepare(job := Job(**job))
-        from quantcheck.harness.runner.worker import Worker
+        from quantcheck.harness.runner.worker import Worker, stop_on_sigterm
 
+        stop_on_sigterm(job.scratch)
         config.stash[_WORKER] = Worker(job)
         _collect_the_suite(config)
 

@@ -12,12 +12,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
+
+from quantcheck.harness.spec.errors import UsageError
 
 Send = Callable[[Any], None]
 
 _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 60
+_GENTLE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -30,24 +34,48 @@ def messages_from(
     *arguments: object,
     fork: bool,
     seconds: Callable[[], float] = lambda: math.inf,
+    gently: bool = False,
 ) -> Iterator[Any]:
     """What `work(send, *arguments)` sends, in a fork or else in a new interpreter.
 
     It catches its own errors, and sends no None. Whatever it has started ends with it.
-    `seconds` says how long the next message may take.
+    `seconds` says how long the next message may take. A process that has others of its own
+    must be ended `gently`, with a SIGTERM first, so that it can kill those.
     """
-    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(sender, work, arguments))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), sender:
-        process.start()
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = _start(sender, work, arguments, fork=fork)
     try:
         while (message := _receive(receiver, process, seconds())) is not None:
             yield message
     finally:
-        _kill(process)
-        process.join()
+        _end(process, gently=gently)
         receiver.close()
+
+
+class Resident:
+    """The object `make(*arguments)`, in a process of its own that lasts until it is closed."""
+
+    def __init__(self, make: Callable[..., object], *arguments: object, fork: bool) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.process = _start(theirs, _answer, (theirs, make, arguments), fork=fork)
+
+    def ask(self, method: Callable[..., Any], *arguments: object, seconds: float = math.inf) -> Any:
+        """Returns `method(the object, *arguments)`. Any error but a `UsageError` ends it."""
+        with contextlib.suppress(OSError):  # it has ended, and the answer says how
+            self._pipe.send((method, arguments))
+        answer, error = _receive(self._pipe, self.process, seconds)
+        if error:
+            raise error
+        return answer
+
+    def signal(self, number: int) -> None:
+        """To the process, and to whatever it has started."""
+        _signal_group(self.process, number)
+
+    def close(self, *, gently: bool = False) -> None:
+        if not self._pipe.closed:
+            _end(self.process, gently=gently)
+            self._pipe.close()
 
 
 def can_fork() -> bool:
@@ -76,17 +104,55 @@ def _probe(send: Send) -> None:
         send(False)
 
 
+def _start(
+    pipe: Connection, work: Callable[..., object], arguments: tuple[object, ...], *, fork: bool
+) -> BaseProcess:
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    process: BaseProcess = context.Process(target=_serve, args=(pipe, work, arguments))
+    # A spawn would run the caller's script again, and settle how the caller starts processes.
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    sys.modules["__main__"] = main if fork else ModuleType("__main__")
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), pipe:
+            process.start()
+    finally:
+        sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)
+    return process
+
+
+def _answer(
+    send: Send, pipe: Connection, make: Callable[..., object], arguments: tuple[object, ...]
+) -> None:
+    made = make(*arguments)
+    while True:
+        try:
+            method, given = pipe.recv()
+        except EOFError:
+            sys.exit()
+        try:
+            answer: tuple[object, UsageError | None] = method(made, *given), None
+        except UsageError as error:
+            answer = None, error
+        _flush()
+        send(answer)
+
+
 def _serve(pipe: Connection, work: Callable[..., object], arguments: tuple[object, ...]) -> None:
     os.setsid()  # its children can then be killed with it, and Ctrl-C fails no cell
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     work(pipe.send, *arguments)
+    _flush()
+    pipe.send(None)
+
+
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     ctypes.CDLL(None).fflush(None)
-    pipe.send(None)
 
 
 def _receive(pipe: Connection, process: BaseProcess, seconds: float) -> Any:
@@ -106,8 +172,20 @@ def _receive(pipe: Connection, process: BaseProcess, seconds: float) -> Any:
             raise TimeoutError
 
 
+def _end(process: BaseProcess, *, gently: bool) -> None:
+    if gently:
+        process.terminate()
+        process.join(_GENTLE_SECONDS)
+    _kill(process)
+    process.join()
+
+
 def _kill(process: BaseProcess) -> None:
     process.kill()
+    _signal_group(process, signal.SIGKILL)
+
+
+def _signal_group(process: BaseProcess, number: int) -> None:
     assert process.pid is not None
     with contextlib.suppress(OSError):  # it had no children, or no group yet
-        os.killpg(process.pid, signal.SIGKILL)
+        os.killpg(process.pid, number)

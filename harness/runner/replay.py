@@ -15,13 +15,13 @@ from quantcheck.harness.execution.launches import keep_kernels_compilable
 from quantcheck.harness.judge.cell import CellResult, run_cell
 from quantcheck.harness.judge.checks import real_sizes
 from quantcheck.harness.judge.diagnosis.witnesses import Witness
+from quantcheck.harness.judge.simulation import Simulated
 from quantcheck.harness.judge.verdicts import Draws, call_repeatedly, judge
 from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.results.records import Outcome, Request
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.runner.plan.planner import Planner
-from quantcheck.harness.runner.simulations import in_this_process, simulations_of
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -41,12 +41,15 @@ class _SavedInputs(Inputs):
 
 
 def replay(
-    subject: Subject | str | os.PathLike[str], request: Request, calls: Sequence[Saved]
+    subject: Subject | str | os.PathLike[str],
+    request: Request,
+    calls: Sequence[Saved],
+    simulations: Sequence[Simulated] = (),
 ) -> tuple[dict[str, Any], dict[str, str]]:
     source = subject if isinstance(subject, Subject) else os.fspath(subject)
     config, run_whole = prepare(request, source)
     if not calls:
-        row = run_whole().row
+        row = run_whole(simulations).row
         if row.outcome is Outcome.SKIPPED:
             raise UsageError(f"{row.cell.id} cannot run: {row.reason}")
         return {}, {c.title: c.detail for c in row.checks if c.outcome is Outcome.FAILED}
@@ -56,7 +59,9 @@ def replay(
     return results, {name: v.problem for name, v in judge(draws).items() if v.problem}
 
 
-def prepare(request: Request, source: Subject | str) -> tuple[CellConfig, Callable[[], CellResult]]:
+def prepare(
+    request: Request, source: Subject | str
+) -> tuple[CellConfig, Callable[[Sequence[Simulated]], CellResult]]:
     """With a way to run the cell without its xfails, so that a known failure is reproduced too."""
     keep_kernels_compilable()  # before the subject is imported
     planner, cell = Planner(request, [source]), Cell.from_id(request.cells[0])
@@ -67,14 +72,7 @@ def prepare(request: Request, source: Subject | str) -> tuple[CellConfig, Callab
         raise UsageError(f"{cell.id} cannot run: {planned.skip}")
     skips = [entry for entry in planned.entries if entry.kind == "skip" and entry.checks]
     config = planner.config(cell, torch.device(environment.device), generation)
-
-    def run_whole() -> CellResult:
-        simulations = simulations_of(
-            planner, cell, generation, in_this_process(planner), xfails=False
-        )
-        return run_cell(config, skips, simulations=list(simulations))
-
-    return config, run_whole
+    return config, lambda simulations: run_cell(config, skips, simulations=simulations)
 
 
 def make_calls(config: CellConfig, calls: Sequence[Inputs]) -> Draws:

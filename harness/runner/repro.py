@@ -17,6 +17,7 @@ from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.verdict import Showable
 from quantcheck.harness.report.messages import explain, machine
 from quantcheck.harness.results.records import CheckRecord, Manifest, Outcome, Row
+from quantcheck.harness.runner.hosting.guest import Guest
 from quantcheck.harness.runner.replay import as_saved, make_calls, prepare
 from quantcheck.harness.spec.errors import UsageError
 
@@ -57,11 +58,14 @@ def write_repro(manifest: Manifest, row: Row, folder: Path) -> None:
     """The cell runs again, since a run keeps no tensors. One that crashed is not run."""
     source = manifest.sources[row.cell.subject]
     request = replace(manifest.request, axes={}, cells=[row.cell.id], tier=None, expect=())
+    runs_again = row.outcome not in (Outcome.CRASHED, Outcome.TIMEOUT)
+    was_simulated = runs_again and any(check.target for check in row.checks)
+    simulations = Guest(source).simulations(request) if was_simulated else []
     config, run_whole = prepare(request, source)
     shown = [check for check in row.checks if check.outcome is row.outcome]
     results: Mapping[str, CheckResult] = {}
-    if row.outcome not in (Outcome.CRASHED, Outcome.TIMEOUT):
-        again, results = run_whole()
+    if runs_again:
+        again, results = run_whole(simulations)
         if again.outcome is not Outcome.FAILED:
             raise UsageError(
                 f"{row.cell.id} {again.outcome} here, so there is nothing to reproduce. The run "

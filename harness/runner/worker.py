@@ -40,9 +40,6 @@ class Worker:
         self._generation = GENERATIONS[job.generation]
         # The oracle's verdicts, by subject, op and recipe, which is as far as they recur.
         self._memos = functools.lru_cache(_MEMOS)(lambda subject, op, recipe: list[bytes]())
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, _stop)
-        (Path(job.scratch) / "pid").write_text(str(os.getpid()))
 
     def judge(self, cell: Cell) -> Result:
         if row := skipped_whole(self._planner.plan(cell, self._generation)):
@@ -52,7 +49,7 @@ class Worker:
         simulated, files = dict[str, Simulated](), list[str]()
 
         def note(simulation: Simulation) -> Simulated:
-            simulated[simulation.key], imported = self._shared(simulation)
+            simulated[simulation.key], imported = self.simulated(simulation)
             files.extend(imported)
             return simulated[simulation.key]
 
@@ -65,7 +62,7 @@ class Worker:
         memos += filter(None, [result.memo])
         return Result(result.text, sorted({*result.files, *files}), result.memo)
 
-    def _shared(self, simulation: Simulation) -> tuple[Simulated, list[str]]:
+    def simulated(self, simulation: Simulation) -> tuple[Simulated, list[str]]:
         """With the files that it imported. The first worker to need it runs it."""
         self.job.simulations_folder.mkdir(exist_ok=True)
         path = (
@@ -138,6 +135,13 @@ class Worker:
         log = self.job.crash_log.read_text(errors="replace")
         timed_out = isinstance(error, TimeoutError) or log.startswith(_TIMED_OUT)
         return timed_out, _innermost_frames(log, self._planner.subjects[cell.subject].folders)
+
+
+def stop_on_sigterm(scratch: str) -> None:
+    """For a process that is nothing but a worker."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _stop)
+    (Path(scratch) / "pid").write_text(str(os.getpid()))
 
 
 def _stop(*_: object) -> None:

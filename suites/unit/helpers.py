@@ -89,7 +89,7 @@ def only(*names):
     with (
         mock.patch("quantcheck.harness.judge.cell.CHECKS", checks),
         mock.patch("quantcheck.harness.judge.simulation.CHECKS", checks),
-        mock.patch.object(real_sizes, "judged", return_value=()),
+        mock.patch.object(real_sizes, "judged", lambda *args: ()),  # noqa: PT008  (to be pickled)
     ):
         yield
 

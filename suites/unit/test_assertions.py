@@ -13,7 +13,7 @@ from quantcheck.harness.api import eager_parity
 from quantcheck.harness.results.records import Request
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.suites.mutants.plain import linears
-from suites.unit.helpers import DEVICE, command, write
+from suites.unit.helpers import DEVICE, command, only, write
 
 AOT = {"mode": "aot_eager"}
 
@@ -225,6 +225,7 @@ def subject_of(quantize):
     return subject
 
 
+@only("numerics")
 def test_assert_conforms():
     cell = {"mode": "eager", "shapes": ["static"]}
     quantcheck.assert_conforms(subject_of(linears.per_tensor), **cell)
@@ -236,6 +237,7 @@ def test_assert_conforms():
         quantcheck.assert_conforms("reference", recipes="mxfp8")
 
 
+@only("numerics")
 def test_the_callers_settings_stay_as_they_are():
     triton = pytest.importorskip("triton")
     subject, cell = subject_of(linears.per_tensor), {"mode": "eager", "shapes": "static"}

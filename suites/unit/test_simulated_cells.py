@@ -6,7 +6,6 @@ import os
 import pytest
 
 import quantcheck
-from quantcheck.harness.compat.fork import autograd_survives_a_fork
 from quantcheck.harness.results.store import load_run
 from quantcheck.harness.runner.plan.order import simulations_ahead
 from suites.unit.helpers import check, command, only, write
@@ -99,14 +98,12 @@ def test_a_fault_that_the_device_shows_too_needs_one_xfail(tmp_path, on_cpu):
 
 @only("numerics")
 def test_a_crash_can_be_skipped_and_not_excused(tmp_path, on_cpu):
-    if not autograd_survives_a_fork():
-        pytest.skip("the simulation would run in this process")
     dying, path = subject_of(lambda x: os._exit(3) if x.is_cuda else x.float()), tmp_path / "k.toml"
     entry = 'target = "sm90"\ncheck = "numerics"\nreason = "known"'
     quantcheck.assert_conforms(
         dying, mode="eager", expect=write(path, f"[[skip]]\n{entry}"), **CELL
     )
-    with pytest.raises(AssertionError, match="the process aborted"):
+    with pytest.raises(AssertionError, match="saw the process die"):
         quantcheck.assert_conforms(
             dying, mode="eager", expect=write(path, f"[[xfail]]\n{entry}"), **CELL
         )
@@ -143,6 +140,8 @@ def test_targets_can_be_turned_off(on_cpu):
 
 
 @only("numerics")
-def test_replay_repeats_a_simulations_failure(on_cpu):
-    _, problems = quantcheck.replay(WRONG_ON_A_GPU, "mine/quantize/bf16/eager/auto/none/base")
+def test_replay_repeats_a_simulations_failure(tmp_path, monkeypatch, on_cpu):
+    monkeypatch.chdir(tmp_path)
+    path = write(tmp_path / "mine.py", SUBJECT)
+    _, problems = quantcheck.replay(path, "mine/quantize/bf16/eager/auto/none/base")
     assert list(problems) == ["numerics (sm90, output)"]

@@ -49,9 +49,14 @@ class PlannedCell:
 
 class Planner:
     def __init__(
-        self, request: Request, subjects: Sequence[str | Subject] = (), *, imports: bool = True
+        self,
+        request: Request,
+        subjects: Sequence[str | Subject] = (),
+        *,
+        imports: bool = True,
+        declared: Sequence[LoadedSubject] = (),
     ) -> None:
-        """`subjects` stand in for those of the request.
+        """`subjects` stand in for those of the request, and so do any that are `declared` already.
 
         Unless it `imports` them, it holds only their declarations. It can then be pickled, and
         must `load` a subject before it can give a config for it.
@@ -60,7 +65,7 @@ class Planner:
             raise UsageError(f"--timeout must be a number of seconds, not {request.timeout}")
         if not 0 <= request.seed < 10**6:
             raise UsageError(f"--seed must be from 0 to 999999, not {request.seed}")
-        self.request, self._imported = request, imports
+        self.request, self._imported = request, imports and not declared
         self.named = {
             axis: tuple(dict.fromkeys(request.axes[axis]))
             for axis in AXIS_VALUES
@@ -80,7 +85,8 @@ class Planner:
         named = request.axes.get("subject") or [*dict.fromkeys(owners)]
         sources = named or DEFAULT_SUBJECTS
         self.subjects = _by_name(
-            map(load_subject, subjects or sources) if imports else read_declarations(sources)
+            declared
+            or (map(load_subject, subjects or sources) if imports else read_declarations(sources))
         )
         # A default subject need not have the ops or the recipes that were asked for.
         self._all_must_run = bool(named or not self.named)
@@ -99,7 +105,7 @@ class Planner:
         if self._imported:
             return
         declared = self.subjects[name]
-        subject = load_subject(declared.source).subject
+        subject = load_subject(declared.fetch or declared.source).subject
         self.subjects[name] = replace(declared, subject=subject)
         self.recipes |= recipes_of(subject)
 

@@ -10,7 +10,8 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType, ModuleType
@@ -42,6 +43,11 @@ DEFAULT_SUBJECTS = ("reference", "torchao", "torch")
 _ENTRY_POINTS = "quantcheck.subjects"
 _NOT_OF_A_SUBJECT = ("torch.", "triton.", "quantcheck.harness.")
 
+# It sets a process up as a caller's was, and returns the subject or its source.
+Fetch = Callable[[], str | Subject]
+# A test file may be imported for its subject, and must then judge no cells of its own.
+loading: ContextVar[bool] = ContextVar("loading", default=False)
+
 
 @dataclass(frozen=True)
 class LoadedSubject:
@@ -53,10 +59,19 @@ class LoadedSubject:
     files: Sequence[str] = ()
     reads: Sequence[str] = ()
     folders: Sequence[str] = ()  # of the import path
+    fetch: Fetch | None = None  # in place of the source
 
 
-def load_subject(given: str | Subject) -> LoadedSubject:
+def load_subject(given: str | Subject | Fetch) -> LoadedSubject:
     """A name, a file or a module. The last two may end in `:attribute`."""
+    token = loading.set(True)
+    try:
+        return _load(given() if callable(given) else given)
+    finally:
+        loading.reset(token)
+
+
+def _load(given: str | Subject) -> LoadedSubject:
     source = given.name if isinstance(given, Subject) else _absolute(given)
     try:
         subject = given if isinstance(given, Subject) else _find(source)
@@ -116,14 +131,18 @@ def _libraries_beside(files: Collection[str]) -> set[str]:
 
 
 def _declare(send: Send, sources: Sequence[str]) -> None:
+    try:
+        send(declare(sources))
+    except UsageError as error:
+        send(error)
+
+
+def declare(sources: Sequence[str | Fetch]) -> list[LoadedSubject]:
+    """Imports them here, and returns what another process may know of them."""
     before, declared = set(sys.modules), functools.cache(declarations_of)
     reads: list[str] = []
     watch_reads(reads.append)
-    try:
-        subjects = list(map(load_subject, sources))
-    except UsageError as error:
-        send(error)
-        return
+    subjects = list(map(load_subject, sources))
     names = {name for name in sys.modules.keys() - before if "." not in name}
     names.update(*(loaded.subject.requires for loaded in subjects))
     brought: dict[str, Any] = {
@@ -132,7 +151,7 @@ def _declare(send: Send, sources: Sequence[str]) -> None:
         "reads": reads,
         "folders": list(map(str, sys.path)),
     }
-    send([replace(each, subject=declared(each.subject), **brought) for each in subjects])
+    return [replace(each, subject=declared(each.subject), **brought) for each in subjects]
 
 
 def _is_file(place: str) -> bool:

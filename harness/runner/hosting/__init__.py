@@ -1,0 +1,1 @@
+"""Cells that a test or a script asks for, judged by a worker in another process."""
