@@ -123,6 +123,11 @@ def survey_toolchain(*, for_cpu: bool) -> None:
         importlib.import_module(name)
 
 
+def stop_compile_workers() -> None:
+    """Inductor keeps a process for each core, and starts them again if it needs them."""
+    importlib.import_module("torch._inductor.async_compile").shutdown_compile_workers()
+
+
 def reset_compiler() -> None:
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

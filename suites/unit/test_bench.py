@@ -49,7 +49,7 @@ def measured(
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    monkeypatch.setattr(Clock, "_measured_roof", Roof(1e-9, 1.0, is_a_bound=False))
+    monkeypatch.setattr(Clock, "measured_roof", Roof(1e-9, 1.0, is_a_bound=False))
     return lambda *args, **options: measured(*args, **options, cache=tmp_path)
 
 
@@ -370,6 +370,96 @@ SUBJECT = """
             os.abort()
         return module(case)
 """
+
+
+NEIGHBOURS = """
+    import os, torch, quantcheck
+
+    subject = quantcheck.Subject("mine")
+
+    @subject.implements("linear", recipes=["bf16"])
+    def linear(case):
+        return lambda x: print("") or torch.nn.functional.linear(x, **case.params)
+"""
+MEDDLING = (
+    NEIGHBOURS.replace("mine", "meddling")
+    + """
+    torch._dynamo.config.reorderable_logging_functions.add(print)
+    os.chdir("..")
+"""
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("files", [("mine", "meddling"), ("meddling", "mine")])
+def test_no_subjects_import_reaches_another(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    write(tmp_path / "mine.py", NEIGHBOURS)
+    write(tmp_path / "meddling.py", MEDDLING)
+    flags = ["--shape=32x32x32.infer", "--mode=aot_eager", "--rounds=2", "--out=out"]
+    _, output = command("bench", *(f"--subject={name}.py" for name in files), *flags, cwd=tmp_path)
+    outcomes = {row["subject"]: row["outcome"] for row in rows_in(tmp_path / "out").values()}
+    passed = dict.fromkeys(["reference", "torch", "meddling"], "passed")
+    assert outcomes == passed | {"mine": "failed"}, output
+
+
+CROWD = """
+    import os, pathlib, threading, time, types, torch, quantcheck
+
+    subjects = types.SimpleNamespace()
+
+    def subject(build):
+        setattr(subjects, build.__name__, made := quantcheck.Subject(build.__name__))
+        return made.implements("linear", recipes=["bf16"])(build)
+
+    def alive(name):
+        pid = pathlib.Path(name).read_text()
+        return pathlib.Path(f"/proc/{pid}").exists()
+
+    @subject
+    def careless(case):
+        torch.set_default_device("meta")
+        raise RuntimeError("it leaves that set")
+
+    @subject
+    def busy(case):
+        def tick():
+            while True:
+                pathlib.Path("tick").touch()
+
+        pathlib.Path("busy").write_text(str(os.getpid()))
+        threading.Thread(target=tick, daemon=True).start()
+        return lambda x: torch.nn.functional.linear(x, **case.params)
+
+    @subject
+    def sound(case):
+        pathlib.Path("tick").unlink(missing_ok=True)
+        time.sleep(0.05)
+        assert not pathlib.Path("tick").exists()
+        return lambda x: torch.nn.functional.linear(x, **case.params) + torch.zeros(()).item()
+
+    @subject
+    def large(case):
+        if alive("busy"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return sound(case)
+
+    @subject
+    def aborting(case):
+        os.abort()
+"""
+
+
+def test_a_candidate_changes_no_others_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    write(tmp_path / "crowd.py", CROWD)
+    expected = {"careless": "failed", "aborting": "crashed"}
+    expected |= dict.fromkeys(["busy", "sound", "large"], "passed")
+    flags = [f"--subject=crowd.py:subjects.{name}" for name in expected]
+    flags += ["--shape=32x32x32.infer", "--mode=eager", "--rounds=2", "--out=out"]
+    _, output = command("bench", *flags, cwd=tmp_path)
+    outcomes = {row["subject"]: row["outcome"] for row in rows_in(tmp_path / "out").values()}
+    assert outcomes == expected | {"reference": "passed", "torch": "passed"}, output
 
 
 @pytest.mark.slow

@@ -143,6 +143,8 @@ class Candidate:
         call = self._instance.call
         logs: Sequence[CallLog] = call.calls if isinstance(call, Logged) else []
         earlier = len(logs)
+        if self._calls_in_a_turn > 1:  # a short call would be timed while its process wakes up
+            self.call()
         self.turns.append(clock.turn(self.call, self._calls_in_a_turn))
         for log in logs[earlier:]:
             if log.graphs_built or not log.graphs_run:

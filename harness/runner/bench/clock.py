@@ -81,7 +81,7 @@ class Clock:
     ) -> Roof | None:
         """None for a card whose data sheet is not known."""
         if not generation.is_gpu:
-            return self._measured_roof
+            return self.measured_roof
         gemm = recipe.gemm if native else Gemm.BF16
         for peak in generation.peaks:
             if peak.describes(card):
@@ -89,7 +89,7 @@ class Clock:
         return None
 
     @functools.cached_property
-    def _measured_roof(self) -> Roof:
+    def measured_roof(self) -> Roof:
         matrix, memory = torch.randn(1024, 1024), torch.ones(2, 16 << 20)
         multiplying = min(self.turn(lambda: matrix @ matrix, 5).calls)
         copying = min(self.turn(lambda: memory[0].copy_(memory[1]), 5).calls)

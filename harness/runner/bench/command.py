@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 
 from quantcheck.harness.report.bench_plots import save_plots
 from quantcheck.harness.results.store import load_run
@@ -24,7 +25,7 @@ def run_bench(options: Options, command: str) -> int:
     recording.start(alone=True)
     with contextlib.closing(recording):
         recording.show_progress()
-        settings = Settings(manifest, options.rounds, options.threads)
+        settings = Settings(manifest, pickle.dumps(planner), options.rounds, options.threads)
         for row in itertools.chain(skips, measured(settings, jobs)):
             recording.record(row)
     run = load_run(recording.folder)

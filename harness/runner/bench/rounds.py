@@ -1,98 +1,124 @@
-"""A workload's candidates, taken through each stage together, and timed in turns."""
+"""A workload's candidates, each in a process of its own, timed in turns."""
 
-import gc
+import contextlib
 import random
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from quantcheck.harness.compat import compiler
-from quantcheck.harness.execution.device import context_damage
-from quantcheck.harness.results.records import Manifest, Row
-from quantcheck.harness.runner.bench.candidate import Candidate
-from quantcheck.harness.runner.bench.clock import Clock, Turn
-from quantcheck.harness.runner.bench.tensors import AFTER, BEFORE, Tensors
+from quantcheck.harness.results.records import Evidence, Manifest, Outcome, Request, Row
+from quantcheck.harness.runner.bench.seats import Control, Seat
 from quantcheck.harness.runner.plan.planner import Planner
-from quantcheck.harness.spec.axes import BASE, MODES, Cell
-from quantcheck.harness.spec.generations import GENERATIONS
+from quantcheck.harness.runner.processes import EndedError, Resident, can_fork
+from quantcheck.harness.spec.axes import MODES, Cell
+from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.workloads import Workload
+
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "MemoryError",
+    "ALLOC_FAILED",
+    f"died ({signal.strsignal(signal.SIGKILL)})",
+)
+
+
+class _Entrant:
+    """A candidate's process. Between its steps it is stopped, so its threads slow no other."""
+
+    def __init__(self, cell: Cell, process: Resident, evidence: Evidence, timeout: float) -> None:
+        self.cell, self._process, self._evidence, self._timeout = cell, process, evidence, timeout
+        self.row: Row | None = None
+
+    def step(self, method: Callable[..., Any], *arguments: object, at_least: float = 0) -> None:
+        if self.row is not None:
+            return
+        try:
+            self._process.signal(signal.SIGCONT)
+            self.row = self._process.ask(method, *arguments, seconds=max(self._timeout, at_least))
+            self._process.signal(signal.SIGSTOP)
+        except TimeoutError:
+            self._lose(Outcome.TIMEOUT, f"expected each step within {self._timeout:g} s")
+        except EndedError as error:
+            self._lose(Outcome.CRASHED, f"expected a result, but the process died ({error})")
+        except UsageError as error:
+            self._lose(Outcome.CRASHED, f"expected a result, but {error}")
+        if self.row is not None:
+            self._process.close()
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        said = [self.row.reason, *(check.detail for check in self.row.checks)] if self.row else []
+        return any(words in text for words in _OUT_OF_MEMORY for text in said)
+
+    def _lose(self, outcome: Outcome, reason: str) -> None:
+        self.row = Row(cell=self.cell, outcome=outcome, reason=reason, evidence=self._evidence)
 
 
 class Rounds:
+    """Its own process imports no subject and starts no device, so that it can be forked."""
+
     def __init__(
-        self,
-        manifest: Manifest,
-        rounds: int,
-        threads: int,
-        scratch: Path,
-        announce: Callable[[Cell], None],
+        self, manifest: Manifest, planner: Planner, rounds: int, threads: int, scratch: Path
     ) -> None:
-        torch.set_num_threads(threads)
-        self._machine, self._rounds = manifest.environment, rounds
-        self._scratch, self._announce = scratch, announce
-        subjects = {"subject": list(manifest.sources.values())}
-        self._planner = Planner(replace(manifest.request, axes=subjects))
-        self._device = torch.device(self._machine.device)
-        self._clock = Clock(self._device)
-        # The compiler's own start-up would otherwise count toward the first cold compile.
-        modes = [MODES[Cell.from_id(cell).mode] for cell in manifest.cells]
-        if any(mode.compiled for mode in modes):
-            backend = "inductor" if any(mode.inductor for mode in modes) else "aot_eager"
-            torch.compile(torch.sin, backend=backend)(torch.ones(8, device=self._device))
+        self._machine, self._planner, self._rounds = manifest.environment, planner, rounds
+        self._threads, self._scratch = threads, scratch
+        compiler.import_compiler()
+        if any(MODES[Cell.from_id(cell).mode].inductor for cell in manifest.cells):
+            with contextlib.suppress(Exception):  # it fails again in a cell, which reports it
+                compiler.survey_toolchain(for_cpu=not self._machine.gpus)
+        self._forks = can_fork()
+        self._control = Resident(Control, self._machine.device, threads, fork=self._forks)
 
-    def run(self, workload: Workload, cells: Sequence[Cell]) -> list[Row]:
-        generation = GENERATIONS[self._machine.generation]
-        planned = [self._planner.plan(cell._replace(variant=BASE), generation) for cell in cells]
-        configs = [self._planner.config(plan.cell, self._device, generation) for plan in planned]
-        tensors = Tensors(configs[0], workload)
-        everyone = [
-            Candidate(cell, config, tensors, Path(tempfile.mkdtemp(dir=self._scratch)))
-            for cell, config in zip(cells, configs, strict=True)
-        ]
-        compiled = [candidate for candidate in everyone if candidate.config.mode.compiled]
+    def run(self, workload: Workload, cells: Sequence[Cell]) -> Iterator[Row]:
+        """One that may have lacked memory because of the others gets another try, alone."""
+        waiting, crowded_out = list(cells), list[Cell]()
+        while waiting:
+            group = self._time_together(workload, waiting, cells[0])
+            waiting = waiting[len(group) :]
+            for each in group:
+                if len(group) > 1 and each.ran_out_of_memory:
+                    crowded_out.append(each.cell)
+                elif each.row:
+                    yield each.row
+        for cell in crowded_out:
+            yield from filter(None, [self._time_together(workload, [cell], cells[0])[0].row])
 
-        self._each(everyone, "numerics", Candidate.try_at_a_small_size)
-        for _ in ("cold", "warm"):
-            compiler.reset_compiler()
-            self._each(compiled, "graph_breaks", Candidate.build)
-        self._each((c for c in everyone if c not in compiled), "numerics", Candidate.build)
-        self._each(everyone, "numerics", Candidate.judge_the_timed_call)
-        self._each(everyone, "numerics", Candidate.judge_whole_sums)
-        self._each(everyone, "numerics", lambda each: each.judge(BEFORE))
-        tensors.load()
-        control = self._take_turns(everyone)
-        self._each(everyone, "numerics", lambda each: each.judge(AFTER))
-        tensors.load()
-        card = self._machine.device_name
-        self._each(everyone, "state", lambda each: each.measure(self._clock, control, card))
-        return [each.row(plan.entries) for each, plan in zip(everyone, planned, strict=True)]
+    def close(self) -> None:
+        self._control.close()
 
-    def _take_turns(self, everyone: Sequence[Candidate]) -> list[Turn]:
-        """Returns the control's."""
-        clock, order, control = self._clock, random.Random(0), []
-        self._each(everyone, "state", lambda each: each.size_its_turns(clock))
-        control_calls = clock.calls_for_a_turn(clock.control)
-        gc.collect()
-        gc.disable()
+    def _time_together(
+        self, workload: Workload, cells: Sequence[Cell], first: Cell
+    ) -> list[_Entrant]:
+        """As many of the cells as fit, which leaves half of the free memory for their calls."""
+        free, group = self._control.ask(Control.free_memory), []
+        evidence = Evidence.GPU if self._machine.gpus else Evidence.CPU
+        shared = self._planner, self._machine, self._threads, self._scratch, workload, first
+        with contextlib.ExitStack() as stack:
+            for cell in cells:
+                process = Resident(Seat, cell, *shared, fork=self._forks)
+                stack.callback(process.close)
+                group.append(
+                    each := _Entrant(cell, process, evidence, self._planner.request.timeout)
+                )
+                each.step(Seat.load, at_least=Request.timeout)  # starting up is no cell's time
+                for index in range(len(Seat.BEFORE_TIMING)):
+                    each.step(Seat.prepare, index)
+                left = self._control.ask(Control.free_memory)
+                if any(now < before / 2 for now, before in zip(left, free, strict=True)):
+                    break
+            self._take_turns(group)
+        return group
+
+    def _take_turns(self, group: Sequence[_Entrant]) -> None:
+        order, control = random.Random(0), []
         for _ in range(self._rounds):
-            control.append(clock.turn(clock.control, control_calls))
-            shuffled = order.sample(everyone, len(everyone))
-            self._each(shuffled, "state", lambda each: each.take_a_turn(clock))
-            gc.collect(0)
-        gc.enable()
-        return control
-
-    def _each(
-        self, candidates: Iterable[Candidate], check: str, step: Callable[[Candidate], object]
-    ) -> None:
-        for candidate in candidates:
-            if candidate.is_sound:
-                self._announce(candidate.cell)
-                with candidate.stage(check):
-                    step(candidate)
-                if damage := context_damage(self._device):
-                    sys.exit(f"The CUDA context is unusable after {candidate.cell.id}\n{damage}")
+            control.append(self._control.ask(Control.take_a_turn))
+            for each in order.sample(group, len(group)):
+                each.step(Seat.take_a_turn)
+        roof = self._control.ask(Control.measured_roof)
+        for each in group:
+            each.step(Seat.judge_again)
+            each.step(Seat.measure, control, roof)

@@ -2,7 +2,7 @@
 
 The matrix's calls have zeros in their fillers, on which a GPU draws less power and runs faster, so
 the timed call is dense. All calls pass through the same memory, which shows up a result that was
-remembered, and lets a workload's candidates share one copy.
+remembered.
 """
 
 from dataclasses import replace
