@@ -15,6 +15,7 @@ from quantcheck.harness.execution.probes import Probes
 from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.real_sizes import sampled
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.spec.subject import Case, Hooked, Quantized
 
@@ -27,6 +28,7 @@ class Fit:
     """Where an instance rounded in its last call that passed. A chain's next search starts here."""
 
     picks: Picks = field(default_factory=dict)
+    spelling: Own = Own()  # noqa: RUF009  (of its activation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class Observation:
     earlier: tuple[Inputs, ...] = ()  # of every call that its instance had before
     fit: Fit = field(default_factory=Fit)  # its instance's
     places: str = ""  # at a real size: words for the part of the results that is kept
+    clears_history: bool = False  # for later steps, those before this one have left the window
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,13 @@ class Staged:
 
 
 class Instance:
-    def __init__(self, case: Case, hooks: Hooked, call: Callable[..., Any], probes: Probes) -> None:
+    def __init__(
+        self, case: Case, hooks: Hooked, call: Callable[..., Any], probes: Probes, spelling: Own
+    ) -> None:
         self.case, self.hooks, self.call, self._probes = case, hooks, call, probes
         self._last_step: Observation | None = None
         self._calls: list[Inputs] = []
-        self._fit = Fit()
+        self._fit = Fit(spelling=spelling)
 
     def run(self, inputs: Inputs) -> Observation:
         """Update the parameters in place, then run forward and backward."""

@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 
+from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.dispatch_modes import OpacityWatcher
+from quantcheck.harness.execution.elementwise import ElementwiseWatcher
 from quantcheck.harness.execution.instance import Instance
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.probes import Probes
 from quantcheck.harness.execution.traced_step import TracedStep
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.oracle.chain import own_spelling
+from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.results.records import Evidence
 from quantcheck.harness.spec.axes import (
     AOT_EAGER,
@@ -45,10 +49,15 @@ class Instances:
     config: CellConfig
     policy: CompilePolicy = field(default_factory=CompilePolicy)
     kernels: set[str] = field(default_factory=set)  # the Triton builds that they have launched
+    _spellings: list[Own] = field(default_factory=lambda: [Own()])  # the last one holds
     _shared: dict[str, tuple[object, Instance]] = field(default_factory=dict)
 
     def under(self, policy: CompilePolicy) -> "Instances":
         return replace(self, policy=policy)
+
+    def afresh(self, config: CellConfig, policy: CompilePolicy) -> "Instances":
+        """New ones of the same subject, with what its first call has shown."""
+        return replace(self, config=config, policy=policy, _shared={})
 
     @property
     def evidence(self) -> Evidence:
@@ -93,9 +102,19 @@ class Instances:
         return not all(hidden)
 
     def run_eagerly(self) -> None:
-        """A first call, which also shows whether the subject launches kernels."""
+        """A first call, which also shows the subject's kernels and how it writes an activation."""
+        config, watcher = self.config, ElementwiseWatcher(self.config.device)
+        activation = config.op.activation(config.setting)
         with self.noting_kernels():
-            self.eager().run(self.config.inputs)
+            instance = self.eager()
+            staged = instance.stage(config.inputs)
+            with watcher if activation else contextlib.nullcontext():
+                results = instance.step(staged)
+            instance.observe(config.inputs, results)
+        if activation:
+            with dispatch.unwatched():
+                dtype, seen = config.setting.variant.dtype, watcher.instructions
+                self._spellings.append(own_spelling.find(activation, dtype, seen))
         if self.config.mode.traces:
             self.main  # noqa: B018  (raises Unsupported for a subject that cannot trace)
 
@@ -167,7 +186,7 @@ class Instances:
                 dynamic_ints=True,
                 rewrite=hooks.rewrite if rewrites and mode.inductor else None,
             )
-        return Instance(case, hooks, call, probes)
+        return Instance(case, hooks, call, probes, self._spellings[-1])
 
 
 def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:

@@ -27,10 +27,10 @@ Run = Callable[[Inputs], Observation]
 # Many draws make the limits of stochastic rounding tight. Two still show a gross fault.
 _MANY_DRAWS, _FEW_DRAWS = 24, 2
 # Each of a tensor's hundreds of rows can be unlucky, so they get more chances than the whole.
-_FRESH_SEEDS, _FRESH_SEEDS_FOR_LINES = 2, 5
+_RETRIES, _RETRIES_FOR_LINES = 2, 5
 # A fresh seed clears unlucky lines far sooner than a search, so the first attempts make none.
 _HASTY_ATTEMPTS = 2
-_UNSTEADY_CALLS = 8  # on each fresh seed, where identical calls have differed
+_UNSTEADY_CALLS = 8  # in each retry, where identical calls have differed
 _SEED_STRIDE = 100
 _AMAXES = "amaxes"
 _starts: weakref.WeakKeyDictionary[Observation, tuple[Picks, bool]] = weakref.WeakKeyDictionary()
@@ -69,43 +69,56 @@ def judge_steps(
 ) -> Iterator[Judged]:
     """Judge each step that `record` runs, and again in each of `repeats` identical runs.
 
-    To confirm a tentative problem, all steps run again: on the same inputs, then on fresh seeds.
+    To confirm a tentative problem, all steps run again: on the same inputs, on fresh seeds, and on
+    inputs near the first, which keep a fault that depends on the data and lose their bad luck.
     Tensors in `leave_out` are not judged. The caller may add to it between steps.
     """
 
     @functools.cache
-    def steps(attempt: int, repeat: int) -> Sequence[Draws]:
-        return record(replace(inputs, seed=inputs.seed + _SEED_STRIDE * attempt))
+    def steps(given: Inputs, repeat: int) -> Sequence[Draws]:
+        return record(given)
 
-    def unlike_calls(attempt: int, index: int, count: int) -> list[Draws]:
+    def unlike_calls(given: Inputs, index: int, count: int) -> list[Draws]:
         """Step `index` of `count` identical runs, without those that repeat another's bits."""
-        first = steps(attempt, 0)[index]
+        first = steps(given, 0)[index]
         if count == 1 or len(first) > 1:  # stochastic rounding's draws are repeats already
             return [first]
         calls: dict[bytes, Draws] = {}
-        for draws in (steps(attempt, repeat)[index] for repeat in range(count)):
+        for draws in (steps(given, repeat)[index] for repeat in range(count)):
             if _in_force(draws[0]) == _in_force(first[0]):
                 calls.setdefault(memo.digest(draws[0].results), draws)
         return list(calls.values())
 
-    for index in range(len(steps(0, 0))):
-        calls = unlike_calls(0, index, 1 + repeats)
-        judged = _judge_identical(calls, leave_out, hasty=True)
-        if not repeats and any(verdict.tentative for verdict in judged.verdicts.values()):
-            calls = unlike_calls(0, index, 2)
-            judged = _judge_identical(calls, leave_out, hasty=True)
-        verdicts, count = judged.verdicts, _UNSTEADY_CALLS if len(calls) > 1 else 1
-        for attempt in range(1, _FRESH_SEEDS_FOR_LINES + 1):
+    def retried(verdicts: Verdicts, others: Sequence[Inputs], index: int, count: int) -> Verdicts:
+        for attempt, other in enumerate(others, 1):
             doubtful = {
                 name: verdict
                 for name, verdict in verdicts.items()
-                if verdict.tentative and (verdict.suspects or attempt <= _FRESH_SEEDS)
+                if verdict.tentative and (verdict.suspects or attempt <= _RETRIES)
             }
             if doubtful:
-                calls = unlike_calls(attempt, index, count)
-                fresh = _judge_identical(calls, leave_out, hasty=attempt < _HASTY_ATTEMPTS).verdicts
-                verdicts |= {name: found.retried(fresh[name]) for name, found in doubtful.items()}
-        yield judged
+                calls = unlike_calls(other, index, count)
+                again = _judge_identical(calls, leave_out, hasty=attempt < _HASTY_ATTEMPTS).verdicts
+                verdicts = verdicts | {n: found.retried(again[n]) for n, found in doubtful.items()}
+        return verdicts
+
+    attempts = range(1, _RETRIES_FOR_LINES + 1)
+    fresh = [replace(inputs, seed=inputs.seed + _SEED_STRIDE * attempt) for attempt in attempts]
+    nearby = [replace(inputs, nudge=attempt) for attempt in attempts]
+    for index in range(len(steps(inputs, 0))):
+        calls = unlike_calls(inputs, index, 1 + repeats)
+        draws, first = _judge_identical(calls, leave_out, hasty=True)
+        if not repeats and any(verdict.tentative for verdict in first.values()):
+            calls = unlike_calls(inputs, index, 2)
+            draws, first = _judge_identical(calls, leave_out, hasty=True)
+        count = _UNSTEADY_CALLS if len(calls) > 1 else 1
+        verdicts = retried(first, fresh, index, count)
+        cleared = {name: first[name] for name, verdict in verdicts.items() if not verdict.problem}
+        for name, verdict in retried(cleared, nearby, index, count).items():
+            if verdict.problem:
+                problem = f"{verdict.problem}; this depends on the data, since other seeds pass"
+                verdicts[name] = replace(verdict, problem=problem)
+        yield Judged(draws, verdicts)
 
 
 def _judge_identical(calls: Sequence[Draws], leave_out: Collection[str], *, hasty: bool) -> Judged:
@@ -158,6 +171,7 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
         inputs.op.name,
         {name: value for name, value in vars(inputs.setting).items() if name != "suppose"},
         vars(inputs.sample),
+        seen.fit.spelling,
         sorted(_in_force(seen).items()),
         [digests[name] for name in _probes(seen)],
     )
@@ -189,7 +203,7 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
 
 def _expected(seen: Observation, suppose: Suppose, start: Picks) -> Expected:
     inputs = seen.inputs
-    sample = replace(inputs.sample, probes=_probes(seen))
+    sample = replace(inputs.sample, probes=_probes(seen), spelling=seen.fit.spelling)
     expected = inputs.op.expect(replace(inputs.setting, suppose=suppose), sample, _in_force(seen))
     for expectation in expected.tensors.values():
         if isinstance(expectation, ChainExpectation):
@@ -216,7 +230,7 @@ def _largest_until(step: Observation | None) -> History:
     if step is None:
         return {}
     if step not in _histories:
-        history = dict(_largest_until(step.previous))
+        history = {} if step.clears_history else dict(_largest_until(step.previous))
         for name, amaxes in recorded_amaxes(step).items():
             history[name] = tuple(map(max, amaxes, history.get(name, amaxes)))
         _histories[step] = history

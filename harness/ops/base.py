@@ -15,6 +15,7 @@ from quantcheck.harness.ops.inputs.layouts import LAYOUTS, Layout
 from quantcheck.harness.ops.inputs.patterns import Canvas, gaussian
 from quantcheck.harness.ops.signature import OUTPUT, Signature, Sizes
 from quantcheck.harness.ops.variants import COMMON, Variant
+from quantcheck.harness.oracle.chain.activations import Activation, Own
 from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.llama import Probed as Probed
 from quantcheck.harness.oracle.operand import Operand, Suppose, as_written
@@ -95,6 +96,7 @@ class Sample:
     params: Mapping[str, Tensor] = field(default_factory=dict)
     grads: Mapping[str, Tensor] = field(default_factory=dict)  # of the outputs, by name
     probes: Mapping[str, Probed] = field(default_factory=dict)  # what they saw, once it has run
+    spelling: Own = Own()  # noqa: RUF009  (the subject's, of the op's activation)
 
 
 @dataclass(frozen=True)
@@ -235,6 +237,10 @@ class Op(ABC):
 
     def adjust(self, setting: Setting) -> Setting:
         return setting
+
+    def activation(self, setting: Setting) -> Activation | None:
+        """One that a subject may write out in its own way."""
+        return None
 
     def scales(self, setting: Setting) -> dict[str, float]:
         """The static decode factors that a builder is given."""

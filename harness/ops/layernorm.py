@@ -154,17 +154,18 @@ class LayerNormMLP(_Normed):
     fallbacks = (*_Normed.fallbacks, "checkpoint", "gemm_gelu_fusion")
 
     def signature(self, setting: Setting) -> Signature:
-        fc1 = self._layer(setting, "fc1_{}", f"{self._activation(setting).parts}*outer", "inner")
+        fc1 = self._layer(setting, "fc1_{}", f"{self.activation(setting).parts}*outer", "inner")
         fc2 = self._layer(setting, "fc2_{}", "inner", "outer")
         return self._after_norm(setting, fc1 | fc2, "inner")
 
-    def _activation(self, setting: Setting) -> Activation:
+    def activation(self, setting: Setting) -> Activation:
         return ACTIVATIONS[self.options(setting)["activation"]]
 
     def _layers(
         self, builder: ChainBuilder, setting: Setting, sample: Sample, x: Node, bias: Tensor | None
     ) -> _Layers:
-        arithmetic, activation = builder.arithmetic, self._activation(setting)
+        arithmetic = builder.arithmetic
+        activation = replace(self.activation(setting), own=sample.spelling)
         fc1 = builder.linear("fc1_", x, sample.params["fc1_weight"], sample.params.get("fc1_bias"))
         hidden, saved, factors = activation.forward(arithmetic, fc1.output())
         fc2 = builder.linear("fc2_", hidden, sample.params["fc2_weight"], bias, saved)

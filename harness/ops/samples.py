@@ -16,6 +16,8 @@ from quantcheck.harness.ops.inputs.layouts import PLAIN, Layout
 from quantcheck.harness.ops.real_sizes import Named, stretched, with_fillers
 from quantcheck.harness.ops.signature import OUTPUT, Signature, Sizes
 
+_NUDGE = 2.0**-5  # four to eight steps of bfloat16
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -25,6 +27,7 @@ class Inputs:
     layout: Layout = PLAIN
     tokens: int | None = None
     seed: int = 0
+    nudge: int = 0  # others have nearly the same values, which round in other ways
     microbatch: int = 0  # others have other activations for the same parameters
     evaluate: bool = False  # forward only, without gradients
     cached: bool = False  # not a step's first microbatch, so cached weights are used
@@ -117,6 +120,8 @@ def _draw(inputs: Inputs) -> Sample:
     rng = torch.Generator().manual_seed(zlib.crc32(f"{inputs.label}/{inputs.seed}".encode()))
     drawing = Drawing(inputs.setting, inputs.signature, inputs.family, inputs.sizes, rng)
     sample = inputs.op.draw(drawing)
+    if inputs.nudge:
+        sample = _nudged(drawing, sample, torch.Generator().manual_seed(inputs.nudge))
     if inputs.real_size:
         return _changed(inputs, sample, with_fillers)
     view = inputs.layout.view
@@ -125,3 +130,16 @@ def _draw(inputs: Inputs) -> Sample:
         sample.params,
         {name: view(g) if name == OUTPUT and g.dim() else g for name, g in sample.grads.items()},
     )
+
+
+def _nudged(drawing: Drawing, sample: Sample, rng: torch.Generator) -> Sample:
+    """Away from zero, so that no normal number becomes subnormal."""
+
+    def nudged(values: Tensor) -> Tensor:
+        if not values.is_floating_point() or values.itemsize == 1:
+            return values
+        gain = 1 + _NUDGE * torch.rand(values.shape, generator=rng, dtype=torch.float64)
+        return (values * gain).to(drawing.setting.dtype).to(values.dtype)
+
+    params, grads = ({n: nudged(v) for n, v in d.items()} for d in (sample.params, sample.grads))
+    return Sample(tuple(map(nudged, sample.args)), params, grads)

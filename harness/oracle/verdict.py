@@ -23,7 +23,7 @@ class Verdict:
     limit: float | None
     problem: str | None = None
     # In a chain, one code that flips by chance moves a whole row, and one amax moves them all.
-    # So such a problem stands only if it comes back on fresh inputs.
+    # So such a problem stands only if it comes back on other inputs.
     tentative: bool = False
     suspects: frozenset[str] = frozenset()  # the rows and columns, where the rest is right
     searched: bool = False  # it is the outcome of a chain's search
@@ -38,8 +38,8 @@ class Verdict:
             return Verdict(self.value, self.limit)
         shown = sorted(lines, key=lambda line: (len(line), line))[:_SUSPECTS_SHOWN]
         problem = (
-            f"{len(lines)} rows or columns are too far from the nearest legal result on every "
-            f"seed, such as {', '.join(shown)}"
+            f"{len(lines)} rows or columns are too far from the nearest legal result in every "
+            f"retry, such as {', '.join(shown)}"
         )
         return replace(self, problem=problem, tentative=True, suspects=lines)
 

@@ -78,10 +78,9 @@ def prepare(
 def make_calls(config: CellConfig, calls: Sequence[Inputs]) -> Draws:
     instances = Instances(config, CompilePolicy(fullgraph=False))
     with isolated(config), instances.interpreting(), contextlib.ExitStack() as stack:
-        if config.mode.compiled:
-            instances.run_eagerly()
-            instances = instances.for_its_launches()
-            stack.enter_context(instances.tracing_launches())
+        instances.run_eagerly()
+        instances = instances.for_its_launches()
+        stack.enter_context(instances.tracing_launches())
         instance = instances.build(calls[-1])
         for inputs in calls[:-1]:
             instance.run(inputs)

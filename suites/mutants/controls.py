@@ -83,6 +83,7 @@ HOST_SCALAR = Control(
     mode="reduce-overhead",
 )
 DELAYED = Control("delayed_linear", stateful.delayed(), "linear", "fp8_delayed")
+WINDOWED = Control("windowed_linear", stateful.windowed(), "linear", "fp8_delayed")
 CACHING = Control(
     "caching_linear", stateful.caching(), "linear", _CURRENT, variant="weight_caching"
 )
@@ -107,6 +108,13 @@ NORMED = Control("norm_linear", modules.norm_linear(), "layernorm_linear", _CURR
 MLP = Control("plain_mlp", modules.mlp(), _MLP, _CURRENT)
 QUICK_GELU = Control(
     "written_out_mlp", modules.mlp(activation=modules.quick_gelu), _MLP, _CURRENT, variant="qgelu"
+)
+BY_HAND = Control(
+    "own_gradient_mlp",
+    modules.mlp(activation=modules.swiglu_by_hand),
+    _MLP,
+    _CURRENT,
+    variant="swiglu",
 )
 GROUPED = Control("expert_loop", modules.grouped(), "grouped_linear", _CURRENT)
 

@@ -162,6 +162,8 @@ def _recipe(case: quantcheck.Case) -> Recipe | None:
     }
     if case.recipe.input.format.is_fnuz:
         changes |= {"fnuz": True, "fnuz_max": case.recipe.input.max}
+    if case.recipe.stateful:  # `state` takes as many steps
+        changes["amax_history_len"] = 16
     if case.variant == "nearest_rounding":
         changes["disable_stochastic_rounding"] = True
     return replace(NAMED_RECIPES[case.recipe.name], **changes)  # type: ignore[arg-type]

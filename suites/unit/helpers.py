@@ -127,7 +127,10 @@ def wrong_tensors(builder, op, recipe="fp8_current", variant="base", **options):
     config = config_of(builder, op, recipe, variant, **where)
     family = next(f for f in config.op.families if f.name == options.get("family", "gaussian"))
     inputs = dataclasses.replace(config.inputs, family=family)
-    run = Instances(config).main.run
+    instances = Instances(config)
+    if config.op.activation(config.setting):
+        instances.run_eagerly()
+    run = instances.main.run
     names = run(inputs).results.keys()
     verdicts = judge_calls(run, inputs, names - set(options.get("only", names)))
     return {name: verdict for name, verdict in verdicts.items() if verdict.problem}

@@ -228,10 +228,15 @@ def disturbing(row_of):
     return linears.after(lambda y, x, case: change(y, x, case).to(y.dtype), modules.norm_linear())
 
 
-def test_a_row_fails_only_if_it_is_the_same_on_fresh_seeds():
+def test_a_row_fails_if_it_is_the_same_on_fresh_seeds_or_on_nearby_inputs():
     judged = functools.partial(wrong_tensors, op=NORM_LINEAR, only=["output"])
     assert judged(disturbing(lambda x: len(x) - 1))["output"].suspects == {"row 191"}
-    assert not judged(disturbing(lambda x: x[:, 0].argmax()))
+    assert "on the data" in judged(disturbing(lambda x: x[:, 0].argmax()))["output"].problem
+
+
+def test_a_row_that_moves_with_the_last_bits_of_the_inputs_is_bad_luck():
+    by_luck = disturbing(lambda x: x.view(torch.int16).sum() % len(x))
+    assert not wrong_tensors(by_luck, NORM_LINEAR, only=["output"])
 
 
 def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():

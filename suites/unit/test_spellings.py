@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quantcheck.harness.execution.elementwise import ElementwiseWatcher
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.verdicts import judge_calls
-from quantcheck.harness.oracle.chain import descent
+from quantcheck.harness.oracle.chain import descent, own_spelling
 from quantcheck.harness.oracle.chain.activations import ACTIVATIONS
 from quantcheck.harness.oracle.chain.operators import Tape
 from quantcheck.harness.spec.formats import BFLOAT16, FLOAT32
@@ -87,18 +88,61 @@ def test_an_mlp_with_a_written_out_activation_passes(name, function):
     assert not wrong_tensors(modules.mlp(activation=activation), "layernorm_mlp", variant=variant)
 
 
+def distributed_gelu(u):
+    return 0.5 * u + 0.5 * u * torch.tanh(C * u + C * 0.044715 * u**3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "function"),
+    [
+        ("base", distributed_gelu),
+        ("swiglu", modules.swiglu_by_hand),
+        slow("silu", lambda u: u * torch.exp(-F.softplus(-u))),
+        slow("qgelu", lambda u: u * torch.sigmoid((0.702 * u).add_(u))),
+    ],
+)
+def test_a_form_that_no_list_has_is_learned_from_the_subject(variant, function):
+    assert not wrong_tensors(modules.mlp(activation=function), "layernorm_mlp", variant=variant)
+
+
+def learned(function):
+    u, watcher = torch.randn(64).bfloat16(), ElementwiseWatcher(torch.device("cpu"))
+    with watcher:
+        function(u)
+    return own_spelling.find(ACTIVATIONS["silu"], BFLOAT16, watcher.instructions)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u: u * (0.5 * torch.tanh(0.5 * u) + 0.5),
+        lambda u: (u + 64) * (gate := torch.sigmoid(u)) - 64 * gate,
+        lambda u: u * torch.sigmoid(1.01 * u),
+    ],
+)
+def test_another_function_or_a_form_that_cancels_is_not_learned(function):
+    assert not any(learned(function).programs)
+
+
+def test_a_learned_form_counts_only_where_it_is_the_activation():
+    own = learned(lambda u: u.clamp(max=12) * torch.sigmoid(u))
+    u = torch.tensor([1.0, 20.0], dtype=torch.float64)
+    result = ACTIVATIONS["silu"].evaluate(BFLOAT16, own, [u], u)[0]
+    assert result.tolist() == [0.73046875, pytest.approx(20)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("variant", "function"), [("qgelu", modules.quick_gelu), ("base", new_gelu)]
+    ("variant", "function"),
+    [("qgelu", modules.quick_gelu), ("base", new_gelu), ("base", distributed_gelu)],
 )
 def test_it_passes_under_inductor_which_stores_one_factor(variant, function):
     config = config_of(
         modules.mlp(activation=function), "layernorm_mlp", variant=variant, mode="default"
     )
-    assert not any(
-        verdict.problem
-        for verdict in judge_calls(Instances(config).main.run, config.inputs).values()
-    )
+    instances = Instances(config)
+    instances.run_eagerly()
+    assert not any(v.problem for v in judge_calls(instances.main.run, config.inputs).values())
 
 
 def test_a_search_that_spends_its_budget_says_so_and_keeps_its_verdict(monkeypatch):

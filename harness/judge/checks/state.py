@@ -1,15 +1,15 @@
 """`state`: evaluation and training steps in turn, with weight updates, against the oracle."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instance import Instance, Observation, copy_to_cpu
 from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.judge.checks import amax_histories
 from quantcheck.harness.judge.checks.base import Check, CheckResult, counted
 from quantcheck.harness.judge.verdicts import (
     Draws,
@@ -19,14 +19,12 @@ from quantcheck.harness.judge.verdicts import (
     confirmed,
     judge_steps,
     problems,
-    recorded_amaxes,
 )
 from quantcheck.harness.ops.inputs.families import STEPS
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.results.records import Evidence
 
-# The steps' amaxes differ by far more than the widest gap of E4M3, within which a recorded one
-# must lie. Its exact value is judged through the next step's results.
-_AMAX_TOLERANCE = 2.0**-3
+_MOST_INTERPRETED_STEPS = 32  # a step takes seconds in Triton's interpreter
 
 
 @dataclass
@@ -36,15 +34,15 @@ class _Sequence:
     instance: Instance
     labels: list[str] = field(default_factory=list)
     draws: list[Draws] = field(default_factory=list)
-    # After each training step, where the subject shows them.
-    histories: list[tuple[str, Observation, Mapping[str, Tensor]]] = field(default_factory=list)
+    histories: list[amax_histories.Shown] = field(default_factory=list)
 
     def call(self, label: str, inputs: Inputs, run: Run | None = None) -> None:
         self.labels.append(label)
         self.draws.append(call_repeatedly(run or self.instance.run, inputs))
         shown = self.instance.hooks.amax_histories
         if shown and inputs.setting.recipe.stateful and inputs.trains and run is None:
-            self.histories.append((label, self.draws[-1][0], copy_to_cpu(dict(shown()))))
+            histories = copy_to_cpu(dict(shown()))
+            self.histories.append(amax_histories.Shown(label, self.draws[-1][0], histories))
 
 
 def run(config: CellConfig, instances: Instances) -> CheckResult:
@@ -54,17 +52,32 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         sequences.append(_record(config, instances, inputs))
         return sequences[-1].draws
 
-    found: list[str] = []
-    wrong: set[str] = set()
-    calls: list[Judged] = []
+    found, calls = _judge(config, record, lambda index: sequences[0].labels[index])
+    shown = sequences[0].histories
+    found += amax_histories.problems(shown)
+    note = f"{len(sequences[0].draws)} calls over {len(STEPS)} steps with new values"
+    note += ", and the amax history of each" * bool(shown)
+    is_due = not found and config.is_plain and not config.mode.compiled
+    if is_due and (length := amax_histories.window(shown)):
+        if instances.evidence is Evidence.OFFLINE and length > _MOST_INTERPRETED_STEPS:
+            note += f"; without a GPU, its window of {length} steps is too long to cross"
+        else:
+            labels = [f"{where} a history of {length}" for where in ("within", "beyond")]
+            crossing = functools.partial(amax_histories.across_the_window, instances, length)
+            found, last = _judge(config, crossing, labels.__getitem__)
+            note, calls = f"{note}; both sides of its window of {length} steps", calls + last
+    return replace(counted(found, note), calls=calls)
+
+
+def _judge(
+    config: CellConfig, record: Callable[[Inputs], Sequence[Draws]], label: Callable[[int], str]
+) -> tuple[list[str], list[Judged]]:
+    found, calls, wrong = list[str](), list[Judged](), set[str]()
     for index, call in enumerate(judge_steps(record, config.inputs, wrong)):
         calls.append(call)
-        found += problems(call.verdicts, sequences[0].labels[index])
+        found += problems(call.verdicts, label(index))
         wrong |= confirmed(call.verdicts)
-    found += _history_problems(sequences[0])
-    note = f"{len(sequences[0].draws)} calls over {len(STEPS)} steps with new values"
-    note += ", and the amax history of each" * bool(sequences[0].histories)
-    return replace(counted(found, note), calls=calls)
+    return found, calls
 
 
 def _record(config: CellConfig, instances: Instances, usual: Inputs) -> _Sequence:
@@ -121,33 +134,6 @@ def _overlapping(instance: Instance, inputs: Inputs) -> Observation:
     observation = instance.observe(inputs, instance.backward(staged[0], first) | kept)
     instance.backward(staged[1], second)
     return observation
-
-
-def _history_problems(sequence: _Sequence) -> Iterator[str]:
-    """Each operand's history must have gained one amax for each step, whatever its layout."""
-    expected: dict[str, list[tuple[float, ...]]] = {}
-    for label, step, histories in sequence.histories:
-        for name, amaxes in recorded_amaxes(step).items():
-            expected.setdefault(name, []).append(amaxes)
-        for name, steps in expected.items():
-            if name not in histories:
-                yield f"expected amax_histories to have {name!r}, saw {sorted(histories)}"
-                return
-            seen = sorted(histories[name][histories[name] != 0].tolist())
-            wanted = sorted(amaxes[0] for amaxes in steps)
-            if len(seen) != len(wanted) or any(
-                abs(got - amax) > _AMAX_TOLERANCE * amax
-                for got, amax in zip(seen, wanted, strict=True)
-            ):
-                yield (
-                    f"[{label}] expected the amax history of {name} to hold {_listed(wanted)}, "
-                    f"saw {_listed(seen)}"
-                )
-                return
-
-
-def _listed(amaxes: Sequence[float]) -> str:
-    return "[" + ", ".join(f"{amax:.3g}" for amax in amaxes) + "]"
 
 
 STATE = Check("state", run, locates_layer=True, simulated=True)

@@ -33,6 +33,7 @@ def layers_up_to(own: Mode, *, cuda_graphs: bool) -> dict[str, Mode]:
 class Stack:
     def __init__(self, instances: Instances, deadline: float) -> None:
         self._config, self._policy, self._deadline = instances.config, instances.policy, deadline
+        self._instances = instances
         self._layers = layers_up_to(self._config.mode, cuda_graphs=instances.uses_cuda_graphs)
         self._symptoms = functools.cache(self._rerun)
 
@@ -53,7 +54,7 @@ class Stack:
         config = replace(self._config, part_of_stack=self._layers[layer], targets=())
         fullgraph = self._policy.fullgraph or check.judges_compiling
         policy = CompilePolicy(fullgraph, cuda_graphs=False, inductor=self._policy.inductor)
-        instances = Instances(config, policy)
+        instances = self._instances.afresh(config, policy)
         if not check.applies(config, instances):
             return {}
         if time.perf_counter() > self._deadline:

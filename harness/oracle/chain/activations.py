@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from quantcheck.harness.oracle.accumulation import SCALING_ERROR
 from quantcheck.harness.oracle.chain import spellings
 from quantcheck.harness.oracle.chain.graph import Node, Option, Reading, Step
 from quantcheck.harness.oracle.chain.operators import Curve, Tape, Value
+from quantcheck.harness.oracle.chain.programs import Program, Style
 from quantcheck.harness.oracle.chain.spellings import (
     GELU_CUBIC,
     GELU_SLOPE,
@@ -33,6 +34,35 @@ _AtNan = Literal["computed", "blocked", "passed"]
 _AT_KINKS: tuple[tuple[_AtNan, bool], ...] = tuple(
     itertools.product(("computed", "blocked", "passed"), (False, True))
 )
+_MOST_STORED = 3  # of its inner values that one use of an activation loads
+# Libraries write constants such as √(2/π) with six digits or more.
+_SAME_FUNCTION = 1e-5 / SCALING_ERROR
+
+
+class Own(NamedTuple):
+    """A subject's own spelling: of the result, and then of each half's gradient."""
+
+    programs: tuple[Program | None, ...] = ()
+    stored: frozenset[int] = frozenset()  # by Inductor, which fuses the rest. Or else it is eager
+
+    @property
+    def roundings(self) -> list[int]:
+        return sorted({at for each in self.programs if each for at in each.inner_roundings})
+
+    def value(
+        self, part: int, stepwise: bool, exact: Tensor, error: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        """Only for the elements at which it is the activation, so that it excuses no fault."""
+        if (program := self.programs[part]) is None:
+            return exact
+        style: Style = "compiled" if self.stored else "stepwise" if stepwise else "eager"
+        rounded = program(style, *inputs, stored=self.stored)
+        same = (program("exact", *inputs) - exact).abs() <= _SAME_FUNCTION * (error + _error(exact))
+        return torch.where(same & rounded.isfinite(), rounded, exact)
+
+
+def _error(values: Tensor) -> Tensor:
+    return SCALING_ERROR * values.abs()
 
 
 def _gelu(u: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,6 +118,7 @@ class Activation:
     gate: Curve | None = None
     clamp: Curve | None = None
     kinked: bool = False
+    own: Own = Own()  # noqa: RUF009  (a tuple)
 
     @property
     def parts(self) -> int:
@@ -135,10 +166,30 @@ class Activation:
         gate = [half.through(self.gate) for half in v if self.gate]
         return spelling(u.through(self.clamp) if self.clamp else u, *gate)
 
+    def evaluate(
+        self, dtype: Format, spelling: Spelling | Own | None, halves: Sequence[Tensor], grad: Tensor
+    ) -> Tensor:
+        """Stacked: the result, and then each half's gradient. All that is given is flat."""
+        factors, inner = self._factors(torch.stack(list(halves), dim=1)), (None, None)
+        result = self._apply(dtype, 0, None, factors, spelling)
+        given = grad[:, None], factors, _AT_KINKS[0], _DERIVATIONS[0], spelling
+        return torch.cat([result, self._differentiate(dtype, 0, inner, *given)], dim=1).t()
+
     def _spelling(self, arithmetic: Arithmetic, exception: str = "") -> Node:
         """None is one operator. In float32 the others lie within its error."""
-        others = () if arithmetic.dtype is FLOAT32 else self.spellings
-        return Option("activation's operators", "rare", (None, *others), exception)
+        own = [self.own] * any(self.own.programs)
+        others = () if arithmetic.dtype is FLOAT32 else (*own, *self.spellings)
+        inner = None, *self.own.roundings
+        stored = (
+            Option(f"activation's stored value {n}", "stored", inner, exception)
+            for n in range(_MOST_STORED)
+        )
+        chosen = Option("activation's operators", "rare", (None, *others), exception)
+        return Step(self._storing, chosen, *stored)
+
+    def _storing(self, chosen: Spelling | Own | None, *at: int | None) -> Spelling | Own | None:
+        stored = frozenset(position for position in at if position is not None)
+        return self.own._replace(stored=stored) if stored else chosen
 
     def _inner_roundings(self, arithmetic: Arithmetic) -> tuple[Format | None, ...]:
         """A gated form may be two operators, with a rounding between them."""
@@ -158,9 +209,12 @@ class Activation:
         sign: int,
         inner: Format | None,
         factors: Tensor,
-        spelling: Spelling | None,
+        spelling: Spelling | Own | None,
     ) -> Tensor:
         u, curve, _, *gate = factors.unbind()
+        if isinstance(spelling, Own):
+            exact = self._apply(dtype, sign, None, factors, None)
+            return spelling.value(0, False, exact, _apply_error(exact, factors), u, *gate[2:])
         if spelling:
             tape = Tape(dtype, sign * SCALING_ERROR, compiled=isinstance(spelling, Compiled))
             return self.written_out(spelling, *map(tape.given, (u, *gate[2:]))).exact
@@ -175,12 +229,19 @@ class Activation:
         factors: Tensor,
         at_kinks: tuple[_AtNan, bool],
         derivation: str,
-        spelling: Spelling | None,
+        spelling: Spelling | Own | None,
     ) -> Tensor:
         u, curve, slope, *gate = factors.unbind()
-        if spelling and derivation != "fused":
-            stepwise, compiled = derivation == "stepwise", isinstance(spelling, Compiled)
-            tape = Tape(dtype, sign * SCALING_ERROR, stepwise, compiled)
+        spelling, stepwise = None if derivation == "fused" else spelling, derivation == "stepwise"
+        if isinstance(spelling, Own):
+            exact = [grad * gate[0] * slope, grad * curve * gate[1]] if gate else [grad * slope]
+            errors = _gradient_error(grad, grad, factors).chunk(self.parts, dim=1)
+            grads = [
+                spelling.value(part, stepwise, *pair, u, *gate[2:], grad)
+                for part, pair in enumerate(zip(exact, errors, strict=True), 1)
+            ]
+        elif spelling:
+            tape = Tape(dtype, sign * SCALING_ERROR, stepwise, isinstance(spelling, Compiled))
             halves = [tape.value(half) for half in (u, *gate[2:])]
             grads = tape.gradients(self.written_out(spelling, *halves), grad, *halves)
         elif gate:

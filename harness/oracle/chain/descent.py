@@ -1,6 +1,8 @@
 """Finding the choices that bring a chain nearest to one result, within a budget of work."""
 
+import itertools
 import math
+import operator
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -16,6 +18,8 @@ EDGES = ("edge", "exception")
 MOST_TRIALS = 4000
 _GAIN = 0.99  # a smaller one is chance, and no reason for another round
 _CLEAR_GAIN = 0.8
+_RUNNERS_UP = 3
+_DISTANCE = operator.itemgetter(0)
 
 
 class Descent:
@@ -54,8 +58,7 @@ class Descent:
         """
         best, usual = self._distance(picks), self._of_kind("usual")
         while usual and not self.is_spent:
-            trials = [{**picks, choice: o} for choice in usual for o in range(choice.options)]
-            distance, picks = min(((self._distance(t), t) for t in trials), key=lambda p: p[0])
+            distance, picks = self._best_change(picks, usual)
             if distance >= _CLEAR_GAIN * best:
                 return
             best = distance
@@ -65,21 +68,29 @@ class Descent:
         """The best so far, after each wider search: this stage, afresh, the stages before it,
         and last the rare choices.
         """
-        usual, rare = self._of_kind("usual"), self._of_kind("rare")
+        usual, rare = self._of_kind("usual"), self._of_kind("rare", "stored")
         own = [choice for choice in usual if choice not in searched]
         best = self._descend(start, own)
         yield best[1]
+        afresh = {choice: option for choice, option in start.items() if choice not in own}
         if any(start.get(choice) for choice in own):
-            afresh = {choice: option for choice, option in start.items() if choice not in own}
-            best = min(best, self._descend(afresh, own), key=lambda found: found[0])
+            best = min(best, self._descend(afresh, own), key=_DISTANCE)
             yield best[1]
         if len(own) < len(usual):
             best = self._descend(best[1], usual)
             yield best[1]
-        while rare and (found := self._descend(best[1], rare))[0] < _GAIN * best[0]:
-            yield found[1]
-            best = self._descend(found[1], usual)
-            yield best[1]
+        # The usual choices may have gone astray to make up for a rare one.
+        origins = itertools.chain([best[1]], self._runners_up(afresh, own))
+        for origin in origins if rare else ():
+            distance = self._distance(origin)
+            while (found := self._best_change(origin, rare))[0] < _GAIN * distance:
+                best = min(best, found, key=_DISTANCE)
+                yield best[1]
+                kept = {**afresh, **{choice: found[1].get(choice, 0) for choice in rare}}
+                restart = min(found, self._in_pairs(kept, own), key=_DISTANCE)
+                distance, origin = self._descend(restart[1], usual)
+                best = min(best, (distance, origin), key=_DISTANCE)
+                yield best[1]
 
     def _descend(self, picks: Picks, choices: Sequence[Choice]) -> tuple[float, Picks]:
         """Try every form of each use in turn, until none of them brings the result nearer.
@@ -98,8 +109,29 @@ class Descent:
             turn += 1
         return best, picks
 
-    def _of_kind(self, kind: str) -> list[Choice]:
-        return [choice for choice in self._node.choices if choice.kind == kind]
+    def _best_change(self, picks: Picks, choices: Sequence[Choice]) -> tuple[float, Picks]:
+        changes = () if self.is_spent else choices
+        trials = [{**picks, choice: o} for choice in changes for o in range(choice.options)]
+        return min(((self._distance(t), t) for t in (picks, *trials)), key=_DISTANCE)
+
+    def _runners_up(self, picks: Picks, choices: Sequence[Choice]) -> Iterator[Picks]:
+        """The nearest few forms of a cast. The best may only mimic a rounding further up."""
+        casts = [c for c in choices if any(other.usually_as == c.name for other in choices)]
+        trials = [picks, *({**picks, c: form} for c in casts for form in range(1, c.options))]
+        distinct = {self._distance(trial): trial for trial in reversed(trials)}
+        yield from (distinct[distance] for distance in sorted(distinct)[:_RUNNERS_UP])
+
+    def _in_pairs(self, picks: Picks, choices: Sequence[Choice]) -> tuple[float, Picks]:
+        """A cast's form may not show while its amax has another, so this moves both at once."""
+        best = self._distance(picks), picks
+        for amax, cast in itertools.product(choices, repeat=2):
+            if amax.usually_as == cast.name:
+                trials = [{**best[1], amax: form, cast: form} for form in range(cast.options)]
+                best = min(best, *((self._distance(t), t) for t in trials), key=_DISTANCE)
+        return best
+
+    def _of_kind(self, *kinds: str) -> list[Choice]:
+        return [choice for choice in self._node.choices if choice.kind in kinds]
 
     def _exact_enough(self, picks: Picks) -> float:
         legal = self._node.at(Reading(picks))

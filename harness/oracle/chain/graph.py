@@ -18,7 +18,8 @@ from torch import Tensor
 SIGNS = (0, -1, 1)
 # An "edge" is a library's way with a NaN or a very small scale, and an "exception" is one copy's
 # own way. A "rare" choice has too many options to try before the usual ones have failed.
-Kind = Literal["usual", "edge", "exception", "rare"]
+# So has one that says which inner value of an activation a compiler has "stored".
+Kind = Literal["usual", "edge", "exception", "rare", "stored"]
 
 
 class Choice(NamedTuple):
@@ -27,6 +28,7 @@ class Choice(NamedTuple):
     name: str
     options: int
     kind: Kind = "usual"
+    usually_as: str = ""  # the name of another choice, with the same options
 
 
 Picks = Mapping[Choice, int]
@@ -151,11 +153,27 @@ class _Chosen(Node):
 class Use(_Chosen):
     """The one form that this use of `node` sees."""
 
-    def __init__(self, name: str, node: Node) -> None:
-        super().__init__(node, Choice(name, node.forms))
+    def __init__(self, name: str, node: Node, usually_as: str = "") -> None:
+        super().__init__(node, Choice(name, node.forms, usually_as=usually_as))
 
     def at(self, reading: Reading, form: int = 0) -> Any:
         return self._node.at(reading, reading.picks.get(self._choice, 0))
+
+
+class BeforeStoring(Node):
+    """As the kernel that stores an activation's inner values may see it: with those unrounded."""
+
+    def __init__(self, name: str, node: Node) -> None:
+        self._node, self._loads = node, Choice(f"{name} loads", 2, "rare")
+        self.forms, self.copies, self.random = node.forms, node.copies, node.random
+        has_any = any(choice.kind == "stored" for choice in node.choices)
+        self.choices = (*node.choices, self._loads) if has_any else node.choices
+
+    def at(self, reading: Reading, form: int = 0) -> Any:
+        others = {c: option for c, option in reading.picks.items() if c.kind != "stored"}
+        if len(others) < len(reading.picks) and not reading.picks.get(self._loads):
+            reading = replace(reading, picks=others)
+        return self._node.at(reading, form)
 
 
 class Pinned(_Chosen):

@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.oracle.accumulation import SCALING_ERROR, accumulation_error
-from quantcheck.harness.oracle.chain.graph import Node, Option, Pinned, Reading, Step, Use
+from quantcheck.harness.oracle.chain.graph import (
+    BeforeStoring,
+    Node,
+    Option,
+    Pinned,
+    Reading,
+    Step,
+    Use,
+)
 from quantcheck.harness.oracle.operand import (
     Operand,
     Quantization,
@@ -151,8 +159,8 @@ class Arithmetic:
             amaxes = Step(lambda index: torch.tensor(earlier[index]), options=range(len(earlier)))
             inputs.append(Use(f"{name} history", amaxes))
         elif cast.rule not in _UNMEASURED:
-            measure = Step(functools.partial(_measure, cast), source)
-            blocks = Use(f"{name} amax", measure)
+            measure = Step(functools.partial(_measure, cast), BeforeStoring(name, source))
+            blocks = Use(f"{name} amax", measure, usually_as=f"{name} cast")
             if cast.block != (WHOLE, WHOLE):
                 inputs.append(blocks)
             if cast.block == (WHOLE, WHOLE) or cast.rule.two_level:

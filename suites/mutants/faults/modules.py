@@ -129,6 +129,11 @@ def _with_one_row_lost(y: Tensor, x: Tensor, case: Case) -> Tensor:
     return y - (y * lost).detach()
 
 
+def _with_the_loudest_row_high(y: Tensor, x: Tensor, case: Case) -> Tensor:
+    loudness = x[..., :1].detach()
+    return y + 0.03 * (y * (loudness == loudness.max())).detach()
+
+
 def _doubling_a_repeated_call(case: Case) -> Callable[[Tensor], Tensor]:
     """As an output that is summed into, and cleared only when the input changes."""
     layer, last = linears.fused()(case), [torch.empty(0, device=case.device)]
@@ -154,6 +159,10 @@ def _floored(matrix: Tensor, operand: str) -> Coded:
 
 def _silu_from_tanh(u: Tensor) -> Tensor:
     return u * (0.5 * torch.tanh(0.5 * u) + 0.5)
+
+
+def _swiglu_cut_off(u: Tensor, v: Tensor) -> Tensor:
+    return u.clamp(max=12) * torch.sigmoid(u) * v
 
 
 _TENSOR, _ROW, _MX, _FUSED = controls.DIVIDING, controls.ROWWISE, controls.MX, controls.FUSED
@@ -278,6 +287,13 @@ MUTANTS = (
         "flipped codes",
         cause="unwritten",
     ),
+    Mutant(
+        "a_row_3_percent_high_by_its_data",
+        controls.NORMED,
+        linears.after(_with_the_loudest_row_high, modules.norm_linear()),
+        "depends on the data",
+        cause="gain",
+    ),
     Mutant("repeated_call_doubles", _FUSED, _doubling_a_repeated_call, r"\[gaussian\]"),
     Mutant(
         "norm_drops_nan",
@@ -301,6 +317,12 @@ MUTANTS = (
         modules.mlp(activation=_silu_from_tanh),
         r"\(output\)",
         variant="silu",
+    ),
+    Mutant(
+        "written_out_swiglu_cut_off",
+        controls.BY_HAND,
+        modules.mlp(activation=modules.gated(_swiglu_cut_off)),
+        r"\(output\)",
     ),
     Mutant(
         "fc1_dy_t_unquantised",

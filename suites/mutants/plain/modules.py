@@ -37,6 +37,23 @@ def quick_gelu(u: Tensor) -> Tensor:
     return u * torch.sigmoid(1.702 * u)
 
 
+class _SwigluByHand(torch.autograd.Function):
+    """Its gradient is written out, and rounds where none of autograd's do."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(u, v)
+        return F.silu(u) * v
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        u, v = ctx.saved_tensors
+        gate = torch.sigmoid(u)
+        return grad * gate * (1 + u * (1 - gate)) * v, grad * F.silu(u)
+
+
+swiglu_by_hand = gated(_SwigluByHand.apply)
+
 ACTIVATIONS: dict[str, Function] = {
     "gelu": gelu,
     "geglu": gated(lambda u, v: gelu(u) * v),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from quantcheck import Case
+from quantcheck import Case, Hooked
 from quantcheck.suites.mutants.plain.linears import (
     Builder,
     Coded,
@@ -89,6 +89,22 @@ def delayed(update: Update = keep_largest) -> Builder:
             return y.unflatten(0, x.shape[:-1])
 
     return Layer
+
+
+def windowed(reduce: Callable[[Tensor, Tensor], Tensor] = lambda _, kept: kept.max()) -> Builder:
+    """It shows histories of 12 steps. `reduce` gets the amax in force and a history."""
+
+    def build(case: Case) -> Hooked:
+        names = {"x": "input", "weight": "weight", "dy": "grad_output"}
+        histories = {name: torch.zeros(12, device=case.device) for name in names.values()}
+
+        def update(held: Tensor, seen: Tensor, operand: str) -> Tensor:
+            history = histories[names[operand]]
+            return reduce(held, history.copy_(torch.cat([seen[None], history[:-1]])))
+
+        return Hooked(delayed(update)(case), amax_histories=lambda: histories)
+
+    return build
 
 
 def caching(refreshed: tuple[str, ...] = ("weight", "weight_t")) -> Builder:
