@@ -186,7 +186,9 @@ class Instances:
                 dynamic_ints=True,
                 rewrite=hooks.rewrite if rewrites and mode.inductor else None,
             )
-        return Instance(case, hooks, call, probes, self._spellings[-1])
+        spelling = self._spellings[-1]
+        spelling = spelling._replace(fusible=any(spelling.programs) and mode.inductor)
+        return Instance(case, hooks, call, probes, spelling)
 
 
 def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:

@@ -46,7 +46,7 @@ def careless(case):
 
 @subject
 def printing(case):
-    return lambda x: print(end="") or x.float()
+    return lambda x: print("") or x.float()
 
 @subject
 def wrong_while_fresh(case):
@@ -78,7 +78,7 @@ import os, torch, quantcheck
 os.chdir("data")
 torch._dynamo.config.reorderable_logging_functions.add(print)
 subject = quantcheck.Subject("meddling")
-subject.implements("quantize", recipes=["bf16"])(lambda case: lambda x: print(end="") or x.float())
+subject.implements("quantize", recipes=["bf16"])(lambda case: lambda x: print("") or x.float())
 """
 OUTCOMES = {
     ("sound", "eager", "static"): "passed",

@@ -1,6 +1,7 @@
 """`collect`, `assert_conforms` and `replay` give a cell what the caller meant, and nothing else."""
 
 import functools
+import importlib
 import os
 import threading
 import types
@@ -90,6 +91,32 @@ def test_so_does_an_assigned_setting():
     with mock.patch.dict(TABLE, gain=torch.tensor(2)):
         assert not conforms(scaled)
     assert conforms(scaled)
+
+
+def test_so_does_a_setters_choice_but_not_what_the_library_notes_as_it_works(tmp_path, monkeypatch):
+    source = """
+        _backend, _warned = "plain", False
+
+        def set_backend(name):
+            global _backend
+            _backend = name.lower()
+
+        def _warn_once():
+            global _warned
+            _warned = True
+
+        def quantize(x):
+            if len(x) == 1:
+                _warn_once()
+            return x.float() * (1 + (_backend == "fast") + _warned)
+        """
+    write(tmp_path / "library_with_a_setter.py", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module("library_with_a_setter")
+    library.quantize(torch.ones(1))
+    assert conforms(library.quantize)
+    library.set_backend("FAST")
+    assert not conforms(library.quantize)
 
 
 def test_a_compiler_option_reaches_the_cell_only_by_a_patch():

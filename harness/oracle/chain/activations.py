@@ -43,11 +43,13 @@ class Own(NamedTuple):
     """A subject's own spelling: of the result, and then of each half's gradient."""
 
     programs: tuple[Program | None, ...] = ()
+    fusible: bool = False  # Inductor has compiled it
     stored: frozenset[int] = frozenset()  # by Inductor, which fuses the rest. Or else it is eager
 
     @property
-    def roundings(self) -> list[int]:
-        return sorted({at for each in self.programs if each for at in each.inner_roundings})
+    def storable(self) -> list[int]:
+        programs = filter(None, self.programs if self.fusible else ())
+        return sorted({at for each in programs for at in each.inner_roundings})
 
     def value(
         self, part: int, stepwise: bool, exact: Tensor, error: Tensor, *inputs: Tensor
@@ -179,7 +181,7 @@ class Activation:
         """None is one operator. In float32 the others lie within its error."""
         own = [self.own] * any(self.own.programs)
         others = () if arithmetic.dtype is FLOAT32 else (*own, *self.spellings)
-        inner = None, *self.own.roundings
+        inner = None, *self.own.storable
         stored = (
             Option(f"activation's stored value {n}", "stored", inner, exception)
             for n in range(_MOST_STORED)

@@ -64,7 +64,9 @@ class Descent:
             best = distance
             yield picks
 
-    def widening(self, start: Picks, searched: Collection[Choice]) -> Iterator[Picks]:
+    def widening(
+        self, start: Picks, searched: Collection[Choice], *, thorough: bool
+    ) -> Iterator[Picks]:
         """The best so far, after each wider search: this stage, afresh, the stages before it,
         and last the rare choices.
         """
@@ -80,8 +82,8 @@ class Descent:
             best = self._descend(best[1], usual)
             yield best[1]
         # The usual choices may have gone astray to make up for a rare one.
-        origins = itertools.chain([best[1]], self._runners_up(afresh, own))
-        for origin in origins if rare else ():
+        others = self._runners_up(afresh, own) if thorough and self._of_kind("stored") else ()
+        for origin in itertools.chain([best[1]], others) if rare else ():
             distance = self._distance(origin)
             while (found := self._best_change(origin, rare))[0] < _GAIN * distance:
                 best = min(best, found, key=_DISTANCE)

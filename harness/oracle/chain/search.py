@@ -42,6 +42,7 @@ class Chain:
         self.matched: Picks = {}  # where the last stage that passed ended
         self.searched: set[Choice] = set()
         self.hasty = False  # the caller will try other inputs before it believes in wrong lines
+        self.has_failed = False  # an earlier result has, whose fault the later ones inherit
         self.trials = 0  # the readings that its searches have tried
 
     def start_from(self, picks: Picks) -> None:
@@ -52,6 +53,7 @@ class Chain:
 
     def settle(self, picks: Picks, *, passed: bool) -> None:
         self.picks = picks
+        self.has_failed |= not passed
         if passed:
             self.matched = picks
 
@@ -134,7 +136,9 @@ class ChainExpectation:
                     break
             if self._will_do(verdict):
                 return picks, verdict
-        for found in descent.widening(picks, self.chain.searched):
+        for found in descent.widening(
+            picks, self.chain.searched, thorough=not self.chain.has_failed
+        ):
             if found != picks:
                 nearer = self._verdict(draws, Reading(found))
                 if verdict.problem or not nearer.problem:

@@ -1,7 +1,8 @@
 """Settings that a caller has assigned in a library, such as `mylib.config.fast = True`.
 
 They differ from what a new import gives. So does what the library remembers of earlier calls,
-which must stay behind, and which is told apart by the library's own code assigning it.
+which must stay behind, and which is told apart by the library's own code assigning it. A setter's
+assignment is the caller's, since it only stores what it is told.
 """
 
 import ast
@@ -9,9 +10,9 @@ import contextlib
 import enum
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantcheck.harness.runner.hosting.patches import Patch
 from quantcheck.harness.runner.hosting.pickling import attributes
@@ -20,6 +21,7 @@ from quantcheck.harness.runner.hosting.pickling import attributes
 Defaults = Mapping[tuple[str, str, str], str]
 
 _PLAIN = (type(None), int, float, str, enum.Enum)
+_CONVERSIONS = ("bool", "int", "float", "str", "lower", "upper")
 _NOT_A_CALLS_DOING = ("__init__", "__post_init__", "test", "setup")
 
 
@@ -51,25 +53,48 @@ def _plain_values(modules: Iterable[str]) -> Iterator[tuple[tuple[str, str, str]
 
 
 def _code_of(package: str) -> tuple[set[str], set[str]]:
-    """The names that its functions assign, and its literals."""
+    """The names that its functions assign of their own accord, and its literals."""
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
     found = [_read(file) for module in modules if (file := getattr(module, "__file__", None))]
-    return {n for names, _ in found for n in names}, {v for _, values in found for v in values}
+    functions = [function for each, _ in found for function in each]
+    called = {name for each in functions if not each.only_stores for name in each.calls}
+    working = (each for each in functions if not each.only_stores or each.name in called)
+    return {n for each in working for n in each.assigns}, {v for _, values in found for v in values}
+
+
+class _Function(NamedTuple):
+    name: str
+    assigns: set[str]
+    calls: set[str]
+    only_stores: bool  # it computes nothing that it keeps or returns
 
 
 @functools.cache
-def _read(file: str) -> tuple[set[str], set[str]]:
+def _read(file: str) -> tuple[list[_Function], set[str]]:
     nodes: list[ast.AST] = []
     with contextlib.suppress(OSError, SyntaxError, ValueError):  # such as an extension module
         nodes += ast.walk(ast.parse(Path(file).read_bytes()))
     functions = [
-        node
+        _function(getattr(node, "name", ""), list(ast.walk(node)))
         for node in nodes
         if isinstance(node, ast.Lambda)
         or (isinstance(node, ast.FunctionDef) and not node.name.startswith(_NOT_A_CALLS_DOING))
     ]
-    assigned = {name for each in functions for node in ast.walk(each) for name in _assigns(node)}
-    return assigned, {repr(node.value) for node in nodes if isinstance(node, ast.Constant)}
+    return functions, {repr(node.value) for node in nodes if isinstance(node, ast.Constant)}
+
+
+def _function(name: str, nodes: Sequence[ast.AST]) -> _Function:
+    kept = [n.value for n in nodes if isinstance(n, ast.Assign | ast.Return) and n.value]
+    parts = [part for value in kept for part in ast.walk(value)]
+    computes = any(isinstance(node, ast.AugAssign | ast.Lambda) for node in nodes) or any(
+        isinstance(part, ast.BinOp) or _callee(part) not in (None, *_CONVERSIONS) for part in parts
+    )
+    calls = {callee for node in nodes if (callee := _callee(node))}
+    return _Function(name, {each for node in nodes for each in _assigns(node)}, calls, not computes)
+
+
+def _callee(node: ast.AST) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
 
 
 def _assigns(node: ast.AST) -> list[str]:

@@ -162,7 +162,7 @@ def _silu_from_tanh(u: Tensor) -> Tensor:
 
 
 def _swiglu_cut_off(u: Tensor, v: Tensor) -> Tensor:
-    return u.clamp(max=12) * torch.sigmoid(u) * v
+    return u.clamp(max=100) * torch.sigmoid(u) * v
 
 
 _TENSOR, _ROW, _MX, _FUSED = controls.DIVIDING, controls.ROWWISE, controls.MX, controls.FUSED

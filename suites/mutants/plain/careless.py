@@ -15,7 +15,7 @@ workspaces: dict[torch.device, Tensor] = {}
 
 
 def printing(y: Tensor, x: Tensor, case: Case) -> Tensor:
-    print(end="")
+    print("")
     return y
 
 
