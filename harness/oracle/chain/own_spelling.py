@@ -29,7 +29,7 @@ def find(activation: Activation, dtype: Format, instructions: Sequence[Instructi
     listing, exact = Listing(instructions), activation.evaluate(dtype, None, halves, grad)
 
     def error(results: Tensor, wanted: Tensor) -> Tensor:
-        errors = (round_nearest(results, dtype) - wanted).unflatten(-1, (_BINS, -1))
+        errors: Tensor = (round_nearest(results, dtype) - wanted).unflatten(-1, (_BINS, -1))
         return errors.square().sum(dim=-1).sqrt()
 
     @functools.cache
