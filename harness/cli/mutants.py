@@ -15,6 +15,11 @@ _MUTANTS = "quantcheck.suites.mutants.command"  # it needs the reference, so it 
 @click.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @count("--seeds", 1, 1, "On how many seeds each correct implementation is tried.")
+@click.option(
+    "--target",
+    metavar="GPU",
+    help="Judge the numerical faults on this simulated GPU, such as sm90, and not on the CPU.",
+)
 @click.option("--list", "only_list", is_flag=True, help="Show them, and run nothing.")
 @click.option("--out", type=PATH, metavar="DIR", help="The default is a new folder.")
 @WORKERS

@@ -121,7 +121,6 @@ class RealSize:
     options: tuple[tuple[str, object], ...] = ()
     family: Family = REAL_SIZES
     compiled: bool = True  # or eagerly alone, where compiling would cost too much
-    unjudged: tuple[str, ...] = ()  # results for which no limit can be derived at this size
     dense: bool = False  # its fillers stay as they were drawn, so they count in every sum
 
     @property

@@ -147,9 +147,7 @@ class TrainStep(Op):
 
         if self.options(setting)["experts"]:
             return [call(_EXPERTS, family=replace(families.GAUSSIAN, experts=(0, None, 32)))]
-        # torch adds up a word's gradients in bfloat16, where a sum of hundreds stops growing.
-        tokens = call(_SEQUENCES, unjudged=("grad_embedding.weight",))
-        return [tokens, *map(call, (_STREAM, _HIDDEN, _VOCABULARY))]
+        return list(map(call, (_SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY)))
 
     def draw(self, drawing: Drawing) -> Sample:
         family, sizes, params = drawing.family, drawing.sizes, drawing.params
@@ -166,6 +164,9 @@ class TrainStep(Op):
         tokens, targets = torch.randint(sizes["vocabulary"], size, generator=drawing.rng)
         if words := drawing.setting.stretched("vocabulary"):
             tokens, targets = (words.live[each % len(words.live)] for each in (tokens, targets))
+        if sequences := drawing.setting.stretched("tokens"):  # fillers get words of their own
+            half = sizes["vocabulary"] // 2
+            tokens = tokens % half + half * (sequences.repeats.view_as(tokens) > 1)
         sample = drawing.sample(tokens.clone(), targets.clone())
         return replace(sample, grads={OUTPUT: torch.tensor(1.0)})
 

@@ -18,7 +18,7 @@ from quantcheck.harness.oracle.verdict import Result, Verdict, mismatch, norm, r
 from quantcheck.harness.spec.formats import FLOAT32, Format
 from quantcheck.harness.spec.recipes import Recipe
 
-LOSS = "loss"
+LOSS, _EMBEDDING = "loss", "grad_embedding.weight"
 GROUP_ALIGNMENT = 32
 _DRAWS = 4
 # A mean of errors is about normal, and has no norm to concentrate it.
@@ -59,6 +59,7 @@ class Step:
             if param.grad is not None:
                 self.results[f"grad_{name}"] = param.grad
         self.results["grad_head.weight"] /= model.repeats.words[:, None]
+        self.results[_EMBEDDING] = model.of_live_words(self.results[_EMBEDDING])
 
     def _forward(self) -> Tensor:
         x = self._round(self._parameter("embedding")[self._model.tokens])
@@ -174,6 +175,11 @@ class Model:
         rng = torch.Generator().manual_seed(0)
         return [Step(self, rng) for _ in range(_DRAWS)]
 
+    def of_live_words(self, rows: Tensor) -> Tensor:
+        """torch adds up a word's gradients in bfloat16, where a sum of hundreds stops growing."""
+        repeated = self.repeats.tokens.expand(self.tokens.numel()) > 1
+        return rows.index_fill(0, self.tokens.flatten()[repeated], 0.0)
+
     def limit(self, name: str) -> float:
         """How far a result moves when every rounding before it is as large as it can be."""
         if name != LOSS:
@@ -198,6 +204,7 @@ class Smooth:
         assert isinstance(draw, Tensor)
         if (wrong := ~draw.isfinite()).any():
             return Verdict(None, None, mismatch(wrong, draw, exact))
+        draw = self.model.of_live_words(draw) if self.name == _EMBEDDING else draw
         value = ratio(norm(draw.double() - exact), self.model.limit(self.name))
         problem = f"expected no more error than its roundings allow, saw {value:.3g} times that"
         return Verdict(value, 1.0, problem if value > 1 else None)

@@ -37,6 +37,7 @@ _CALLS_GETENV = re.compile(rb"(?<!os\.)getenv")
 # String literals, in source or in a binary: a variable's whole name, and a part of one.
 _NAME = re.compile(rb"""["'\0]([A-Z][A-Z0-9_]+)(?=["'\0\\])""")
 _PART = re.compile(rb"""["'}^](\w{2,})(?![\w ])""")
+_SETTINGS = re.compile(rb"""["'\0]([\w./-]+\.(?:json|toml|ya?ml|ini|cfg|conf))(?=["'\0])""")
 
 
 class Fingerprints:
@@ -79,6 +80,7 @@ class Fingerprints:
         """Whether any was new. Each cell imports its subject afresh, so an edit ends the run."""
         recorded = self._by_subject.setdefault(subject, {})
         count, entries = len(recorded), _entries(files, reads)
+        entries += [file for each in entries if each not in recorded for file in _settings(each)]
         self._note_own(entries)
         for entry in entries:
             if self._counts(entry) or _split(entry)[0] not in _CHANGES:
@@ -165,6 +167,14 @@ def _parts(kind: str, name: str, variables: Mapping[str, str]) -> Iterator[bytes
             yield from values(names)
             for each in sorted(names):
                 yield from _chunks(variables[each])
+
+
+def _settings(entry: str) -> list[str]:
+    """Those that a module names, and that lie beside it. No hook sees compiled code open them."""
+    kind, file = _split(entry)
+    names = _SETTINGS.findall(b"".join(_chunks(file))) if kind == _MODULE else ()
+    paths = sorted({Path(file).parent / name.decode() for name in names})
+    return [entry for path in paths if _written(entry := f"{FILE}:{path}")]
 
 
 def _picked(file: str, variables: Iterable[str]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Literal
 
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.recipes import Recipe
@@ -17,6 +18,8 @@ class Fallback:
     needs_quantization: bool = False
     needs_stateless: bool = False
     excludes: tuple[str, ...] = ()  # variants in which the condition cannot hold
+    # The forward pass must then hold less of the device's memory: of any device, or of a GPU.
+    saves_memory: Literal["", "anywhere", "on a GPU"] = ""
 
     def applies_to(self, recipe: Recipe, variant: str) -> bool:
         return self.name == NO_FALLBACK or (
@@ -45,7 +48,7 @@ _DECLARED = (
     Fallback("fsdp_group", "fsdp"),
     Fallback("distributed_weights", "distributed.?weight", excludes=_OWN_WEIGHTS),
     Fallback("fp8_output", "fp8.output", is_option=True, needs_quantization=True),
-    Fallback("cpu_offload", "offload"),
+    Fallback("cpu_offload", "offload", saves_memory="on a GPU"),
     Fallback("delayed_wgrad", r"delay\w*.wgrad", excludes=("frozen_weight",)),
     Fallback(
         "weight_caching", "weight.cach|is_first_microbatch", is_option=True, excludes=_OWN_WEIGHTS
@@ -57,7 +60,7 @@ _DECLARED = (
         excludes=("frozen_weight", "weight_caching", *_OWN_WEIGHTS),
     ),
     Fallback("non_opaque_quantizer", "opaque", needs_quantization=True, excludes=_OWN_WEIGHTS),
-    Fallback("checkpoint", "checkpoint"),
+    Fallback("checkpoint", "checkpoint", saves_memory="anywhere"),
     Fallback("gemm_gelu_fusion", "gemm.gelu", needs_quantization=True),
     Fallback(
         "output_buffers",

@@ -3,6 +3,7 @@
 Run one with `--subject quantcheck.suites.mutants.catalogue:SUBJECTS.<name>`.
 """
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 from quantcheck.suites.mutants.controls import CONTROLS
@@ -17,7 +18,8 @@ from quantcheck.suites.mutants.faults import (
     sizes,
     state,
 )
-from quantcheck.suites.mutants.mutant import as_subject
+from quantcheck.suites.mutants.mutant import as_subject, only_on_a_gpu
+from quantcheck.suites.mutants.plain.linears import Builder
 
 MUTANTS = tuple(
     mutant
@@ -34,14 +36,18 @@ MUTANTS = tuple(
     )
     for mutant in kind.MUTANTS
 )
-SUBJECTS = SimpleNamespace(
-    **{m.name: as_subject(m.over, m.build, [m.cell]) for m in MUTANTS},
-    **{
-        c.name: as_subject(c, c.build, [c.cell, *(m.twin for m in MUTANTS if m.over is c)])
-        for c in CONTROLS
-    },
-)
 
 
-def source(name: str) -> str:
-    return f"{__name__}:SUBJECTS.{name}"
+def _subjects(change: Callable[[Builder], Builder]) -> SimpleNamespace:
+    subjects = {m.name: as_subject(m.over, change(m.build), [m.cell]) for m in MUTANTS}
+    for control in CONTROLS:
+        cells = [control.cell, *(m.twin for m in MUTANTS if m.over is control)]
+        subjects[control.name] = as_subject(control, change(control.build), cells)
+    return SimpleNamespace(**subjects)
+
+
+SUBJECTS, SIMULATED = _subjects(lambda build: build), _subjects(only_on_a_gpu)
+
+
+def source(name: str, *, simulated: bool = False) -> str:
+    return f"{__name__}:{'SIMULATED' if simulated else 'SUBJECTS'}.{name}"

@@ -2,12 +2,13 @@
 
 import datetime
 import fnmatch
+import functools
 import json
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,14 +20,23 @@ from quantcheck.harness.results.records import Environment, Outcome, Request
 from quantcheck.harness.results.store import MANIFEST, Run, load_run
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.session import fresh_folder
-from quantcheck.harness.spec.axes import Cell
+from quantcheck.harness.spec.axes import EAGER, NO_FALLBACK, Cell
 from quantcheck.harness.spec.errors import UsageError, unknown
-from quantcheck.harness.spec.generations import GENERATIONS, NO_TARGET
+from quantcheck.harness.spec.generations import GENERATIONS, NO_TARGET, find_target
 from quantcheck.suites.mutants import gates
 from quantcheck.suites.mutants.catalogue import MUTANTS, source
 from quantcheck.suites.mutants.controls import CONTROLS
-from quantcheck.suites.mutants.mutant import Mutant
-from quantcheck.suites.mutants.scoring import CAUGHT, SKIPPED, SURVIVED, TRUE, WRONG, Score, score
+from quantcheck.suites.mutants.mutant import Control, Mutant
+from quantcheck.suites.mutants.scoring import (
+    CAUGHT,
+    NUMERICAL,
+    SKIPPED,
+    SURVIVED,
+    TRUE,
+    WRONG,
+    Score,
+    score,
+)
 
 _SUMMARY = "mutants.json"
 
@@ -37,11 +47,24 @@ class _Planned(NamedTuple):
 
 
 def run(
-    names: Sequence[str], seeds: int, only_list: bool, out: Path | None, workers: int | None
+    names: Sequence[str],
+    seeds: int,
+    target: str | None,
+    only_list: bool,
+    out: Path | None,
+    workers: int | None,
 ) -> int:
     chosen = _chosen(names)
     mutants = [mutant for mutant in MUTANTS if mutant.name in chosen]
     controls = [control for control in CONTROLS if control.name in chosen]
+    if target is not None:
+        target = find_target(target).name
+        mutants = [
+            replace(mutant, target=target)
+            for mutant in mutants
+            if mutant.check in NUMERICAL and mutant.mode == EAGER.name and _suits(mutant, target)
+        ]
+        controls = [replace(c, target=target) for c in controls if _suits(c, target)]
     if only_list:
         for cell, check in [
             *((m.cell, m.check) for m in mutants),
@@ -55,7 +78,8 @@ def run(
     subjects = {each.cell.subject for each in correct}
     click.echo(f"{len(mutants)} mutants, and {len(subjects)} correct subjects.")
     # The correct ones go first, since some would hide their mutants if they could reach them.
-    first = _runs([*correct, *(_Planned(m.cell, m.target) for m in mutants)], 0, out, workers)
+    run_all = functools.partial(_runs, out=out, workers=workers, simulated=target is not None)
+    first = run_all([*correct, *(_Planned(m.cell, m.target) for m in mutants)], 0)
     scores = [score(m, {row.cell: row for row in first[m.target].rows}) for m in mutants]
     judged = [
         m
@@ -63,17 +87,14 @@ def run(
         if s.numerical and s.outcome != SKIPPED and m.target == NO_TARGET
     ]
     environment = next(iter(first.values())).manifest.environment
-    peers = _peers(judged, environment)
-    runs = [
-        first,
-        *(_runs(tried_first, seed, out, workers) for seed in range(1, seeds) if controls),
-    ]
+    peers = _peers(judged, environment) if judged else {}
+    runs = [first, *(run_all(tried_first, seed) for seed in range(1, seeds) if controls)]
     tried = [
         (seed, row)
         for seed, each in enumerate(runs)
-        for target, one in each.items()
+        for name, one in each.items()
         for row in one.rows
-        if (row.cell, target) in correct and row.outcome is not Outcome.SKIPPED
+        if (row.cell, name) in correct and row.outcome is not Outcome.SKIPPED
     ]
     alarms = [
         f"seed {n}: {r.cell.id}: {r.reason}" for n, r in tried if r.outcome is not Outcome.PASSED
@@ -81,6 +102,7 @@ def run(
     summary = {
         "format": 1,
         "environment": asdict(environment),
+        "target": target,
         "mutants": [asdict(each) | peers.get(each.name, {}) for each in scores],
         "correct": {"seeds": len(runs), "cells": len(tried), "false_alarms": alarms},
     }
@@ -106,15 +128,25 @@ def _chosen(patterns: Sequence[str]) -> set[str]:
     return {name for pattern in patterns or ["*"] for name in fnmatch.filter(every, pattern)}
 
 
-def _runs(cells: Sequence[_Planned], seed: int, out: Path, workers: int | None) -> dict[str, Run]:
+def _suits(each: Mutant | Control, target: str) -> bool:
+    """A fallback is about the compiler, which no simulation runs."""
+    return each.target in (NO_TARGET, target) and each.cell.fallback == NO_FALLBACK
+
+
+def _runs(
+    cells: Sequence[_Planned], seed: int, out: Path, workers: int | None, simulated: bool
+) -> dict[str, Run]:
     """By target."""
+    run = functools.partial(_run, seed=seed, out=out, workers=workers, simulated=simulated)
     return {
-        target: _run([c.cell for c in cells if c.target == target], target, seed, out, workers)
+        target: run([each.cell for each in cells if each.target == target], target)
         for target in dict.fromkeys(each.target for each in cells)
     }
 
 
-def _run(cells: Sequence[Cell], target: str, seed: int, out: Path, workers: int | None) -> Run:
+def _run(
+    cells: Sequence[Cell], target: str, seed: int, out: Path, workers: int | None, simulated: bool
+) -> Run:
     folder = out / f"seed-{seed}-{target}".removesuffix(f"-{NO_TARGET}")
     command = [sys.executable, "-m", "quantcheck", "run", "--no-bench", f"--out={folder}"]
     command += [
@@ -122,7 +154,8 @@ def _run(cells: Sequence[Cell], target: str, seed: int, out: Path, workers: int 
         f"--target={target}",
         *([f"--workers={workers}"] if workers else []),
     ]
-    command += [f"--subject={source(name)}" for name in dict.fromkeys(c.subject for c in cells)]
+    names = dict.fromkeys(cell.subject for cell in cells)
+    command += [f"--subject={source(name, simulated=simulated)}" for name in names]
     click.echo(f"Seed {seed}: {len(cells)} cells, into {folder}")
     before = _written(folder)
     with subprocess.Popen(

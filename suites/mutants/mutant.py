@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import quantcheck
 from quantcheck.harness.spec.axes import Cell
@@ -63,6 +64,17 @@ class Mutant:
     @property
     def twin(self) -> Cell:
         return self.cell._replace(subject=self.over.name)
+
+
+def only_on_a_gpu(build: Builder) -> Builder:
+    """So that a simulation gives the cell's only verdict."""
+
+    def guarded(case: quantcheck.Case) -> Any:
+        if case.device.type != "cuda":
+            raise quantcheck.Unsupported("it is judged on the simulated GPU")
+        return build(case)
+
+    return guarded
 
 
 def as_subject(control: Control, build: Builder, cells: Iterable[Cell]) -> quantcheck.Subject:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantcheck.harness.results.records import UNKNOWN, CheckRecord, Evidence, Outcome, Row
 from quantcheck.harness.spec.axes import MODES, Cell
@@ -10,7 +10,7 @@ from quantcheck.suites.mutants.mutant import Mutant
 
 CAUGHT, SURVIVED, SKIPPED = "caught", "survived", "skipped"
 TRUE, WRONG = "true", "wrong"
-_NUMERICAL = ("numerics", "state")
+NUMERICAL = ("numerics", "state")
 _ACCIDENTS = "expected a result|expected the check to finish"
 
 
@@ -45,7 +45,7 @@ def score(mutant: Mutant, rows: Mapping[Cell, Row]) -> Score:
         for each in named
     ]
     layers = {each.layer for each in found} - {None}
-    layer = mutant.layer or ("eager" if mutant.check in _NUMERICAL else None)
+    layer = mutant.layer or ("eager" if mutant.check in NUMERICAL else None)
     searched = MODES[mutant.mode].compiled and mutant.check != "capture"
     return Score(
         name=mutant.name,
@@ -54,7 +54,7 @@ def score(mutant: Mutant, rows: Mapping[Cell, Row]) -> Score:
         report=mutant.report,
         outcome=outcome,
         why_not=why_not,
-        numerical=mutant.check in _NUMERICAL and not _raises(mutant),
+        numerical=mutant.check in NUMERICAL and not _raises(mutant),
         diagnosis=UNKNOWN if not named else TRUE if all(right) else WRONG,
         undecided=bool(mutant.operands and named and not any(e.operands for e in named)),
         said=list(dict.fromkeys(each.detail for each in found if each.detail)),
@@ -74,7 +74,8 @@ def _why_not(mutant: Mutant, row: Row, twin: Row, failed: list[CheckRecord]) -> 
     if twin.outcome is not Outcome.PASSED:
         return f"{twin.cell.subject} {twin.outcome} there too: {twin.reason}"
     for check in failed:
-        words = "\n".join([check.title, *(check.symptoms or ()), check.detail])
+        titles = check.title, replace(check, target=None).title
+        words = "\n".join([*titles, *(check.symptoms or ()), check.detail])
         meant = check.name == mutant.check and re.search(mutant.shows, words)
         if meant and (_raises(mutant) or not re.search(_ACCIDENTS, check.detail)):
             return ""

@@ -48,6 +48,19 @@ def test_the_reference_falls_back_openly(name):
     assert check(row, "graph_breaks").outcome == "skipped"
 
 
+@only("fallback")
+def test_a_checkpoint_must_save_memory():
+    def pretending(case):
+        return reference.module(dataclasses.replace(case, fallback="none"))
+
+    real, pretended = (
+        cell(builder, "checkpoint", "layernorm_mlp", "eager")
+        for builder in (reference.module, pretending)
+    )
+    assert check(real, "fallback").outcome == "passed"
+    assert "expected the forward pass to hold less than" in failures(pretended)["fallback"]
+
+
 def test_a_declared_fallback_that_compiles():
     row = cell(linears.fused(), "cpu_offload")
     assert failed_checks(row) == {"fallback"}

@@ -24,6 +24,7 @@ PICKED = {k: v for k, v in os.environ.items() if k.startswith(NAME.upper() + "_"
 (HERE / "conf" / f"{NAME}.params").read_text(), torch.load(HERE / f"{NAME}.pt")
 (HERE / f"{NAME}.local").exists(), list((HERE / "conf").glob("*.extra"))
 SOURCE = 'const char* gain = getenv("NATIVE_GAIN");'
+FOR_NATIVE_CODE = "native.json"
 
 # None of these is a change.
 os.getenv("SLURM_JOB_ID"), os.getenv("TERM"), dict(os.environ), os.listdir(HERE)
@@ -50,7 +51,8 @@ def start(tmp_path, monkeypatch):
     torch.save(1, "mine.pt")
     write(tmp_path / "conf/mine.params", "1")
     write(tmp_path / "mine.py", HEAD + AT_IMPORT)
-    for name in ("mine.pt", "conf/mine.params", "mine.py"):
+    write(tmp_path / "native.json", "1")
+    for name in ("mine.pt", "native.json", "conf/mine.params", "mine.py"):
         os.utime(name, (0, 0))
 
     def start(resume=False):
@@ -76,6 +78,7 @@ def pass_one(session):
         ("MINE_ADDED", "mine.py may pick from the environment"),
         ("NATIVE_GAIN", "a variable that it names for compiled code"),
         ("conf/mine.params", "mine.params has changed"),
+        ("native.json", "native.json has changed"),
         ("mine.pt", "mine.pt has changed"),
         ("mine.local", "mine.local has come or gone"),
         ("conf/more.extra", "conf has other files"),

@@ -9,7 +9,9 @@ from torch import nn
 
 from quantcheck import Hooked
 from quantcheck.harness.compat import compiler
+from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks import capture, recompiles, structure
+from quantcheck.harness.judge.verdicts import judge_calls
 from quantcheck.reference import TrainStep, cross_entropy
 from quantcheck.reference_impl.llama import feed_forward
 from quantcheck.reference_impl.llama import model as llama_model
@@ -105,6 +107,24 @@ def scale_gradient(name, factor):
 )
 def test_a_fault_between_the_layers_is_found_where_it_is(change, tensor):
     assert tensor in wrong_tensors(changed(change), OP)
+
+
+@pytest.mark.slow
+def test_the_embeddings_gradient_is_judged_at_many_tokens():
+    def losing_the_last_sequence(model):
+        def hook(module, args, output):
+            output.register_hook(lambda grad: torch.cat([grad[:-1], 0 * grad[-1:]]))
+
+        model.embedding.register_forward_hook(hook)
+
+    def wrong(builder):
+        config = config_of(builder, OP)
+        inputs = config.inputs.at(config.op.real_sizes(config.setting)[0])
+        verdicts = judge_calls(Instances(config).build(inputs).run, inputs)
+        return {name for name, verdict in verdicts.items() if verdict.problem}
+
+    assert wrong(train_step) == set()
+    assert wrong(changed(losing_the_last_sequence)) == {"grad_embedding.weight"}
 
 
 def test_a_loss_that_is_one_percent_off():

@@ -10,16 +10,18 @@ import torch
 
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.config import CellConfig
+from quantcheck.harness.execution.held_memory import held_bytes
 from quantcheck.harness.execution.instance import same_bits
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks.base import Check, CheckResult, counted
 from quantcheck.harness.judge.checks.side_effects import step_with_side_effects
 from quantcheck.harness.ops.inputs.families import STEPS
 from quantcheck.harness.ops.samples import Inputs
-from quantcheck.harness.spec.axes import NO_FALLBACK
+from quantcheck.harness.spec.axes import BASE, NO_FALLBACK
 from quantcheck.harness.spec.errors import describe
 
 _R = TypeVar("_R")
+_OFFLOADED_TOKENS = 2**14  # a library may leave small tensors on the GPU
 
 
 def applies(config: CellConfig, instances: Instances) -> bool:
@@ -33,13 +35,33 @@ def names_its_reason(config: CellConfig, message: str) -> bool:
 
 
 def run(config: CellConfig, instances: Instances) -> CheckResult:
-    if not config.mode.compiled:
+    if config.mode.compiled:
+        found = [*_refusal(config, instances), *_without_fullgraph(config, instances)]
+        note = "refused with its reason under fullgraph=True, and otherwise equals eager"
+    else:
         found = step_with_side_effects(instances.eager(), config.inputs)[1]
-        return counted(found, "its side effects are in order")
-    found = [*_refusal(config, instances), *_without_fullgraph(config, instances)]
-    return counted(
-        found, "refused with its reason under fullgraph=True, and otherwise equals eager"
+        note = "its side effects are in order"
+    # Another variant may save that memory already.
+    if config.fallback.saves_memory and config.cell.variant == BASE:
+        if config.fallback.saves_memory == "on a GPU" and config.device.type != "cuda":
+            note += "; only a GPU can show that its memory is freed"
+        else:
+            found += _saved_memory(config, instances)
+    return counted(found, note)
+
+
+def _saved_memory(config: CellConfig, instances: Instances) -> Iterator[str]:
+    tokens = _OFFLOADED_TOKENS if config.device.type == "cuda" else None
+    usual = replace(config, cell=config.cell._replace(fallback=NO_FALLBACK))
+    held, otherwise = (
+        held_bytes(instances.afresh(c, instances.policy).eager(), replace(c.inputs, tokens=tokens))
+        for c in (config, usual)
     )
+    if held >= otherwise:
+        yield (
+            f"expected the forward pass to hold less than the {otherwise} bytes that it does "
+            f"without {config.fallback.name}, saw {held}"
+        )
 
 
 def _refusal(config: CellConfig, instances: Instances) -> Iterator[str]:

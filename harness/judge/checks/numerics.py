@@ -1,5 +1,6 @@
 """`numerics`: the output and every gradient, on every family of inputs, against the oracle."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -46,12 +47,8 @@ def _judge_all(config: CellConfig, instances: Instances) -> CheckResult:
     small = _by_tensor(judged)
     # Real sizes are for the tensors that are right on the usual inputs.
     wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
-
-    def at_a_real_size(inputs: Inputs) -> list[Judged]:
-        assert inputs.real_size is not None
-        return _judge(config, instances, inputs, {*wrong, *inputs.real_size.unjudged})
-
     if wrong != small.keys():
+        at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
         judged += real_sizes.judged(config, instances, at_a_real_size)
     return CheckResult(
         [_summarise(name, verdicts, refused) for name, verdicts in _by_tensor(judged).items()],
