@@ -85,8 +85,7 @@ def gemm(case: Case) -> Callable[..., Tensor]:
 def grouped_gemm(case: Case) -> Callable[..., Tensor]:
     if case.recipe.name == "bf16":
         return lambda a, b, offsets: torch._grouped_mm(a.data, b.data.mT, offsets)
-    if not case.native or Gemm.ROW not in find_generation(case.generation).grouped_gemms:
-        raise quantcheck.Unsupported(f"torch has no grouped FP8 GEMM for {case.generation}")
+    require_grouped_gemm(case)
     fast = case.options["fast_accumulation"]
 
     def call(a: Scaled, b: Scaled, offsets: Tensor) -> Tensor:
@@ -130,6 +129,11 @@ def attention(case: Case) -> Callable[..., Tensor]:
         return (output.float() * scales["output"].reciprocal()).clamp(-top, top).to(fp8)
 
     return call
+
+
+def require_grouped_gemm(case: Case) -> None:
+    if not case.native or Gemm.ROW not in find_generation(case.generation).grouped_gemms:
+        raise quantcheck.Unsupported(f"torch has no grouped FP8 GEMM for {case.generation}")
 
 
 def require_gemm(case: Case, recipe: str) -> None:

@@ -1,5 +1,6 @@
 """torchao, unmodified. It is imported inside the builders, so that its absence is only a skip."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -75,14 +76,18 @@ def layernorm_mlp(case: quantcheck.Case) -> Callable[[Tensor], Tensor]:
 def grouped_linear(case: quantcheck.Case) -> Callable[[Tensor, Tensor], Tensor]:
     from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
 
+    return grouped(case, functools.partial(_to_mxfp8_then_scaled_grouped_mm, **_mx_settings(case)))
+
+
+def grouped(case: quantcheck.Case, product: Callable[..., Any]) -> Callable[[Tensor, Tensor], Any]:
+    """`product` takes the rows, the stacked and transposed weights, and the groups' ends."""
     experts = range(case.options["num_gemms"])
     weights: list[Tensor] = [case.params[f"weight{index}"] for index in experts]
     biases: list[Tensor] = [case.params[f"bias{i}"] for i in experts if case.options["bias"]]
-    settings = _mx_settings(case)
 
     def call(x: Tensor, m_splits: Tensor) -> Any:
         ends = m_splits.cumsum(0, dtype=torch.int32)
-        y = _to_mxfp8_then_scaled_grouped_mm(x, torch.stack(weights).mT, ends, **settings)
+        y = product(x, torch.stack(weights).mT, ends)
         if not biases:
             return y
         rows = torch.arange(len(x), device=x.device, dtype=torch.int32)

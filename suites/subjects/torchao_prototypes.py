@@ -1,5 +1,6 @@
-"""torchao's blockwise and uncompiled FP8 training, MoE weight wrappers and QAT, unmodified."""
+"""torchao's blockwise and uncompiled FP8 training, MoE layers and QAT, unmodified."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from torch import Tensor
 
 import quantcheck
 from quantcheck import Case, declare_recipe
-from quantcheck.suites.subjects.pytorch_kernels import require_gemm
-from quantcheck.suites.subjects.torchao import FLOAT8, kernel_preference, plain_linear
+from quantcheck.suites.subjects.pytorch_kernels import require_gemm, require_grouped_gemm
+from quantcheck.suites.subjects.torchao import FLOAT8, grouped, kernel_preference, plain_linear
 from quantcheck.suites.subjects.torchao_inference import FP8_ROW, MXFP4, MXFP8
 
 subject = quantcheck.Subject(
@@ -98,6 +99,20 @@ def wrapped_weight(case: Case) -> quantcheck.Hooked:
         weight.grad, wrapped.grad = getattr(wrapped.grad, "_data", wrapped.grad), None
 
     return quantcheck.Hooked(lambda x: F.linear(x, wrapped, bias), after_backward=hand_over)
+
+
+@subject.implements("grouped_linear", recipes=["fp8_rowwise"], variants=["no_bias"])
+def float8_grouped_linear(case: Case) -> Callable[[Tensor, Tensor], Any]:
+    require_grouped_gemm(case)
+    from torchao.prototype.moe_training.fp8_grouped_mm import _to_fp8_rowwise_then_scaled_grouped_mm
+
+    # Its default is to pad the groups, which it then refuses to do.
+    product = functools.partial(
+        _to_fp8_rowwise_then_scaled_grouped_mm,
+        float8_dtype=getattr(torch, case.recipe.input.format.torch_name),
+        pad_token_groups_for_grouped_mm=False,
+    )
+    return grouped(case, product)
 
 
 @subject.implements("linear", recipes=[MXFP8, MXFP4], emulates=True)
