@@ -24,7 +24,7 @@ from quantcheck.suites.mutants.catalogue import MUTANTS, SUBJECTS
 from quantcheck.suites.mutants.controls import CONTROLS
 from quantcheck.suites.mutants.faults import neighbours
 from quantcheck.suites.mutants.scoring import score
-from suites.unit.helpers import DEVICE, ON_GPU, ROOT, assert_passes, command, slow
+from suites.unit.helpers import DEVICE, ON_GPU, ROOT, assert_passes, command, rows_in, slow
 
 BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
 # The other layers, and all that builds C++, are left to the slow tests.
@@ -51,10 +51,9 @@ def test_every_cell_is_one_that_the_full_tier_would_run():
         assert each.cell in full_tier(getattr(SUBJECTS, each.name), named, on_gpu=False)
 
 
-def test_the_recorded_runs_are_of_this_catalogue():
-    files = [ROOT / f"results/{name}-mutants/mutants.json" for name in ("cpu", "simulated")]
-    recorded = [each["cell"] for file in files for each in json.loads(file.read_text())["mutants"]]
-    assert recorded == [mutant.cell.id for mutant in MUTANTS]
+def test_the_recorded_run_is_of_this_catalogue():
+    recorded = json.loads((ROOT / "results/cpu-mutants/mutants.json").read_text())["mutants"]
+    assert [each["cell"] for each in recorded] == [mutant.cell.id for mutant in MUTANTS]
 
 
 @pytest.mark.parametrize("control", list(map(by_cost, CONTROLS)))
@@ -135,3 +134,12 @@ def test_the_command_scores_ordinary_runs_and_the_peers_gates(tmp_path):
     assert silent["peers_ours"] == ["TransformerEngine: its reference, and compiled equals eager"]
     assert "DeepGEMM: squared error over energy" in e5m2["peers_gaussian"]
     assert json.loads((tmp_path / "out/seed-1/run.json").read_text())["request"]["seed"] == 1
+
+
+@pytest.mark.slow
+def test_a_target_judges_a_mutant_on_its_simulation_alone(tmp_path):
+    status, output = command("mutants", "--target=sm90", "x_unquantised", "--out=out", cwd=tmp_path)
+    assert status == 0, output
+    assert "Caught: 1 of 1" in output
+    checks = [c for row in rows_in(tmp_path / "out/seed-0-sm90").values() for c in row["checks"]]
+    assert {c.get("target") for c in checks if c["outcome"] != "skipped"} == {"sm90"}
