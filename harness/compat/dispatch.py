@@ -1,8 +1,9 @@
 """torch's dispatcher: seeing each operator, and what its schema and its fake declare."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -111,3 +112,29 @@ def run_fake(operator: Operator, args: Any, kwargs: Any) -> Any:
         args, kwargs = pytree.map_tensors(lambda t: mode.from_tensor(t.detach()), (args, kwargs))
         with mode:
             return operator(*args, **kwargs)
+
+
+@functools.cache
+def autocast_only_on_cuda() -> list[Operator]:
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    found = [name for name in names if has(name, "AutocastCUDA") and not has(name, "AutocastCPU")]
+    parts = (name.removeprefix("aten::").partition(".") for name in sorted(found))
+    return [getattr(getattr(torch.ops.aten, name), form or "default") for name, _, form in parts]
+
+
+@contextlib.contextmanager
+def autocasting(operators: Sequence[Operator], cast: Callable[..., Any]) -> Iterator[None]:
+    """Under the CPU's autocast, `cast(operator, args, kwargs)` then gives their arguments."""
+    own_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def kernel(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(own_key):
+            args, kwargs = cast(operator, args, kwargs)
+            return operator(*args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for operator in operators:
+            library.impl(operator, functools.partial(kernel, operator), "AutocastCPU")
+        yield

@@ -8,6 +8,7 @@ import pickle
 import re
 import shutil
 import signal
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -53,14 +54,17 @@ class Worker:
             files.extend(imported)
             return simulated[simulation.key]
 
+        started = time.perf_counter()
         list(simulations_of(self._planner, cell, self._generation, note))
+        simulating = time.perf_counter() - started
         memos = self._memos(cell.subject, cell.op, cell.recipe)
         seconds = self._planner.request.timeout
         result, error = self._in_a_process(run, cell, memos, simulated, seconds=seconds)
         if error:
-            return self._after_loss(cell, error, result)
+            result = self._after_loss(cell, error, result)
         memos += filter(None, [result.memo])
-        return Result(result.text, sorted({*result.files, *files}), result.memo)
+        row = replace(result.row, seconds=round(result.row.seconds + simulating, 3))
+        return Result.of(row, sorted({*result.files, *files}), result.memo)
 
     def simulated(self, simulation: Simulation) -> tuple[Simulated, list[str]]:
         """With the files that it imported. The first worker to need it runs it."""

@@ -126,6 +126,19 @@ def test_a_wide_access_that_begins_inside_is_an_overrun(access):
         access(accesses, start + 4, 4)
 
 
+@triton.jit
+def filled(target, size: tl.constexpr):
+    tl.store(target + tl.arange(0, 4), tl.full([size], 1, tl.float32))
+
+
+def test_a_remembered_type_excuses_no_shape_that_triton_refuses():
+    target = torch.zeros(4)
+    filled[(1,)](target, 4)
+    assert target.tolist() == [1] * 4
+    with pytest.raises(kernels.BuildError, match=r"constexpr\[int\]"):
+        filled[(1,)](target, 4.0)
+
+
 def test_a_kernel_still_compiles_after_it_was_interpreted():
     arguments = *torch.zeros(2, 128, 64, dtype=torch.float8_e4m3fn), torch.empty(128, 128)
     launch = kernels.Launch(product, (*arguments, None, None, "", 0), {}, (1,))

@@ -20,7 +20,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from quantcheck.harness.compat.triton import libdevice, ptx
+from quantcheck.harness.compat.triton import libdevice, ptx, shortcuts
 from quantcheck.harness.compat.triton.accesses import Accesses, OverrunError
 from quantcheck.harness.compat.triton.arithmetic import narrow, widen
 from quantcheck.harness.compat.triton.dots import DotBuilder, TensorCores
@@ -133,6 +133,7 @@ def _interpreted_language(options: Mapping[str, Any]) -> Iterator[None]:
         ),
         (tl, "dot", DotBuilder.noting_accumulators(builder, tl.dot)),
         *libdevice.modules(),
+        *shortcuts.patches(),
         (tl, "range", _range),
         (interpreter.ReduceOps, "sum", summed),
         (JITFunction, "__call__", lambda self, *args, **kw: callable_form(self.fn)(*args, **kw)),

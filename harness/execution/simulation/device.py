@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.compat import devices
+from quantcheck.harness.execution.simulation.autocast import cuda_autocast
 from quantcheck.harness.execution.simulation.stand_ins import (
     Attribute,
     Function,
@@ -46,7 +47,7 @@ def posing_as(target: Generation) -> Iterator[None]:
             for owner, name, value in (*_arguments(), *_tensors(), *_queries(), *_autocast()):
                 stack.enter_context(devices.replaced(owner, name, value))
             stack.enter_context(devices.tracing_as(GPU, is_fooled))
-            stack.enter_context(_gpu_autocast_dtype())
+            stack.enter_context(cuda_autocast())
         stack.enter_context(mock.patch.object(thread, "target", target))
         yield
 
@@ -209,14 +210,3 @@ def _autocast() -> Iterator[_Patch]:
         get_autocast_dtype=lambda device_type: dtype(on_host(device_type)),
         get_autocast_gpu_dtype=lambda: dtype("cpu"),
     )
-
-
-@contextlib.contextmanager
-def _gpu_autocast_dtype() -> Iterator[None]:
-    own = torch.get_autocast_dtype("cpu")
-    if not torch.is_autocast_enabled("cpu"):
-        torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
-    try:
-        yield
-    finally:
-        torch.set_autocast_dtype("cpu", own)
