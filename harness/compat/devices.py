@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.utils import _device, _triton
 
 without_torch_function = torch._C.DisableTorchFunction
+OperatorNamespace = torch._ops._OpNamespace
 TAKING_A_DEVICE = (
     (torch.Tensor, "_make_wrapper_subclass"),
     (_device.DeviceContext, "__init__"),  # of `with torch.device(...)` and the default device
 )
+CUDA_PRIVATE_ANSWERS = MappingProxyType({"_is_compiled": True, "_device_count_nvml": 1})
 # Mixed precision compares devices with the user's, and Dynamo folds calls that give a constant.
 ASKING_FOR_THE_USER = frozenset(
     {

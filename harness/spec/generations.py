@@ -76,6 +76,7 @@ class Generation:
     unnamed_gemms: tuple[Gemm, ...] = ()  # which `_scaled_mm` has and `F.scaled_mm` lacks
     rowwise_by_cublas: bool = False  # the others have CUTLASS's or ROCm's, which take less
     peaks: tuple[Peak, ...] = ()
+    device_name: str = ""  # the driver's for the first card, by which libraries pick their tiles
     chip: Chip | None = None
 
     @property
@@ -130,6 +131,7 @@ _DECLARED = (
         formats=(),
         sixteen_bit=instructions.AMPERE_16_BIT,
         peaks=(Peak("A100 80GB SXM", 2.039, 312, device_name="A100-SXM4-80GB"),),
+        device_name="NVIDIA A100-SXM4-80GB",
         chip=Chip(NVIDIA, (8, 0), 108, 166_912),
     ),
     Generation(
@@ -138,6 +140,7 @@ _DECLARED = (
         gemms=dict.fromkeys(_FP8, instructions.ADA_FP8),
         sixteen_bit=instructions.AMPERE_16_BIT,
         peaks=(Peak("L40S", 0.864, 362, 733),),
+        device_name="NVIDIA L40S",
         chip=Chip(NVIDIA, (8, 9), 142, 101_376, _NARROW_MMA),
     ),
     Generation(
@@ -152,6 +155,7 @@ _DECLARED = (
             Peak("H100 SXM", 3.35, 989, 1979, device_name="H100 80GB HBM3"),
             Peak("H200 SXM", 4.8, 989, 1979, device_name="H200$"),
         ),
+        device_name="NVIDIA H100 80GB HBM3",
         chip=Chip(
             NVIDIA, (9, 0), 132, 232_448, r"wgmma.*e(4m3|5m2)", MatrixUnit(64, bounds_sums=True)
         ),
@@ -166,6 +170,7 @@ _DECLARED = (
         groups_on_device=True,
         any_layout=True,
         peaks=(Peak("B200", 7.7, 2250, 4500, 9000),),
+        device_name="NVIDIA B200",
         chip=Chip(
             NVIDIA, (10, 0), 148, 232_448, r"tcgen05.*kind::(f8f6f4|mxf)", MatrixUnit(64, 128)
         ),
@@ -179,6 +184,7 @@ _DECLARED = (
         unnamed_gemms=(Gemm.MXFP4,),
         # With float32 sums, plain FP8 has half that rate, and block-scaled FP8 all of it.
         peaks=(Peak("RTX 5090", 1.792, 209.5, 838, 1676, device_name="RTX 5090$"),),
+        device_name="NVIDIA GeForce RTX 5090",
         chip=Chip(NVIDIA, (12, 0), 170, 101_376, _NARROW_MMA),
     ),
     Generation(
@@ -189,6 +195,7 @@ _DECLARED = (
         sixteen_bit=instructions.CDNA3_16_BIT,
         grouped_gemms=(Gemm.ROW,),
         peaks=(Peak("MI300X", 5.3, 1307, 2614),),
+        device_name="AMD Instinct MI300X",
         chip=Chip(AMD, (9, 4), 304, 65_536, r"v_mfma.*(fp8|bf8)"),
     ),
     Generation(
@@ -198,6 +205,7 @@ _DECLARED = (
         gemms=dict.fromkeys((*_FP8, Gemm.MX, Gemm.MXFP4), UNPUBLISHED),
         grouped_gemms=(Gemm.ROW,),
         peaks=(Peak("MI355X", 8.0, 2500, 5000, 10000),),
+        device_name="AMD Instinct MI355X",
         chip=Chip(AMD, (9, 5), 256, 163_840, r"v_mfma.*(fp8|bf8|f8f6f4)"),
     ),
 )

@@ -162,6 +162,25 @@ def test_an_overrun_is_stopped_and_named(short, verb):
 
 
 @triton.jit
+def copy_rows(source, target, limit):
+    columns = tl.arange(0, 4)
+    for row in range(3):
+        mask = (row < limit) & (columns < 3)
+        tl.store(target + row * 3 + columns, tl.load(source + row * 3 + columns, mask), mask)
+
+
+@pytest.mark.parametrize("limit", [2, 1.5])
+def test_a_mask_with_a_scalar_comparison_hides_what_it_says(limit):
+    source = torch.arange(1.0, 7)
+    for _ in range(2):  # the second launch is repeated from memory
+        target = torch.zeros(6)
+        copy_rows[(1,)](source, target, limit)
+        assert torch.equal(target, source)
+    with pytest.raises(OverrunError):
+        copy_rows[(1,)](source[:5].clone(), target, limit)
+
+
+@triton.jit
 def fetch(source, target, index: tl.int64, through_integer: tl.constexpr):
     if through_integer:
         source = tl.load(source).to(target.dtype)

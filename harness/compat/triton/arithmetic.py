@@ -43,7 +43,9 @@ class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(source, target)
 
     def binary_op(self, first: Any, second: Any, operation: Any) -> Any:
-        return _in_float32(super().binary_op, (first, second), operation)
+        result = _in_float32(super().binary_op, (first, second), operation)
+        # A comparison keeps its operands' type, in which a scalar one would then be broadcast.
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     def unary_op(self, value: Any, operation: Any) -> Any:
         return _in_float32(super().unary_op, (value,), operation)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantcheck.harness.compat import devices
 from quantcheck.harness.execution.simulation.autocast import cuda_autocast
+from quantcheck.harness.execution.simulation.driver import cuda_driver
 from quantcheck.harness.execution.simulation.stand_ins import (
     Attribute,
     Function,
@@ -48,6 +49,7 @@ def posing_as(target: Generation) -> Iterator[None]:
                 stack.enter_context(devices.replaced(owner, name, value))
             stack.enter_context(devices.tracing_as(GPU, is_fooled))
             stack.enter_context(cuda_autocast())
+            stack.enter_context(cuda_driver())
         stack.enter_context(mock.patch.object(thread, "target", target))
         yield
 
@@ -125,11 +127,12 @@ def _queries() -> Iterator[_Patch]:
             **shared,
             **dict.fromkeys(("init", "set_device", "empty_cache", "reset_peak_memory_stats")),
             **dict.fromkeys(("is_initialized", "is_bf16_supported"), True),
+            **devices.CUDA_PRIVATE_ANSWERS,
             "current_device": GPU.index,
             "is_tf32_supported": lambda target: not target.is_amd,
             "get_device_properties": device_properties,
             "get_device_capability": lambda target: target.chip.capability,
-            "get_device_name": lambda target: device_properties(target).name,
+            "get_device_name": lambda target: target.device_name,
             "mem_get_info": lambda target: (device_properties(target).total_memory,) * 2,
             "is_current_stream_capturing": False,
             "default_stream": _DEFAULT_STREAM,

@@ -119,7 +119,7 @@ def device_properties(target: Generation) -> Any:
     assert target.chip is not None
     major, minor = target.chip.capability
     return AbsentGpu(
-        name=target.peaks[0].card,
+        name=target.device_name,
         major=major,
         minor=minor,
         gcnArchName=target.name,
