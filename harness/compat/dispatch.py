@@ -34,8 +34,12 @@ def current_dispatch_mode() -> object:
 
 
 def handles_operators(types: Sequence[type]) -> bool:
-    """Of the tensors' types that a mode is given: whether one is a subclass, and not a tracer's."""
-    subclasses = (kind for kind in types if kind is not torch.Tensor)
+    """Of the tensors' types that a mode is given: whether one has operators, and is no tracer's.
+
+    `.data` gives a mode the type of any subclass, such as `Parameter`.
+    """
+    plain = torch._C._disabled_torch_dispatch_impl
+    subclasses = (kind for kind in types if getattr(kind, "__torch_dispatch__", plain) is not plain)
     return any(not issubclass(kind, FakeTensor | FunctionalTensor) for kind in subclasses)
 
 

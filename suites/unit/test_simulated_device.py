@@ -66,6 +66,18 @@ def test_the_ways_to_put_a_tensor_on_the_gpu():
     assert torch.equal(drawn, torch.randn(4, generator=torch.Generator().manual_seed(3)))
 
 
+def test_a_parameters_data_and_the_accelerators_memory():
+    class Loadable(nn.Parameter):
+        pass
+
+    with quantcheck.simulate("sm90"):
+        for weight in (nn.Parameter(torch.ones(2)), Loadable(torch.ones(2))):
+            weight.data.mul_(2)
+            assert (weight.data.is_cuda, weight.detach().tolist()) == (True, [2, 2])
+        torch.accelerator.empty_cache()
+        assert torch.accelerator.get_memory_info() == torch.cuda.mem_get_info()
+
+
 def test_autocast_and_training():
     class Doubled(torch.autograd.Function):
         @staticmethod

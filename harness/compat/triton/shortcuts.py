@@ -3,7 +3,7 @@
 Triton's own code still makes each of them, once. A type's name says all that decides the rest.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import triton.language as tl
@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 _make_block_type, _make_tensor = tl.block_type.__init__, tl.tensor.__init__
 _find_numpy_dtype = interpreter._get_np_dtype
 
-_block_fields: dict[Hashable, dict[str, Any]] = {}
+_block_fields: dict[object, dict[str, Any]] = {}
 _tensor_fields: dict[str, dict[str, Any]] = {}
 _numpy_dtypes: dict[str, Any] = {}
 

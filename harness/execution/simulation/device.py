@@ -118,14 +118,19 @@ def _answering(owner: Any, name: str, answer: Any) -> _Patch:
     return owner, name, Function(getattr(owner, name), posed, for_all=for_all)
 
 
+def _free_and_total_memory(target: Generation) -> tuple[int, int]:
+    return (device_properties(target).total_memory,) * 2
+
+
 def _queries() -> Iterator[_Patch]:
     cuda = torch.cuda
     shared: dict[str, Any] = {"is_available": True, "device_count": 1, "synchronize": None}
-    shared |= {"current_stream": _DEFAULT_STREAM, "set_stream": None}
+    shared |= dict.fromkeys(("set_stream", "empty_cache", "reset_peak_memory_stats"))
+    shared |= {"current_stream": _DEFAULT_STREAM}
     answers: dict[Any, dict[str, Any]] = {
         cuda: {
             **shared,
-            **dict.fromkeys(("init", "set_device", "empty_cache", "reset_peak_memory_stats")),
+            **dict.fromkeys(("init", "set_device")),
             **dict.fromkeys(("is_initialized", "is_bf16_supported"), True),
             **devices.CUDA_PRIVATE_ANSWERS,
             "current_device": GPU.index,
@@ -133,7 +138,7 @@ def _queries() -> Iterator[_Patch]:
             "get_device_properties": device_properties,
             "get_device_capability": lambda target: target.chip.capability,
             "get_device_name": lambda target: target.device_name,
-            "mem_get_info": lambda target: (device_properties(target).total_memory,) * 2,
+            "mem_get_info": _free_and_total_memory,
             "is_current_stream_capturing": False,
             "default_stream": _DEFAULT_STREAM,
             "stream": lambda target: contextlib.nullcontext(),
@@ -143,6 +148,7 @@ def _queries() -> Iterator[_Patch]:
             "current_accelerator": torch.device(GPU.type),
             "current_device_index": GPU.index,
             "set_device_index": None,
+            "get_memory_info": _free_and_total_memory,
         },
         torch: {"get_default_device": GPU},
         torch.backends.cuda: {"is_built": True},
