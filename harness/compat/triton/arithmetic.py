@@ -5,7 +5,7 @@ those integers, truncates to bfloat16, loses carries and NaN in FP8 casts, and m
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +13,13 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    InterpreterBuilder,
+    ReduceOps,
+    ScanOps,
+    TensorHandle,
+    _get_np_dtype,
+)
 
 HELD_AS_INTEGERS = MappingProxyType(
     {
@@ -35,7 +41,16 @@ class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
     def cast_impl(self, source: Any, target: Any) -> Any:
         if _is_held_as_integers(target):
             return narrow(super().cast_impl(widen(source), tl.float32), target)
-        return super().cast_impl(widen(source), target)
+        source = widen(source)
+        if source.dtype.scalar.is_floating() and target.scalar.is_int():
+            return to_integers(source.data, target)
+        return super().cast_impl(source, target)
+
+    def create_add(self, first: Any, second: Any) -> Any:
+        return self.binary_op(first, second, np.bitwise_xor if _is_bit(first) else np.add)
+
+    def create_sub(self, first: Any, second: Any) -> Any:
+        return self.binary_op(first, second, np.bitwise_xor if _is_bit(first) else np.subtract)
 
     def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
         if rounding == ir.ROUNDING_MODE.RTZ:
@@ -90,6 +105,34 @@ class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
         return _multiply_add(_decoded(a, a_scales, a_packs_k), second, total)
 
 
+def reductions() -> Iterator[tuple[Any, str, Any]]:
+    """The reductions and scans that go straight to NumPy, each with its owner and its name."""
+    for owner, names in {ReduceOps: ("sum", "min_max"), ScanOps: ("cumsum", "cumprod")}.items():
+        yield from ((owner, name, _on_values(getattr(owner, name))) for name in names)
+
+
+def _on_values(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(reduction: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_held_as_integers(given.dtype):
+            return usual(reduction, given, *args, **kwargs)
+
+        def narrowed(result: Any) -> Any:
+            is_index = result.dtype != tl.float32
+            return result if is_index else _retyped(result, narrow(result.handle, given.dtype))
+
+        found = usual(reduction, _retyped(given, widen(given.handle)), *args, **kwargs)
+        return narrowed(found) if isinstance(found, tl.tensor) else list(map(narrowed, found))
+
+    return reduce
+
+
+def _retyped(tensor: Any, handle: Any) -> Any:
+    is_block = tensor.type.is_block()
+    return tl.tensor(
+        handle, tl.block_type(handle.dtype, tensor.shape) if is_block else handle.dtype
+    )
+
+
 def widen(handle: Any) -> Any:
     if not _is_held_as_integers(handle.dtype):
         return handle
@@ -102,6 +145,20 @@ def narrow(handle: Any, target: Any) -> Any:
     if dtype.itemsize == 1:
         values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return TensorHandle(values.to(dtype).view(_unsigned(dtype)).numpy(), target.scalar)
+
+
+def to_integers(values: Any, target: Any) -> Any:
+    """As `cvt.rzi` does: NaN gives 0, and others saturate, but to no fewer than 16 bits."""
+    dtype = _get_np_dtype(target.scalar)
+    converted = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 2)}")
+    ends, wide = np.iinfo(converted), np.nan_to_num(values.astype(np.float64))
+    # A float64 cannot hold the largest 64-bit integer.
+    result = np.where(wide >= ends.max, ends.max, wide.clip(ends.min, ends.max).astype(converted))
+    return TensorHandle(result.astype(dtype), target.scalar)
+
+
+def _is_bit(handle: Any) -> bool:
+    return bool(handle.data.dtype == np.bool_)
 
 
 def _is_held_as_integers(dtype: Any) -> bool:

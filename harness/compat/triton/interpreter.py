@@ -20,9 +20,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from quantcheck.harness.compat.triton import libdevice, ptx, shortcuts
+from quantcheck.harness.compat.triton import libdevice, ptx, shortcuts, syntax
 from quantcheck.harness.compat.triton.accesses import Accesses, OverrunError
-from quantcheck.harness.compat.triton.arithmetic import narrow, widen
+from quantcheck.harness.compat.triton.arithmetic import reductions
 from quantcheck.harness.compat.triton.dots import DotBuilder, TensorCores
 from quantcheck.harness.spec.errors import UsageError
 
@@ -103,19 +103,10 @@ def _is_ours(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def _interpreted_language(options: Mapping[str, Any]) -> Iterator[None]:
-    builder, usual_sum = interpreter.interpreter_builder, interpreter.ReduceOps.sum
-
-    def summed(reduction: Any, values: Any) -> Any:
-        wide = widen(values.handle)
-        if wide is values.handle:
-            return usual_sum(reduction, values)
-        total = usual_sum(reduction, tl.tensor(wide, tl.block_type(tl.float32, values.shape)))
-        kind = tl.block_type(values.dtype, total.shape) if total.type.is_block() else values.dtype
-        return tl.tensor(narrow(total.handle, values.dtype), kind)
-
+    builder = interpreter.interpreter_builder
     # It patches the modules that it finds among a function's globals.
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    callable_form = functools.cache(_callable_form)
+    callable_form = functools.cache(syntax.callable_form)
     usual_ir, usual_dot = tl.dtype.to_ir, tl.dot_scaled
 
     def dot_scaled(*args: Any, **kwargs: Any) -> Any:
@@ -134,8 +125,8 @@ def _interpreted_language(options: Mapping[str, Any]) -> Iterator[None]:
         (tl, "dot", DotBuilder.noting_accumulators(builder, tl.dot)),
         *libdevice.modules(),
         *shortcuts.patches(),
-        (tl, "range", _range),
-        (interpreter.ReduceOps, "sum", summed),
+        (tl, "range", syntax.loop_range),
+        *reductions(),
         (JITFunction, "__call__", lambda self, *args, **kw: callable_form(self.fn)(*args, **kw)),
         (JITFunction, "__get__", lambda self, tensor, _: functools.partial(self, tensor)),
         # Triton 3.6 fails on a format's name, under numpy 2.4, and on AMD's formats.
@@ -148,29 +139,6 @@ def _interpreted_language(options: Mapping[str, Any]) -> Iterator[None]:
         yield
     finally:
         scope.restore()
-
-
-def _callable_form(function: Any) -> Any:
-    """The rewriter drops the function's closure."""
-    rewritten = _rewritten(function)
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    closure = dict(zip(function.__code__.co_freevars, cells, strict=True))
-    names = {"range": _range, **rewritten.__globals__, **closure}
-    names = {name: libdevice.interpretable(value) for name, value in names.items()}
-    return types.FunctionType(rewritten.__code__, names, argdefs=rewritten.__defaults__)
-
-
-@functools.cache
-def _rewritten(function: Any) -> Any:
-    return interpreter.FunctionRewriter(function).rewrite_ast()
-
-
-def _range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
-    """A loop's variable is a tensor, as wide as its widest bound."""
-    bounds = tuple(bound for bound in (*bounds, step) if bound is not None)
-    wide = any(isinstance(b, tl.tensor) and b.dtype.primitive_bitwidth == 64 for b in bounds)
-    for value in range(*bounds):
-        yield tl.full((), value, tl.int64 if wide else tl.int32)
 
 
 def _argument(value: Any, parameter: Any) -> Any:

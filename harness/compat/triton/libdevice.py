@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from quantcheck.harness.compat.triton.arithmetic import to_integers
+
 _MODULES = ("cuda.libdevice", "libdevice", "hip.libdevice", "cuda")
 
 
@@ -62,8 +64,8 @@ def evaluate(symbol: str, operands: list[Any], result: Any) -> Any:
         raise NotImplementedError(f"libdevice's {name} is not interpreted")
     wide = [x.data.astype(np.float64) if x.dtype.scalar.is_floating() else x.data for x in operands]
     values, dtype = function(*wide), interpreter._get_np_dtype(result.scalar)
-    if result.scalar.is_int() and values.dtype.kind == "f":  # a GPU's conversion saturates
-        values = np.nan_to_num(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if result.scalar.is_int() and values.dtype.kind == "f":
+        return to_integers(values, result)
     return interpreter.TensorHandle(np.asarray(values).astype(dtype), result.scalar)
 
 
