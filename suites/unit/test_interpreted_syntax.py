@@ -20,6 +20,8 @@ def kernel(source, target, four, absent: tl.constexpr):
     x = tl.load(source + i)
     tl.store(target + i, ({}).to(tl.int64))
 """
+HALVES = "source.to(tl.pointer_type(tl.bfloat16))"
+PADDED = f"tl.make_tensor_descriptor({HALVES}, [5], [1], [8], padding_option='nan').load([0])"
 SOURCE = [-200.5, 200.5, math.nan, 1e30]
 
 
@@ -42,6 +44,7 @@ SOURCE = [-200.5, 200.5, math.nan, 1e30]
         ("tl.cumsum((i - 2).to(tl.bfloat16), 0, dtype=tl.bfloat16)", [-2, -3, -3, -2]),
         ("tl.sum((i - 2).to(tl.bfloat16), 0, dtype=tl.bfloat16) + i * 0", [-2, -2, -2, -2]),
         ("tl.softmax(i * 0.0) * 4", [1, 1, 1, 1]),
+        (f"tl.where({PADDED} != {PADDED}, 1, 0).reshape(4, 2).sum(1)", [0, 0, 1, 2]),
         ("x", [-200, 200, 0, 2**63 - 1]),
     ],
 )

@@ -78,6 +78,18 @@ def test_a_parameters_data_and_the_accelerators_memory():
         assert torch.accelerator.get_memory_info() == torch.cuda.mem_get_info()
 
 
+def test_operators_that_only_cuda_has():
+    x = torch.tensor([[256, 1]], dtype=torch.bfloat16)
+    with quantcheck.simulate("sm90"):
+        assert torch.mm(x, x.t(), out_dtype=torch.float32).item() == 65537
+        total = torch.addmm(torch.ones(1, 1), x, x.t(), out_dtype=torch.float32, beta=2)
+        assert total.item() == 65539
+        with pytest.raises(RuntimeError, match="cannot multiply"):
+            torch.mm(x, x.t(), out_dtype=torch.float16)
+        counts = torch.histc(torch.tensor([0, 2, 2]), bins=3, min=0, max=3)
+        assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 0, 2])
+
+
 def test_autocast_and_training():
     class Doubled(torch.autograd.Function):
         @staticmethod

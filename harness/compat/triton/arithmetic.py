@@ -82,6 +82,17 @@ class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
             old, waiting = np.where(now.data, held.data, old), waiting & ~now.data
         return TensorHandle(old, tl.bfloat16)
 
+    def create_descriptor_load(
+        self, descriptor: Any, indices: Any, *rest: Any, **named: Any
+    ) -> Any:
+        loaded = super().create_descriptor_load(descriptor, indices, *rest, **named)
+        inside = functools.partial(descriptor.materialize_pointers, indices)
+        return _padded(loaded, descriptor.padding, inside)
+
+    def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *rest: Any) -> Any:
+        loaded = super().create_tensor_pointer_load(block, checked, padding, *rest)
+        return _padded(loaded, padding, functools.partial(block.materialize_pointers, checked))
+
     def create_maxnumf(self, first: Any, second: Any) -> Any:
         return self.binary_op(first, second, np.fmax)
 
@@ -155,6 +166,16 @@ def to_integers(values: Any, target: Any) -> Any:
     # A float64 cannot hold the largest 64-bit integer.
     result = np.where(wide >= ends.max, ends.max, wide.clip(ends.min, ends.max).astype(converted))
     return TensorHandle(result.astype(dtype), target.scalar)
+
+
+def _padded(loaded: Any, padding: Any, pointers_and_mask: Callable[[], Any]) -> Any:
+    """The interpreter's padding of NaN is 0 in a format that it holds as integers."""
+    if padding != ir.PADDING_OPTION.PAD_NAN or not _is_held_as_integers(loaded.dtype):
+        return loaded
+    mask = pointers_and_mask()[1]
+    inside = mask if isinstance(mask, np.ndarray) else mask.data
+    values = np.where(inside, widen(loaded).data, np.float32(np.nan))
+    return narrow(TensorHandle(values, tl.float32), loaded.dtype)
 
 
 def _is_bit(handle: Any) -> bool:

@@ -1,7 +1,7 @@
 """The operators that a simulated GPU runs in its own way."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from quantcheck.harness.execution.simulation.stand_ins import on_host
 from quantcheck.harness.execution.targets import gemm_rules, grouped_rules
 from quantcheck.harness.execution.targets.meta_device import GEMMS, META
 from quantcheck.harness.spec.generations import Generation
+
+_WITH_OUT_DTYPE = frozenset(f"aten.{name}.dtype" for name in ("mm", "bmm", "addmm", "baddbmm"))
 
 
 class GpuOperators(Watcher):
@@ -50,6 +52,9 @@ class GpuOperators(Watcher):
 
     def built_in(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__
+        if _only_cuda_has(operator, args) and _has_values(args[0]):
+            with dispatch.unwatched():
+                return _in_wider_dtype(operator, args, kwargs)
         if name not in GEMMS or not _has_values(args[0]):
             return operator(*args, **_with_host(kwargs))
         with dispatch.unwatched():
@@ -77,6 +82,22 @@ class GpuOperators(Watcher):
 def _has_values(tensor: Tensor) -> bool:
     """A tracer must see the operator itself."""
     return tensor.is_cpu and not dispatch.is_traced(tensor)
+
+
+def _only_cuda_has(operator: dispatch.Operator, args: Any) -> bool:
+    """A product with an `out_dtype`, and the histogram of integers by which experts are counted."""
+    counts_integers = str(operator) == "aten.histc.default" and not args[0].is_floating_point()
+    return counts_integers or str(operator) in _WITH_OUT_DTYPE
+
+
+def _in_wider_dtype(operator: dispatch.Operator, args: Any, kwargs: Any) -> Tensor:
+    if str(operator) not in _WITH_OUT_DTYPE:
+        return cast(Tensor, operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype))
+    *_, a, b, dtype = args
+    if a.dtype != b.dtype or a.itemsize == 1 or dtype not in (a.dtype, torch.float32):
+        raise RuntimeError(f"{operator} cannot multiply {a.dtype} by {b.dtype} into {dtype}")
+    wide = (each.to(torch.promote_types(a.dtype, torch.float32)) for each in args[:-1])
+    return cast(Tensor, operator.overloadpacket(*wide, **kwargs).to(dtype))
 
 
 def _with_host(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _META_LACKS = r"(?i:(?<!device=')\bmeta\b)|data-(in)?dependent|autocast|unsuppor
 _META_MISLEADS = r"""\.type\b|(?i:avail|has_triton)|\bis_(cpu|meta)\b|['"]cuda\b"""
 # The same for a simulation, which has no compiled CUDA code, and no tensors that are on the host.
 _SIMULATION_LACKS = (
-    r"cpu backend doesn't support events|"
+    r"cpu backend doesn't support events|If capturable=True|"
     r"from the 'CPU' backend|'_OpNamespace' .* no attribute|not implemented for '(?!Float[48])"
     r"""|"(cat|copy|fill|flip|gather|index|scatter)\w*" not implemented"""  # CUDA only moves those
 )
