@@ -22,6 +22,7 @@ from quantcheck.harness.judge.checks import CHECKS, build, real_sizes
 from quantcheck.harness.judge.checks.base import skipped
 from quantcheck.harness.judge.simulation import simulate_cell
 from quantcheck.harness.judge.verdicts import judge_calls
+from quantcheck.harness.results.expectations import Entry
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -74,6 +75,12 @@ def judge(
         if not target.lacks(config.setting.recipe, needed=config.op.has_gemm)
     ]
     return run_cell(config, entries, simulations=simulations, bench=bench).row
+
+
+def entry(kind, check, **narrowed):
+    anywhere = {"axes": {}, "generations": frozenset(), "versions": {}, "match": None}
+    checks = frozenset({check})
+    return Entry(origin="", kind=kind, reason="known", checks=checks, **anywhere | narrowed)
 
 
 def simulation(config, target):

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import quantcheck
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge import verdicts
+from quantcheck.harness.judge.cell import run_cell
+from quantcheck.harness.judge.checks import numerics
 from quantcheck.harness.oracle.chain.activations import ACTIVATIONS
 from quantcheck.harness.oracle.chain.graph import Step
 from quantcheck.harness.oracle.operand import Operand
@@ -25,6 +27,7 @@ from suites.unit.helpers import (
     assert_passes,
     check,
     config_of,
+    entry,
     failed_checks,
     judge,
     only,
@@ -237,6 +240,29 @@ def test_a_row_fails_if_it_is_the_same_on_fresh_seeds_or_on_nearby_inputs():
 def test_a_row_that_moves_with_the_last_bits_of_the_inputs_is_bad_luck():
     by_luck = disturbing(lambda x: x.view(torch.int16).sum() % len(x))
     assert not wrong_tensors(by_luck, NORM_LINEAR, only=["output"])
+
+
+@pytest.mark.parametrize("excusable", [False, True])
+def test_a_slight_failure_ends_the_check_unless_an_xfail_may_excuse_it(excusable, monkeypatch):
+    def with_a_wrong_bias_gradient_on_holes(case):
+        case.params["bias"].register_hook(lambda grad: grad * 2 if seen[-1] else grad)
+        return linears.after(with_a_wrong_row, modules.norm_linear())(case)
+
+    def with_a_wrong_row(y, x, case):
+        seen.append(bool((x == 0).all(dim=1).any()))
+        return torch.cat([y[:-1], y[-1:] + 0.03 * y[-1:].detach()])
+
+    seen, config = [], config_of(with_a_wrong_bias_gradient_on_holes, NORM_LINEAR, shapes="static")
+    holes = next(family for family in config.op.families if family.name == "holes")
+    calls = [config.inputs, dataclasses.replace(config.inputs, family=holes)]
+    monkeypatch.setattr(numerics, "_all_inputs", lambda config: calls)
+    xfail = entry("xfail", "numerics", tensors=frozenset({"output"}))
+    with only("numerics"):
+        row = run_cell(config, [xfail] * excusable).row
+    assert check(row, "numerics", "output").outcome == ("xfailed" if excusable else "failed")
+    bias = check(row, "numerics", "grad_bias")
+    assert bias.outcome == ("failed" if excusable else "passed")
+    assert ("no more were tried after the failure on gaussian" in bias.detail) != excusable
 
 
 def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():

@@ -12,7 +12,6 @@ import quantcheck
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.tape import Replay
-from quantcheck.harness.results.expectations import Entry
 from quantcheck.reference_impl import fallback
 from quantcheck.suites.mutants.plain import schemes
 from quantcheck.suites.mutants.plain.linears import after
@@ -22,6 +21,7 @@ from suites.unit.helpers import (
     assert_passes,
     check,
     config_of,
+    entry,
     failed_checks,
     failures,
     judge,
@@ -106,16 +106,7 @@ def test_a_break_that_only_later_calls_reach(condition):
 
 @only("numerics")
 def test_skipping_graph_breaks_lets_the_other_checks_judge():
-    skip = Entry(
-        origin="",
-        kind="skip",
-        reason="known",
-        axes={},
-        checks=frozenset({"graph_breaks"}),
-        generations=frozenset(),
-        versions={},
-        match=None,
-    )
+    skip = entry("skip", "graph_breaks")
     builder = after(lambda y, x, case: print(end="") or y, bfloat16)
     assert_passes(judge(builder, recipe="bf16", mode="aot_eager", entries=[skip]))
 
