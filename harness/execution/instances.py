@@ -49,6 +49,7 @@ class Instances:
     config: CellConfig
     policy: CompilePolicy = field(default_factory=CompilePolicy)
     kernels: set[str] = field(default_factory=set)  # the Triton builds that they have launched
+    excusable: bool = False  # an xfail may excuse one failure, so it cannot stand for the others
     _spellings: list[Own] = field(default_factory=lambda: [Own()])  # the last one holds
     _shared: dict[str, tuple[object, Instance]] = field(default_factory=dict)
 

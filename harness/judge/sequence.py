@@ -38,6 +38,7 @@ def run_checks(
     """On the device, each under the policy that the last one left. Gives the final policy too."""
     config, results = instances.config, Results()
     target = config.generation.name if config.simulated else None
+    instances = replace(instances, excusable=any(entry.kind == "xfail" for entry in entries))
     with instances.interpreting(), contextlib.ExitStack() as stack:
         if problem := _first_call(instances):
             return instances, {NUMERICS.name: failed(problem)}

@@ -160,6 +160,11 @@ def confirmed(verdicts: Verdicts) -> set[str]:
     return {name for name, verdict in verdicts.items() if verdict.problem and verdict.searched}
 
 
+def is_slight_failure(verdicts: Verdicts) -> bool:
+    """One that took every retry to confirm, as its fault would again on each set of inputs."""
+    return any(verdict.problem and verdict.tentative for verdict in verdicts.values())
+
+
 def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     seen, inputs = draws[0], draws[0].inputs
     start, hasty = _starts.setdefault(seen, (seen.fit.picks, False))

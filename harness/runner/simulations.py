@@ -27,7 +27,8 @@ class Simulation(NamedTuple):
     @property
     def key(self) -> str:
         skips = [entry.origin for entry in self.entries if entry.kind == "skip"]
-        return repr((self.cell.id, self.target, skips))
+        has_xfails = len(skips) < len(self.entries)
+        return repr((self.cell.id, self.target, skips, has_xfails))
 
     def run(
         self, planner: Planner, before_diagnosis: Callable[[Simulated], object] = lambda found: None

@@ -184,6 +184,8 @@ def _mx_mode(case: quantcheck.Case) -> Any:
 
 
 def _mx_settings(case: quantcheck.Case) -> dict[str, Any]:
+    if case.native and case.dtype != torch.bfloat16:
+        raise quantcheck.Unsupported("torchao's MXFP8 kernels take only bfloat16")
     return {"kernel_preference": kernel_preference(case), "scale_calculation_mode": _mx_mode(case)}
 
 

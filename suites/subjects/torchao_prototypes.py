@@ -101,6 +101,29 @@ def wrapped_weight(case: Case) -> quantcheck.Hooked:
     return quantcheck.Hooked(lambda x: F.linear(x, wrapped, bias), after_backward=hand_over)
 
 
+@subject.implements("linear", recipes=["mxfp8_floor"])
+def mx_linear_in_triton(case: Case) -> Callable[[Tensor], Any]:
+    """`MXFP8Linear`'s function, with its Triton cast of columns in place of the one in CUDA."""
+    require_gemm(case, case.recipe.name)
+    from torchao.prototype.moe_training.mxfp8_linear import mx_mm
+    from torchao.prototype.mx_formats import config
+
+    formats = [torch.float8_e4m3fn] * 3
+    casts = config.MXFP8Dim0CastKernelChoice.TRITON, config.MXFP8Dim1CastKernelChoice.TRITON
+    settings = *formats, 32, kernel_preference(case), *casts, config.ScaleCalculationMode.FLOOR
+
+    def padded(matrix: Tensor) -> Tensor:
+        """That cast takes only whole tiles, and zeros change no scale."""
+        return F.pad(matrix, (0, -matrix.shape[1] % 128, 0, -len(matrix) % 128))
+
+    def product(x: Tensor, weight: Tensor) -> Any:
+        rows = x.flatten(0, -2)
+        y = mx_mm.apply(padded(rows), padded(weight), *settings, False)
+        return y[: len(rows), : len(weight)].unflatten(0, x.shape[:-1])
+
+    return _plus_bias(case, product)
+
+
 @subject.implements("grouped_linear", recipes=["fp8_rowwise"], variants=["no_bias"])
 def float8_grouped_linear(case: Case) -> Callable[[Tensor, Tensor], Any]:
     require_grouped_gemm(case)

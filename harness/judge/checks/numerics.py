@@ -12,7 +12,14 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks import real_sizes
 from quantcheck.harness.judge.checks.base import Check, CheckResult, Finding, skipped
-from quantcheck.harness.judge.verdicts import Draws, Judged, call_repeatedly, confirmed, judge_steps
+from quantcheck.harness.judge.verdicts import (
+    Draws,
+    Judged,
+    call_repeatedly,
+    confirmed,
+    is_slight_failure,
+    judge_steps,
+)
 from quantcheck.harness.ops.inputs.layouts import PLAIN
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
@@ -35,23 +42,27 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
 
 def _judge_all(config: CellConfig, instances: Instances) -> CheckResult:
     judged: list[tuple[Inputs, list[Judged]]] = []
-    refused, always_wrong = "", set[str]()
+    note, always_wrong = "", set[str]()
     for inputs in _all_inputs(config):
         if refusal := _refusal(instances, inputs):
-            refused += f"; refuses {inputs.label} inputs ({refusal})"
+            note += f"; refuses {inputs.label} inputs ({refusal})"
             continue
         is_usual = inputs == config.inputs
         calls = _judge(config, instances, inputs, always_wrong, _REPEATS * is_usual)
         judged.append((inputs, calls))
         always_wrong.update(*(confirmed(call.verdicts) for call in calls if is_usual))
-    small = _by_tensor(judged)
-    # Real sizes are for the tensors that are right on the usual inputs.
-    wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
-    if wrong != small.keys():
-        at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
-        judged += real_sizes.judged(config, instances, at_a_real_size)
+        if not instances.excusable and any(is_slight_failure(call.verdicts) for call in calls):
+            note += f"; no more were tried after the failure on {inputs.label}"
+            break
+    else:
+        small = _by_tensor(judged)
+        # Real sizes are for the tensors that are right on the usual inputs.
+        wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
+        if wrong != small.keys():
+            at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
+            judged += real_sizes.judged(config, instances, at_a_real_size)
     return CheckResult(
-        [_summarise(name, verdicts, refused) for name, verdicts in _by_tensor(judged).items()],
+        [_summarise(name, verdicts, note) for name, verdicts in _by_tensor(judged).items()],
         calls=[call for _, calls in judged for call in calls if call.draws],
         largest=real_sizes.largest(config, [inputs for inputs, _ in judged]),
     )

@@ -17,6 +17,7 @@ from quantcheck.harness.judge.verdicts import (
     Run,
     call_repeatedly,
     confirmed,
+    is_slight_failure,
     judge_steps,
     problems,
 )
@@ -52,7 +53,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         sequences.append(_record(config, instances, inputs))
         return sequences[-1].draws
 
-    found, calls = _judge(config, record, lambda index: sequences[0].labels[index])
+    found, calls = _judge(instances, record, lambda index: sequences[0].labels[index])
     shown = sequences[0].histories
     found += amax_histories.problems(shown)
     note = f"{len(sequences[0].draws)} calls over {len(STEPS)} steps with new values"
@@ -64,19 +65,21 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         else:
             labels = [f"{where} a history of {length}" for where in ("within", "beyond")]
             crossing = functools.partial(amax_histories.across_the_window, instances, length)
-            found, last = _judge(config, crossing, labels.__getitem__)
+            found, last = _judge(instances, crossing, labels.__getitem__)
             note, calls = f"{note}; both sides of its window of {length} steps", calls + last
     return replace(counted(found, note), calls=calls)
 
 
 def _judge(
-    config: CellConfig, record: Callable[[Inputs], Sequence[Draws]], label: Callable[[int], str]
+    instances: Instances, record: Callable[[Inputs], Sequence[Draws]], label: Callable[[int], str]
 ) -> tuple[list[str], list[Judged]]:
     found, calls, wrong = list[str](), list[Judged](), set[str]()
-    for index, call in enumerate(judge_steps(record, config.inputs, wrong)):
+    for index, call in enumerate(judge_steps(record, instances.config.inputs, wrong)):
         calls.append(call)
         found += problems(call.verdicts, label(index))
         wrong |= confirmed(call.verdicts)
+        if not instances.excusable and is_slight_failure(call.verdicts):
+            break
     return found, calls
 
 
