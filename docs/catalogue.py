@@ -72,7 +72,7 @@ def _recipes() -> str:
         [
             _code([name]),
             *map(_operand, (recipe.input, recipe.weight, recipe.grad_output)),
-            _code([recipe.input.rule.value] * recipe.quantizes),
+            _code([recipe.weight.rule.value] * recipe.quantizes),
         ]
         for name, recipe in RECIPES.items()
     ]

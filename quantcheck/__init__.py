@@ -23,7 +23,15 @@ from quantcheck.harness.api.simulation import simulate
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.results.frames import load_results
 from quantcheck.harness.spec.errors import Unsupported, UsageError
-from quantcheck.harness.spec.subject import Case, Hooked, Quantized, Rewrite, Scaled, Subject
+from quantcheck.harness.spec.subject import (
+    Case,
+    Hooked,
+    Quantized,
+    Rewrite,
+    Scaled,
+    Shifted,
+    Subject,
+)
 from quantcheck.harness.spec.user_recipes import declare_recipe
 
 __all__ = [
@@ -33,6 +41,7 @@ __all__ = [
     "Quantized",
     "Rewrite",
     "Scaled",
+    "Shifted",
     "Subject",
     "Unsupported",
     "UsageError",

@@ -14,6 +14,7 @@ from quantcheck.reference_impl.modules.gate import compile_unsupported_reason
 from quantcheck.reference_impl.modules.layernorm_linear import LayerNormLinear
 from quantcheck.reference_impl.modules.layernorm_mlp import LayerNormMLP
 from quantcheck.reference_impl.modules.linear import Linear
+from quantcheck.reference_impl.modules.serving_linear import ServingLinear
 from quantcheck.reference_impl.passes.inference.attention_fusion import AttnFusionPass
 from quantcheck.reference_impl.passes.inference.base import InductorPass
 from quantcheck.reference_impl.passes.inference.manager import PassConfig, PostGradPassManager
@@ -64,6 +65,7 @@ __all__ = [
     "PostGradPassManager",
     "QuantizedTensor",
     "Quantizer",
+    "ServingLinear",
     "TrainStep",
     "TrainingConfig",
     "autocast",

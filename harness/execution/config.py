@@ -36,6 +36,7 @@ class CellConfig:
     targets: Sequence[Generation] = ()
     emulates: bool = False
     seed: int = 0
+    fixed_weights: bool = False
     simulated: bool = False  # its CPU stands for the generation's GPU
     part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
 
@@ -79,7 +80,9 @@ class CellConfig:
     @functools.cached_property
     def setting(self) -> Setting:
         variant = self.op.variants[self.cell.variant]
-        return self.op.adjust(Setting.on(self.generation, self.recipe, variant, self.fallback))
+        recipe = replace(self.recipe, grad_output=None) if self.fixed_weights else self.recipe
+        setting = self.op.adjust(Setting.on(self.generation, recipe, variant, self.fallback))
+        return replace(setting, fixed_weights=self.fixed_weights)
 
     @functools.cached_property
     def inputs(self) -> Inputs:

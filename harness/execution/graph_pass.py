@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 from torch import fx
@@ -41,9 +42,10 @@ class WatchedPass(compiler.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         text, before = str(graph), self._count(graph)
         matches = self.rewrite.run(graph)
+        changed = str(graph) != text
         graph.eliminate_dead_code()
         misses = tuple(self.rewrite.misses())
-        self.runs.append(PassRun(matches, str(graph) != text, before, self._count(graph), misses))
+        self.runs.append(PassRun(matches, changed, before, self._count(graph), misses))
 
     def _count(self, graph: fx.Graph) -> Counter[object]:
         calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -55,13 +57,15 @@ def problems(rewrite: Rewrite, runs: Sequence[PassRun], matches: int) -> Iterato
     if not runs:
         yield "expected the pass to run, but no graph reached it"
         return
-    counts = [run.matches for run in runs if type(run.matches) is int]
-    if len(counts) < len(runs):
-        yield f"expected the pass to return its number of matches, saw {runs[0].matches!r}"
-    elif sum(counts) != matches:
-        yield f"expected {matches} match(es), saw {sum(counts)}{explained(runs)}"
-    elif matches and not any(run.changed for run in runs):
+    count, changed = counted(runs), any(run.changed for run in runs)
+    if odd := [run.matches for run in runs if type(run.matches) not in (int, NoneType)]:
+        yield f"expected the pass to return its number of matches or None, saw {odd[0]!r}"
+    elif count not in (None, matches):
+        yield f"expected {matches} match(es), saw {count}{explained(runs)}"
+    elif matches and not changed:
         yield f"expected {matches} match(es) to change the graph, but it is as it was"
+    elif not matches and changed and count is None:
+        yield "expected no match, but the pass changed the graph"
     for key, wanted in rewrite.nodes.items():
         seen = sum(run.before[key] for run in runs), sum(run.after[key] for run in runs)
         if seen != tuple(wanted):
@@ -69,6 +73,12 @@ def problems(rewrite: Rewrite, runs: Sequence[PassRun], matches: int) -> Iterato
                 f"expected {wanted[0]} node(s) of {compiler.spoken(key)} before the pass and "
                 f"{wanted[1]} after it, saw {seen[0]} and {seen[1]}"
             )
+
+
+def counted(runs: Sequence[PassRun]) -> int | None:
+    """Its matches, unless the pass does not say."""
+    counts = [run.matches for run in runs if type(run.matches) is int]
+    return sum(counts) if len(counts) == len(runs) else None
 
 
 def explained(runs: Sequence[PassRun]) -> str:

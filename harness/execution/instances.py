@@ -12,13 +12,14 @@ from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.dispatch_modes import OpacityWatcher
 from quantcheck.harness.execution.elementwise import ElementwiseWatcher
-from quantcheck.harness.execution.instance import Instance
+from quantcheck.harness.execution.instance import Instance, place
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.probes import Probes
 from quantcheck.harness.execution.traced_step import TracedStep
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain import own_spelling
 from quantcheck.harness.oracle.chain.activations import Own
+from quantcheck.harness.oracle.prequantized import store
 from quantcheck.harness.results.records import Evidence
 from quantcheck.harness.spec.axes import (
     AOT_EAGER,
@@ -29,7 +30,7 @@ from quantcheck.harness.spec.axes import (
 )
 from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.generations import DEFAULT_TARGET
-from quantcheck.harness.spec.subject import Case, Hooked
+from quantcheck.harness.spec.subject import Case, Hooked, Stored
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,21 @@ class CompilePolicy:
     cuda_graphs: bool = True
     compiles: bool = True
     inductor: bool = True  # or else its graph runs op by op
+    uses_backend: bool = True  # or else a traced step compiles by itself, out of our sight
     # The error with which the subject declined to compile, where the cell allows that.
     refusal: Exception | None = None
+
+
+@dataclass
+class Retries:
+    """Confirming a slight failure is slow, and its fault would need that on each set of inputs."""
+
+    always: bool = False  # as where an xfail may excuse one failure, which must hide no other
+    ended_by: str = ""  # the inputs of the first such failure
+
+    @property
+    def note(self) -> str:
+        return self.ended_by and f"; after the failure on {self.ended_by}, only gross ones count"
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,7 @@ class Instances:
     config: CellConfig
     policy: CompilePolicy = field(default_factory=CompilePolicy)
     kernels: set[str] = field(default_factory=set)  # the Triton builds that they have launched
-    excusable: bool = False  # an xfail may excuse one failure, so it cannot stand for the others
+    retries: Retries = field(default_factory=Retries)
     _spellings: list[Own] = field(default_factory=lambda: [Own()])  # the last one holds
     _shared: dict[str, tuple[object, Instance]] = field(default_factory=dict)
 
@@ -58,7 +72,9 @@ class Instances:
 
     def afresh(self, config: CellConfig, policy: CompilePolicy) -> "Instances":
         """New ones of the same subject, with what its first call has shown."""
-        return replace(self, config=config, policy=policy, _shared={})
+        return replace(
+            self, config=config, policy=policy, retries=Retries(self.retries.always), _shared={}
+        )
 
     @property
     def evidence(self) -> Evidence:
@@ -210,6 +226,7 @@ def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
         fallback=config.cell.fallback,
         options=options,
         params=params,
+        checkpoint=_checkpoint(config, inputs) if config.fixed_weights else {},
         scales={
             name: torch.tensor(scale, dtype=torch.float32, device=config.device)
             for name, scale in config.op.scales(config.setting).items()
@@ -220,3 +237,16 @@ def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
         native=device.type != "cpu" and config.generation.has_gemm(recipe),
         probe=probes,
     )
+
+
+def _checkpoint(config: CellConfig, inputs: Inputs) -> dict[str, list[Stored]]:
+    def stored(part: torch.Tensor) -> Stored:
+        with dispatch.unwatched():
+            made = store(part, config.setting.recipe.weight)
+        return type(made)(*(place(each, config.device) for each in made if each is not None))
+
+    params = inputs.given_params
+    return {
+        name: [stored(part) for part in config.op.parts(config.setting, params[name])]
+        for name in inputs.signature.weights
+    }

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.config import CellConfig
-from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.execution.instances import Instances, Retries
 from quantcheck.harness.execution.targets.meta_device import META
 from quantcheck.harness.judge.checks.base import (
     Check,
@@ -38,7 +38,7 @@ def run_checks(
     """On the device, each under the policy that the last one left. Gives the final policy too."""
     config, results = instances.config, Results()
     target = config.generation.name if config.simulated else None
-    instances = replace(instances, excusable=any(entry.kind == "xfail" for entry in entries))
+    instances = replace(instances, retries=Retries(any(entry.kind == "xfail" for entry in entries)))
     with instances.interpreting(), contextlib.ExitStack() as stack:
         if problem := _first_call(instances):
             return instances, {NUMERICS.name: failed(problem)}
@@ -67,6 +67,8 @@ def _first_call(instances: Instances) -> str | None:
 def _attempt(check: Check, instances: Instances, skip: str | None) -> tuple[str, CheckResult]:
     """A graph break that it meets gives a result for `graph_breaks`, and none of its own yet."""
     config, policy = instances.config, instances.policy
+    if check.watches_graphs and not policy.uses_backend:
+        skip = skip or "the step did not call backend"
     if skip or not policy.compiles:
         result = skipped(skip or "it does not compile")
         return check.name, replace(result, policy=check.if_skipped(policy))

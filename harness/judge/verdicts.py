@@ -11,14 +11,16 @@ import torch
 
 from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.instance import Observation
+from quantcheck.harness.execution.instances import Retries
 from quantcheck.harness.judge import memo
-from quantcheck.harness.ops.base import Expected, History, Probed
+from quantcheck.harness.ops.base import Expected, History, Probed, Setting
 from quantcheck.harness.ops.inputs.families import GAUSSIAN, UNLIKE_BLOCKS
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.oracle.chain.search import ChainExpectation
 from quantcheck.harness.oracle.operand import Suppose, as_written
 from quantcheck.harness.oracle.verdict import Verdict, of_identical_calls
+from quantcheck.harness.spec.recipes import Recipe
 
 Verdicts = dict[str, Verdict]
 Draws = Sequence[Observation]  # of identical calls
@@ -66,6 +68,7 @@ def judge_steps(
     leave_out: Collection[str] = (),
     *,
     repeats: int = 0,
+    retries: Retries | None = None,
 ) -> Iterator[Judged]:
     """Judge each step that `record` runs, and again in each of `repeats` identical runs.
 
@@ -111,6 +114,9 @@ def judge_steps(
         if not repeats and any(verdict.tentative for verdict in first.values()):
             calls = unlike_calls(inputs, index, 2)
             draws, first = _judge_identical(calls, leave_out, hasty=True)
+        if retries and retries.ended_by:
+            yield Judged(draws, {name: v for name, v in first.items() if not v.tentative})
+            continue
         count = _UNSTEADY_CALLS if len(calls) > 1 else 1
         verdicts = retried(first, fresh, index, count)
         cleared = {name: first[name] for name, verdict in verdicts.items() if not verdict.problem}
@@ -118,6 +124,8 @@ def judge_steps(
             if verdict.problem:
                 problem = f"{verdict.problem}; this depends on the data, since other seeds pass"
                 verdicts[name] = replace(verdict, problem=problem)
+        if retries and not retries.always and any(v.tentative for v in verdicts.values()):
+            retries.ended_by = draws[0].inputs.label
         yield Judged(draws, verdicts)
 
 
@@ -139,8 +147,13 @@ def judge(draws: Draws, leave_out: Collection[str] = (), *, hasty: bool = False)
         return _look_up(draws, names)
 
 
-def expected_of(seen: Observation, suppose: Suppose = as_written) -> Expected:
-    return _expected(seen, suppose, seen.fit.picks)
+def expected_of(
+    seen: Observation, suppose: Suppose = as_written, recipe: Recipe | None = None
+) -> Expected:
+    """Under another `recipe`, the values stay those that were drawn for the cell's own."""
+    setting = seen.inputs.setting
+    supposed = replace(setting, suppose=suppose, recipe=recipe or setting.recipe)
+    return _expected(seen, supposed, {} if recipe else seen.fit.picks)
 
 
 def recorded_amaxes(step: Observation) -> History:
@@ -158,11 +171,6 @@ def problems(verdicts: Verdicts, label: str) -> list[str]:
 def confirmed(verdicts: Verdicts) -> set[str]:
     """A chain's tensors that failed for good. Each further failure takes a long search."""
     return {name for name, verdict in verdicts.items() if verdict.problem and verdict.searched}
-
-
-def is_slight_failure(verdicts: Verdicts) -> bool:
-    """One that took every retry to confirm, as its fault would again on each set of inputs."""
-    return any(verdict.problem and verdict.tentative for verdict in verdicts.values())
 
 
 def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
@@ -187,7 +195,7 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     chained, picks = memo.recall(search) or ({}, start)
     found = {name: known for name in judged if (known := memo.recall(keys[name]))} | chained
     if not found.keys() >= set(names):
-        expected = _expected(seen, as_written, start)
+        expected = _expected(seen, inputs.setting, start)
         chained, picks = {}, start
         for name in judged:
             if isinstance(expectation := expected.tensors[name], ChainExpectation):
@@ -206,10 +214,10 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     return {name: found[name] for name in names}
 
 
-def _expected(seen: Observation, suppose: Suppose, start: Picks) -> Expected:
+def _expected(seen: Observation, setting: Setting, start: Picks) -> Expected:
     inputs = seen.inputs
     sample = replace(inputs.sample, probes=_probes(seen), spelling=seen.fit.spelling)
-    expected = inputs.op.expect(replace(inputs.setting, suppose=suppose), sample, _in_force(seen))
+    expected = inputs.op.expect(setting, sample, _in_force(seen))
     for expectation in expected.tensors.values():
         if isinstance(expectation, ChainExpectation):
             expectation.chain.start_from(start)

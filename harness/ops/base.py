@@ -39,6 +39,7 @@ class Setting:
     accumulator: Accumulator
     suppose: Suppose = as_written
     real_size: RealSize | None = None  # the call that this setting's short problem stands for
+    fixed_weights: bool = False  # the subject reads them once, when it is built
 
     @classmethod
     def on(
@@ -46,7 +47,7 @@ class Setting:
     ) -> "Setting":
         if fallback.is_option:
             variant = replace(variant, options=(*variant.options, (fallback.name, True)))
-        recipe = generation.localise(recipe)
+        recipe = generation.localise(recipe).with_casts(lambda cast: cast.beside(variant.dtype))
         if variant.nearest_rounding:
             recipe = recipe.with_casts(lambda cast: replace(cast, stochastic=False))
         return cls(recipe, variant, generation.accumulator(recipe))
@@ -195,6 +196,7 @@ class Op(ABC):
     variants: ClassVar[dict[str, Variant]] = COMMON
     fallbacks: tuple[str, ...] = ()
     has_gemm: bool = True
+    takes_fixed_weights: bool = False
     costly: bool = True  # so the quick tier compiles only some of its recipes
     graph_pass: GraphPass | None = None
     model: WholeModel | None = None
@@ -238,6 +240,10 @@ class Op(ABC):
     def adjust(self, setting: Setting) -> Setting:
         return setting
 
+    def meeting(self, setting: Setting, fill: str) -> set[str]:
+        """The roles whose quantisers a value of that fill reaches."""
+        return {fill, "grad_output"} if self.activation(setting) else {fill}
+
     def activation(self, setting: Setting) -> Activation | None:
         """One that a subject may write out in its own way."""
         return None
@@ -246,6 +252,10 @@ class Op(ABC):
         """The static decode factors that a builder is given."""
         casts = setting.recipe.casts.items()
         return {role: cast.static_scale for role, cast in casts if cast.static_scale is not None}
+
+    def parts(self, setting: Setting, weight: Tensor) -> Sequence[Tensor]:
+        """The layers that were merged into it, each of which a checkpoint has quantised alone."""
+        return [weight]
 
     def arguments(
         self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool

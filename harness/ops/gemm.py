@@ -51,8 +51,9 @@ class Gemm(GemmOp):
 
     def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
         options, edge = self.options(setting), setting.variant.ragged * setting.recipe.alignment
-        default = setting.token_counts[0], 256 + edge, 512 + edge
-        usual, inner, outer = options.get("sizes", default)
+        usual, inner, outer = options.get("sizes", (setting.token_counts[0], 256, 512))
+        whole = max(256, 2 * setting.recipe.alignment) // 256  # so that there are two blocks
+        inner, outer = (n * whole + edge for n in (inner, outer))
         if rows := options.get("square_rows"):
             usual, inner, outer = rows * (setting.recipe.input.block[1] or rows), rows, rows
         tokens = (tokens or usual) - _ODD_ROWS * setting.variant.ragged

@@ -21,8 +21,8 @@ from quantcheck.harness.ops.signature import OUTPUT, Arg, Sizes
 from quantcheck.harness.ops.variants import Variant
 from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.prequantized import GivenOperand, store
-from quantcheck.harness.spec.recipes import RECIPES, Cast, ScaleRule
-from quantcheck.harness.spec.subject import Scaled
+from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
 
 # CUTLASS and DeepGEMM promote every 128 products. cuBLAS does not say, so this leaves it room.
 _PROMOTED_EVERY = 512
@@ -49,7 +49,6 @@ class GemmOp(Op):
     families: tuple[Family, ...] = FOR_KERNELS
     layouts: tuple[Layout, ...] = (TRANSPOSED, TALL)
     dims: tuple[Dimension, ...] = TOKENS, INPUT_FEATURES, OUTPUT_FEATURES  # of a forward pass
-    recipes = tuple(RECIPES)
     defaults = Op.defaults | {"product": "forward", "fast_accumulation": False}
 
     def adjust(self, setting: Setting) -> Setting:
@@ -57,7 +56,7 @@ class GemmOp(Op):
 
         def settled(cast: Cast) -> Cast:
             rule = ScaleRule.AMAX if cast.rule is ScaleRule.DELAYED else cast.rule
-            return replace(cast, rule=rule, stochastic=False, hadamard=False)
+            return replace(cast, rule=rule, stochastic=False, hadamard=False, propagates_nan=True)
 
         accumulator = setting.accumulator
         if not self.options(setting)["fast_accumulation"] and accumulator.step > 1:
@@ -67,6 +66,9 @@ class GemmOp(Op):
 
     def roles(self, setting: Setting) -> tuple[str, str]:
         return _ROLES[self.options(setting)["product"]]
+
+    def casts(self, setting: Setting) -> list[Cast]:
+        return [setting.recipe.casts[role] for role in self.roles(setting)]
 
     def sums_over_tokens(self, setting: Setting) -> bool:
         return bool(self.options(setting)["product"] == "weight_gradient")
@@ -79,13 +81,15 @@ class GemmOp(Op):
 
     def operand_args(self, setting: Setting, groups: str = "") -> dict[str, Arg]:
         """The fields of both. Scales have their codes' axes, with fewer entries."""
-        (m, k, n), count = self.axes(setting), _fields_in(setting)
-        a, b = f"{m} {k}", f"{groups} {n} {k}"
-        fields = {
-            "a": (Arg(a), Arg(a), Arg("...")),
-            "b": (Arg(b, fillers={k: zero}), Arg(b), Arg("...")),
+        (m, k, n), casts = self.axes(setting), self.casts(setting)
+        args = {
+            f"{name}.{field}": Arg("..." if field == "tensor_scale" else axes)
+            for name, axes, cast in zip("ab", (f"{m} {k}", f"{groups} {n} {k}"), casts, strict=True)
+            for field in _fields_of(cast)
         }
-        return {f"{x}.{Scaled._fields[i]}": fields[x][i] for x in fields for i in range(count)}
+        # Beside a zero point, a code of zero is no zero.
+        zeroed = "b.scales" if casts[1].zero_point else "b.data"
+        return args | {zeroed: replace(args[zeroed], fillers={k: zero})}
 
     def arguments(
         self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
@@ -99,17 +103,21 @@ class GemmOp(Op):
 
     def operands(self, setting: Setting, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """From a sample's flat arguments: the two operands, then whatever follows them."""
-        count = _fields_in(setting)
-        return Scaled(*tensors[:count]), Scaled(*tensors[count : 2 * count]), *tensors[2 * count :]
+        rest = iter(tensors)
+        both = [
+            (Shifted if cast.zero_point else Scaled)(*(next(rest) for _ in _fields_of(cast)))
+            for cast in self.casts(setting)
+        ]
+        return *both, *rest
 
-    def flatten(self, setting: Setting, a: Scaled, b: Scaled) -> tuple[Tensor, ...]:
+    def flatten(self, setting: Setting, a: Stored, b: Stored) -> tuple[Tensor, ...]:
         tensors = [tensor for tensor in (*a, *b) if tensor is not None]
         return tuple(map(framed, tensors) if self.options(setting).get("padded") else tensors)
 
     def product(
-        self, setting: Setting, a: Scaled, b: Scaled, bias: Tensor | None = None
+        self, setting: Setting, a: Stored, b: Stored, bias: Tensor | None = None
     ) -> GemmExpectation:
-        first, second = (setting.recipe.casts[role] for role in self.roles(setting))
+        first, second = self.casts(setting)
         return setting.gemm(
             setting.suppose("the first operand", GivenOperand(a, first)),
             setting.suppose("the second operand", GivenOperand(b, second)),
@@ -118,11 +126,11 @@ class GemmOp(Op):
         )
 
 
-def _fields_in(setting: Setting) -> int:
-    cast = setting.recipe.input
-    return 1 + (cast.rule is not ScaleRule.NONE) + cast.rule.two_level
+def _fields_of(cast: Cast) -> tuple[str, ...]:
+    count = 1 + (cast.rule is not ScaleRule.NONE) + cast.rule.two_level
+    return Shifted._fields if cast.zero_point else Scaled._fields[:count]
 
 
-def draw_operand(drawing: Drawing, role: str, fill: Fill, shape: tuple[int, int]) -> Scaled:
+def draw_operand(drawing: Drawing, role: str, fill: Fill, shape: tuple[int, int]) -> Stored:
     cast = drawing.setting.recipe.casts[role]
     return store(fill(drawing.canvas(shape, cast)).float(), cast)

@@ -29,7 +29,7 @@ from quantcheck.harness.ops.variants import COMMON, Variant, by_name
 from quantcheck.harness.oracle.exact import Exactly, Grouped, Stacked
 from quantcheck.harness.oracle.verdict import Expectation
 from quantcheck.harness.spec.recipes import WHOLE, Cast
-from quantcheck.harness.spec.subject import Scaled
+from quantcheck.harness.spec.subject import Scaled, Stored
 
 
 class GroupedGemm(GemmOp):
@@ -57,23 +57,27 @@ class GroupedGemm(GemmOp):
         )
 
     def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
-        edge = setting.variant.ragged * setting.recipe.alignment
-        outer = 384 if setting.recipe.input.block[1] == 128 else 160
-        return {**super().sizes(setting, tokens), "inner": 256 + edge, "outer": outer + edge}
+        block = setting.recipe.alignment
+        edge, inner = setting.variant.ragged * block, max(256, 2 * block)
+        widest = max(block, setting.recipe.input.block[1])
+        outer = 3 * widest if widest > 32 else 160
+        return {**super().sizes(setting, tokens), "inner": inner + edge, "outer": outer + edge}
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family = drawing.setting, drawing.family
         tokens, inner, outer, _ = drawing.sizes.values()
         options, axis = self.options(setting), int(self.sums_over_tokens(setting))
-        unit = min(max(SMALLEST_GROUP, axis * setting.recipe.input.block[1]), tokens)
+        # No block of scales lies across two groups.
+        block = max(1, *(cast.block[axis] for cast in self.casts(setting)[: 1 + axis]))
+        unit = min(max(SMALLEST_GROUP, block), tokens)
         spare = unit * (tokens > unit and (axis or options.get("padded", False)))
         turn = self.families.index(family) if family in self.families else 0
-        unit = 1 if setting.variant.ragged else unit
+        unit = block if setting.variant.ragged else unit
         counts = route(family, options["num_gemms"], tokens - spare, unit, turn, drawing.rng)
         if rows := setting.stretched("tokens"):
             counts, spare = rows.groups, 0
 
-        def parts(second: bool, shapes: Sequence[tuple[int, int]]) -> list[Scaled]:
+        def parts(second: bool, shapes: Sequence[tuple[int, int]]) -> list[Stored]:
             # Neighbours differ by no power of two, so that another group's scale shows.
             role, fill = self.roles(setting)[second], (family.input, family.weight)[second]
             gains = (fill.gain * 2.0 ** (0.7 * (group % 3 - 1)) for group in range(len(shapes)))
@@ -82,18 +86,17 @@ class GroupedGemm(GemmOp):
                 for gain, shape in zip(gains, shapes, strict=True)
             ]
 
-        def joined(second: bool, width: int) -> Scaled:
+        def joined(second: bool, width: int) -> Stored:
             # An empty group has scales too, and the spare rows are drawn only for their shape.
             lengths = [count or SMALLEST_GROUP for count in (*counts.tolist(), spare)]
             drawn = parts(second, [(width, n) if axis else (n, width) for n in lengths])
-            cast = setting.recipe.casts[self.roles(setting)[second]]
-            return _join(drawn, [*counts.tolist(), spare], cast, axis)
+            return _join(drawn, [*counts.tolist(), spare], self.casts(setting)[second], axis)
 
         if axis:
             a, b = joined(False, outer), joined(True, inner)
         else:
             a, weights = joined(False, inner), parts(True, [(outer, inner)] * len(counts))
-            b = Scaled(
+            b = type(weights[0])(
                 *(_stack(field) for field in zip(*weights, strict=True) if field[0] is not None)
             )
         if not setting.recipe.quantizes and options["product"] != "forward":
@@ -106,13 +109,12 @@ class GroupedGemm(GemmOp):
         a, b, offsets = self.operands(setting, sample.args)
         axis = int(self.sums_over_tokens(setting))
         shape = torch.Size((*offsets.shape * axis, len(a.data), b.data.shape[-2]))
-        casts = [setting.recipe.casts[role] for role in self.roles(setting)]
-        ends = offsets.tolist()
+        casts, ends = self.casts(setting), offsets.tolist()
         spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         parts: dict[int, Expectation] = {}
         for group, span in enumerate(spans):
             if span:
-                second = Scaled(*(t[group] for t in b if t is not None)) if not axis else None
+                second = type(b)(*(t[group] for t in b if t is not None)) if not axis else None
                 parts[group] = self.product(
                     setting,
                     _part(a, casts[0], group, span, axis),
@@ -135,34 +137,31 @@ class GroupedGemm(GemmOp):
         return super().work(setting, sizes, sample)._replace(forward_flops=flops)
 
 
-def _join(parts: Sequence[Scaled], counts: Sequence[int], cast: Cast, axis: int) -> Scaled:
+def _join(parts: Sequence[Stored], counts: Sequence[int], cast: Cast, axis: int) -> Stored:
     """The last part stands for the rows after the last group, which are poisoned."""
 
-    def along_tokens(pieces: list[Tensor]) -> Tensor:
+    def joined(field: str, pieces: list[Tensor]) -> Tensor:
+        if field == "tensor_scale":
+            return _stack(pieces[:-1])
+        if field != "data" and cast.block[axis] == WHOLE:
+            return _cat(pieces[:-1], axis)
         pieces[-1] = poisoned(pieces[-1], pieces[-1].shape)
         return _cat([piece for piece, count in zip(pieces, counts, strict=True) if count], axis)
 
-    data = along_tokens([part.data for part in parts])
-    scales = [part.scales for part in parts if part.scales is not None]
-    if not scales:
-        return Scaled(data)
-    if cast.block[axis] == WHOLE:
-        return Scaled(data, _cat(scales[:-1], axis))
-    tensor_scales = [part.tensor_scale for part in parts[:-1] if part.tensor_scale is not None]
-    return Scaled(data, along_tokens(scales), _stack(tensor_scales) if tensor_scales else None)
+    fields = [field for field, tensor in parts[0]._asdict().items() if tensor is not None]
+    return type(parts[0])(*(joined(f, [getattr(part, f) for part in parts]) for f in fields))
 
 
-def _part(joined: Scaled, cast: Cast, group: int, span: range, axis: int) -> Scaled:
-    def cut(tensor: Tensor, tokens_each: int) -> Tensor:
-        return tensor.narrow(axis, span.start // tokens_each, len(span) // tokens_each)
+def _part(joined: Stored, cast: Cast, group: int, span: range, axis: int) -> Stored:
+    def cut(field: str, tensor: Tensor) -> Tensor:
+        if field == "tensor_scale":
+            return tensor[group]
+        each = cast.block[axis] if field != "data" else cast.format.packed if axis else 1
+        if each == WHOLE:
+            return tensor.narrow(axis, group, 1)
+        return tensor.narrow(axis, span.start // each, len(span) // each)
 
-    data = cut(joined.data, cast.format.packed if axis else 1)
-    if joined.scales is None:
-        return Scaled(data)
-    if cast.block[axis] == WHOLE:
-        return Scaled(data, joined.scales.narrow(axis, group, 1))
-    tensor_scale = None if joined.tensor_scale is None else joined.tensor_scale[group]
-    return Scaled(data, cut(joined.scales, cast.block[axis]), tensor_scale)
+    return type(joined)(*(cut(f, t) for f, t in joined._asdict().items() if t is not None))
 
 
 def _cat(tensors: Sequence[Tensor], axis: int) -> Tensor:

@@ -1,19 +1,33 @@
 """`linear`: f(x[..., K]) = x @ weight.T + bias, and its three gradients."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from quantcheck.harness.ops.base import Drawing, Expected, History, Sample, Setting
 from quantcheck.harness.ops.chain_builder import ChainBuilder
 from quantcheck.harness.ops.inputs import families
 from quantcheck.harness.ops.module import ModuleOp, SingleLinear, last_bias, output_shape
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
-from quantcheck.harness.ops.variants import SAVED_MEMORY, WEIGHT_CACHING, by_name
+from quantcheck.harness.ops.variants import SAVED_MEMORY, WEIGHT_CACHING, Variant, by_name
 from quantcheck.harness.oracle.chain.graph import Constant
+
+_MERGED = Variant(
+    "merged",
+    recipes=("fp8_current", "w8a8_fp8_block", "w4a16_nvfp4"),
+    needs_fixed_weights=True,
+    needs_quantization=True,
+)
+# As a query, a key and a value projection: quarters of the rows, and gains. No ratio of two
+# scales is a power of two, and the largest is neither the first nor the last.
+_PARTS = ((2, 1.0), (1, 2.0**1.7), (1, 2.0**-1.4))
 
 
 class Linear(ModuleOp):
     name = "linear"
     families = families.COMMON + families.FOR_GEMMS
     costly = False
-    variants = ModuleOp.variants | by_name(WEIGHT_CACHING, SAVED_MEMORY)
+    variants = ModuleOp.variants | by_name(WEIGHT_CACHING, SAVED_MEMORY, _MERGED)
     fallbacks = (
         *ModuleOp.fallbacks,
         "distributed_weights",
@@ -32,12 +46,21 @@ class Linear(ModuleOp):
     def draw(self, drawing: Drawing) -> Sample:
         x = drawing.values("input", drawing.family.input)
         drawing.layer("{}", drawing.gain(drawing.family.input))
+        if drawing.setting.variant == _MERGED:
+            parts = self.parts(drawing.setting, drawing.params["weight"])
+            for part, (_, gain) in zip(parts, _PARTS, strict=True):
+                part.mul_(gain)
         return drawing.sample(x, grads=drawing.gradients(drawing.signature.results))
+
+    def parts(self, setting: Setting, weight: Tensor) -> Sequence[Tensor]:
+        rows = [len(weight) // 4 * quarters for quarters, _ in _PARTS]
+        return weight.split(rows) if setting.variant == _MERGED else [weight]
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
         x, weight, grad_output = sample.args[0], sample.params["weight"], sample.grads.get(OUTPUT)
         shape = output_shape(x.shape, weight)
-        layer = SingleLinear(setting, history, (x, weight, grad_output))
+        parts = self.parts(setting, weight)
+        layer = SingleLinear(setting, history, (x, weight, grad_output), parts=parts)
         bias, tensors = last_bias(setting, sample, "bias", grad_output)
         tensors[OUTPUT] = layer.output(shape, bias)
         if grad_output is not None:

@@ -1,6 +1,6 @@
 """What the four module ops share: options, fallbacks, and one linear layer's inputs and oracle."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from quantcheck.harness.oracle.chain.graph import Constant
 from quantcheck.harness.oracle.exact import Exactly
 from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.operand import HADAMARD_RUN, Operand, copy_name, finite_amax
+from quantcheck.harness.oracle.prequantized import MergedOperand
 from quantcheck.harness.oracle.verdict import Expectation
 from quantcheck.harness.spec.instructions import FLOAT32_SUM
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
@@ -39,6 +40,7 @@ class ModuleOp(Op):
         "activation_checkpoint": False,
     }
     variants = FOR_MODULES
+    takes_fixed_weights = True
     fallbacks: tuple[str, ...] = (
         "debug",
         "cpu_offload",
@@ -79,7 +81,9 @@ class SingleLinear:
         history: History,
         operands: tuple[Tensor, Tensor, Tensor | None],
         suffix: str = "",
+        parts: Sequence[Tensor] = (),
     ) -> None:
+        self._parts = parts
         self._setting, self._history, self._suffix = setting, history, suffix
         x, weight, grad_output = operands
         self._matrices = {"input": x.flatten(0, -2), "weight": weight}
@@ -106,6 +110,8 @@ class SingleLinear:
 
     def _copy(self, role: str, *, columnwise: bool = False) -> Operand:
         matrix, cast = self._matrices[role], self._setting.recipe.casts[role]
+        if role == "weight" and len(self._parts) > 1:
+            return MergedOperand(self._parts, cast, self._setting.variant.dtype)
         if columnwise and cast.hadamard:
             matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % HADAMARD_RUN))
         earlier = self._history.get(role + self._suffix, (0.0,))[0]

@@ -1,6 +1,7 @@
 """`quantize`: f(x[R, C]) gives the dequantised values in float32, or `Quantized` bytes."""
 
 from dataclasses import replace
+from typing import Any
 
 from quantcheck.harness.ops.base import Expected, History, Op, Sample, Setting
 from quantcheck.harness.ops.dimensions import FEATURES, TOKENS
@@ -10,9 +11,11 @@ from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
 from quantcheck.harness.ops.variants import COMMON, Variant, by_name
 from quantcheck.harness.oracle.cast import CastExpectation
 from quantcheck.harness.oracle.operand import Operand, copy_name, finite_amax
+from quantcheck.harness.oracle.views import View, ViewExpectation, views
 from quantcheck.harness.spec.formats import FLOAT32
 
 _GRADIENT = (("role", "grad_output"),)
+_VIEWS = Variant("views", recipes=("fp8_current", "fp8_rowwise", "mxfp8"), needs_quantization=True)
 
 
 class Quantize(Op):
@@ -32,7 +35,12 @@ class Quantize(Op):
             real_sizes=True,
         ),
         Variant("nearest_rounding", _GRADIENT, recipes=("nvfp4",), nearest_rounding=True),
+        _VIEWS,
     )
+
+    def options(self, setting: Setting) -> dict[str, Any]:
+        given = {"views": tuple(self._views(setting).values())} if self._views(setting) else {}
+        return super().options(setting) | given
 
     def signature(self, setting: Setting) -> Signature:
         options = self.options(setting)
@@ -41,8 +49,12 @@ class Quantize(Op):
             cast = replace(cast, block=cast.block[::-1])
         return Signature(
             args={"input": Arg("tokens inner", role=options["role"])},
-            results={OUTPUT: Arg("tokens inner", dtype=FLOAT32, cast=cast)},
+            results={OUTPUT: Arg("tokens inner", dtype=FLOAT32, cast=cast)}
+            | dict.fromkeys(self._views(setting), Arg("...", dtype=FLOAT32)),
         )
+
+    def meeting(self, setting: Setting, fill: str) -> set[str]:
+        return {self.options(setting)["role"]}
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
         x, options = sample.args[0], self.options(setting)
@@ -50,5 +62,9 @@ class Quantize(Op):
         (earlier,), cast = history.get(role, (0.0,)), setting.recipe.casts[role]
         operand = Operand(x, cast, columnwise=columnwise, earlier_amax=earlier)
         operand = setting.suppose(copy_name(role, columnwise=columnwise), operand)
-        tensors = {OUTPUT: CastExpectation(operand, columnwise)}
-        return Expected(tensors, lambda: {role: (finite_amax(x),)})
+        whole = CastExpectation(operand, columnwise)
+        viewed = {name: ViewExpectation(whole, view) for name, view in self._views(setting).items()}
+        return Expected({OUTPUT: whole, **viewed}, lambda: {role: (finite_amax(x),)})
+
+    def _views(self, setting: Setting) -> dict[str, View]:
+        return views(setting.length(1)) if setting.variant == _VIEWS else {}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantcheck.harness.ops.base import Drawing, Op, Sample, Setting
 from quantcheck.harness.ops.dimensions import RealSize
-from quantcheck.harness.ops.inputs.families import GAUSSIAN, Family
+from quantcheck.harness.ops.inputs.families import FLOORS, GAUSSIAN, Family
 from quantcheck.harness.ops.inputs.layouts import PLAIN, Layout
 from quantcheck.harness.ops.real_sizes import Named, stretched, with_fillers
 from quantcheck.harness.ops.signature import OUTPUT, Signature, Sizes
@@ -31,6 +31,7 @@ class Inputs:
     microbatch: int = 0  # others have other activations for the same parameters
     evaluate: bool = False  # forward only, without gradients
     cached: bool = False  # not a step's first microbatch, so cached weights are used
+    rebuilt: bool = False  # for an instance of their own, so they may change fixed weights
 
     def at(self, real: RealSize) -> "Inputs":
         return replace(self, setting=replace(self.setting, real_size=real), family=real.family)
@@ -53,7 +54,15 @@ class Inputs:
     @property
     def families(self) -> tuple[Family, ...]:
         """All from which this setting's inputs are drawn."""
-        return self.op.families + self.setting.variant.families
+        casts = self.setting.recipe.casts
+        unspecified = {role for role, cast in casts.items() if not cast.propagates_nan}
+
+        def is_judged(family: Family) -> bool:
+            met = self.op.meeting(self.setting, family.nonfinite) if family.nonfinite else ()
+            return unspecified.isdisjoint(met)
+
+        floors = (FLOORS,) * any(cast.floor for cast in casts.values())
+        return tuple(filter(is_judged, self.op.families + self.setting.variant.families + floors))
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -113,6 +122,10 @@ def _changed(inputs: Inputs, sample: Sample, change: Callable[..., Named]) -> Sa
 
 @functools.lru_cache(maxsize=128)
 def _draw(inputs: Inputs) -> Sample:
+    resized = inputs.real_size or inputs.layout.resize
+    if inputs.setting.fixed_weights and not (inputs.rebuilt or resized):
+        usual = Inputs(inputs.op, inputs.setting, inputs.op.families[0], rebuilt=True)
+        return replace(_draw(replace(inputs, rebuilt=True)), params=_draw(usual).params)
     if inputs.microbatch:
         first = replace(inputs, microbatch=0)
         other = replace(first, seed=inputs.seed + 1000 * inputs.microbatch)

@@ -20,6 +20,7 @@ class Variant:
     needs_backward: bool = False
     needs_quantization: bool = False
     needs_static_scale: bool = False
+    needs_fixed_weights: bool = False
     excludes: tuple[str, ...] = ()  # fallbacks whose condition cannot hold in it
     families: tuple[Family, ...] = ()  # beside the op's
     nearest_rounding: bool = False
@@ -43,13 +44,12 @@ class Variant:
         return self.declared_as == BASE or self.ragged or self.real_sizes
 
     def applies_to(self, recipe: Recipe) -> bool:
-        casts = recipe.casts.values()
         return (
             (recipe.trainable or not self.needs_backward)
             and (recipe.quantizes or not self.needs_quantization)
             and (recipe.input.rule is ScaleRule.STATIC or not self.needs_static_scale)
             and (recipe.stochastic or not self.nearest_rounding)
-            and (self.dtype is BFLOAT16 or all(c.format is not BFLOAT16 for c in casts))
+            and (self.dtype is BFLOAT16 or recipe.quantizes)
             and (self.dtype is BFLOAT16 or not recipe.input.hadamard)
         )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
 from quantcheck.harness.oracle.prequantized import read
-from quantcheck.harness.oracle.rounding import decode, spacing
+from quantcheck.harness.oracle.rounding import decode, round_nearest, single, spacing
 from quantcheck.harness.oracle.scales import Freedoms
 from quantcheck.harness.oracle.stochastic import judge_draws
 from quantcheck.harness.oracle.verdict import Result, Verdict, mismatch, norm, ratio, shape_problem
@@ -31,6 +31,7 @@ class CastExpectation:
 
     operand: Operand
     columnwise: bool
+    judged: Tensor | None = None  # the dequantised values that count, if not all
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
         written = next(self.operand.distinct())
@@ -80,12 +81,15 @@ class CastExpectation:
             raise MalformedError(problem)
         assert draw is not None
         got = self._orient(draw.double())
-        nearest, wrong = self._nearest(got, bottom, _legal_values, _DECODING_ERROR)
+        judged = None if self.judged is None else self._orient(self.judged)
+        nearest, wrong = self._nearest(got, bottom, _legal_values, _DECODING_ERROR, judged)
         return got, nearest, self._mismatch(wrong, got, nearest, "values")
 
     def _compare_bytes(
         self, draw: Quantized, written: Quantization, bottom: Freedoms
     ) -> tuple[Tensor, Tensor, str | None]:
+        if self.operand.cast.zero_point:
+            raise MalformedError("Quantized holds no zero points: return the dequantised values")
         for field, value in draw._asdict().items():
             if not isinstance(value, Tensor):
                 raise MalformedError(f"Quantized.{field}: expected a tensor, saw {value!r}")
@@ -204,7 +208,10 @@ def _legal_codes(quantization: Quantization) -> Iterable[Tensor]:
 
 
 def _legal_values(quantization: Quantization) -> Iterable[Tensor]:
-    return [codes * quantization.decode for codes in _legal_codes(quantization)]
+    values = [codes * quantization.decode for codes in _legal_codes(quantization)]
+    if (dtype := quantization.cast.scale_dtype) is FLOAT32:
+        return values
+    return values + [round_nearest(single(each), dtype) for each in values]
 
 
 def _as_bytes(tensor: Tensor, fmt: Format, field: str) -> Tensor:

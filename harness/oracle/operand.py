@@ -6,12 +6,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantcheck.harness.oracle.rounding import round_nearest, saturate, single, spacing
+from quantcheck.harness.oracle.rounding import round_nearest, single, spacing
 from quantcheck.harness.oracle.scales import (
     SCALES,
     Context,
@@ -19,11 +20,13 @@ from quantcheck.harness.oracle.scales import (
     Scales,
     at_the_bottom,
     beside_nonfinite,
+    narrow,
     nudge,
+    orders,
     roundings,
     rounds_by_block,
 )
-from quantcheck.harness.spec.formats import BFLOAT16, E8M0
+from quantcheck.harness.spec.formats import BFLOAT16, E8M0, FLOAT32
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
 
 _LAST_BITS = 2.0**-19
@@ -33,13 +36,14 @@ HADAMARD_RUN = len(_HADAMARD_SIGNS)
 
 @dataclass(frozen=True)
 class Quantization:
-    """One legal result. All but `scales` have the operand's shape."""
+    """One legal result. All but `scales` and `zero_points` have the operand's shape."""
 
     cast: Cast
     freedoms: Freedoms
-    scaled: Tensor  # saturated, and not yet rounded
+    scaled: Tensor  # saturated, and not yet rounded. It counts from the zero point
     decode: Tensor
     scales: Tensor
+    zero_points: Tensor | None = None
 
     @functools.cached_property
     def codes(self) -> Tensor:
@@ -52,7 +56,8 @@ class Quantization:
 
     @property
     def smallest_normal(self) -> Tensor:
-        return self.decode * 2.0**self.cast.format.min_exponent
+        fmt = self.cast.format
+        return self.decode if fmt.is_integer else self.decode * 2.0**fmt.min_exponent
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
         gap = spacing(self.scaled, self.cast.format)
@@ -105,10 +110,13 @@ class Operand:
 
     @functools.cached_property
     def bottoms(self) -> list[Freedoms]:
-        """The legal ways with small scales. One of them holds for all blocks."""
-        if self.cast.rule is ScaleRule.DELAYED:
-            return at_the_bottom(self.cast, torch.tensor(self.earlier_amax, dtype=torch.float64))
-        return at_the_bottom(self.cast, block_amax(self.unquantised, self.cast))
+        """The legal ways with small scales, in each order. One of them holds for all blocks."""
+        amax = torch.tensor(self.earlier_amax, dtype=torch.float64)
+        if self.cast.rule is not ScaleRule.DELAYED:
+            amax = block_amax(self.unquantised, self.cast)
+        return [
+            way | order for way in at_the_bottom(self.cast, amax) for order in orders(self.cast)
+        ]
 
     def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
         """Its values under each arithmetic, where each block may have any of them.
@@ -151,13 +159,32 @@ class Operand:
             matrix = round_nearest(matrix, BFLOAT16) if freedoms.round_rotation else single(matrix)
         scales = self._scales(matrix, freedoms)
         decode = self.spread(scales.decode)
-        if freedoms.divide:
-            scaled = matrix / self.spread(nudge(scales.decode, freedoms.scale_ulps, scales.exact))
-            scaled = torch.where(decode == 0, matrix * torch.finfo(torch.float32).max, scaled)
+        if not cast.zero_point:
+            scaled = self._scaled(matrix, scales, freedoms, self.spread)
+            scaled = _saturated(scaled, cast, cast.min, cast.max)
+            return Quantization(cast, freedoms, scaled, decode, scales.stored)
+        # Libraries add a zero point before or after rounding, so a tie may go either way.
+        scales = scales._replace(exact=torch.zeros_like(scales.exact))
+        below = self._scaled(_block_depth(matrix, cast), scales, freedoms, lambda each: each)
+        points = cast.min + below
+        points = single(points) if freedoms.wide_point else _worked(points, cast, freedoms)
+        points = points.nan_to_num(0.0).round().clamp(cast.min, cast.max)
+        scaled, shift = self._scaled(matrix, scales, freedoms, self.spread), self.spread(points)
+        if freedoms.shifts_first:
+            scaled = _worked(scaled + shift, cast, freedoms).round() - shift
+        scaled = _saturated(scaled, cast, cast.min - shift, cast.max - shift)
+        return Quantization(cast, freedoms, scaled, decode, scales.stored, points)
+
+    def _scaled(
+        self, values: Tensor, scales: Scales, freedoms: Freedoms, spread: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        divides = freedoms.divide or _has_narrow_scales(self.cast)
+        if divides and freedoms.narrowed != "stored":
+            scaled = values / spread(nudge(scales.decode, freedoms.scale_ulps, scales.exact))
+            scaled = torch.where(spread(scales.decode) == 0, values * FLOAT32.max, scaled)
         else:
-            scaled = matrix * self.spread(nudge(scales.encode, freedoms.scale_ulps, scales.exact))
-        scaled = saturate(single(scaled), cast.format).clamp(-cast.max, cast.max)
-        return Quantization(cast, freedoms, scaled, decode, scales.stored)
+            scaled = values * spread(nudge(scales.encode, freedoms.scale_ulps, scales.exact))
+        return _worked(scaled, self.cast, freedoms)
 
     def reach_of_nonfinite(self) -> Tensor:
         """The blocks that share a scale with a NaN or an infinity."""
@@ -182,7 +209,10 @@ class Operand:
             tensor_amax = amax.max()
         else:
             amax, tensor_amax = self.measured
-        amax, tensor_amax = (each.clamp(min=freedoms.amax_floor) for each in (amax, tensor_amax))
+        if self.cast.zero_point and freedoms.narrowed in ("all", "scale"):
+            amax = narrow(amax, self.cast)
+        floor = max(freedoms.amax_floor, self.cast.amax_floor)
+        amax, tensor_amax = (each.clamp(min=floor) for each in (amax, tensor_amax))
         tensor_amax = tensor_amax * (torch.nan if freedoms.tensor_nonfinite == "poisons" else 1)
         context = Context(self.cast, freedoms, tensor_amax, self.earlier_amax)
         if freedoms.nonfinite == "ignored":
@@ -230,8 +260,32 @@ def finite_amax(matrix: Tensor) -> float:
 
 
 def block_amax(matrix: Tensor, cast: Cast) -> Tensor:
-    """Of the finite values."""
+    """Of the finite values. Beside a zero point it is their span, which always holds zero."""
+    if cast.zero_point:
+        return _block_depth(matrix, cast) + _block_depth(-matrix, cast)
     return block_max(matrix.abs().nan_to_num_(0.0, 0.0), cast)
+
+
+def _block_depth(matrix: Tensor, cast: Cast) -> Tensor:
+    """How far its finite values reach below zero."""
+    return block_max((-matrix).nan_to_num_(0.0, 0.0).clamp_(min=0), cast)
+
+
+def _has_narrow_scales(cast: Cast) -> bool:
+    return cast.scale_format.bits == BFLOAT16.bits
+
+
+def _worked(values: Tensor, cast: Cast, freedoms: Freedoms) -> Tensor:
+    """The result of one operation, given its exact value."""
+    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed == "all"
+    return round_nearest(single(values), cast.scale_dtype) if is_narrow else single(values)
+
+
+def _saturated(scaled: Tensor, cast: Cast, lowest: Any, highest: Any) -> Tensor:
+    """Where the format has no NaN, a GPU's conversion gives 0 for an integer, or the maximum."""
+    if not cast.format.has_nan:
+        scaled = scaled.nan_to_num(0.0 if cast.format.is_integer else cast.max)
+    return scaled.clamp(lowest, highest)
 
 
 def block_max(magnitudes: Tensor, cast: Cast) -> Tensor:

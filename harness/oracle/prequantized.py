@@ -1,40 +1,43 @@
 """Operands that reach a subject already quantised: their bytes, and what those decode to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantcheck.harness.oracle.operand import Operand, Quantization
-from quantcheck.harness.oracle.rounding import decode
+from quantcheck.harness.oracle.rounding import decode, round_nearest, single
 from quantcheck.harness.oracle.scales import Freedoms
-from quantcheck.harness.spec.formats import Format
+from quantcheck.harness.spec.formats import FLOAT16, FLOAT32, Format
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
-from quantcheck.harness.spec.subject import Scaled
+from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
 
 
-def store(matrix: Tensor, cast: Cast) -> Scaled:
+def store(matrix: Tensor, cast: Cast) -> Stored:
     """Quantise as the recipe is written. NVFP4 repeats a square block's scale for each row."""
     operand, rule = Operand(matrix, cast), cast.rule
     made = operand.quantize(Freedoms())
+    if (points := made.zero_points) is not None:
+        data, scales = made.codes + operand.spread(points), encode(made.scales, cast.scale_format)
+        return Shifted(encode(data, cast.format), scales, encode(points, cast.format))
     data = encode(made.codes, cast.format)
     if cast.rule is ScaleRule.NONE:
         return Scaled(data)
     if not rule.two_level:
-        return Scaled(data, encode(made.scales, rule.stored_as))
+        return Scaled(data, encode(made.scales, cast.scale_format))
     scales = made.scales.repeat_interleave(cast.block[0], dim=0)[: len(matrix)]
     tensor_scale = (made.decode / operand.spread(made.scales)).nan_to_num(0.0).max()
     return Scaled(data, encode(scales, rule.stored_as), tensor_scale.float())
 
 
 def encode(values: Tensor, fmt: Format) -> Tensor:
-    """Values on the format's grid, in its dtype. FP4 is packed, and comes as bytes."""
-    if fmt.packed == 1:
+    """Values on the format's grid, in its dtype. FP4 and FP6 come as bytes, and FP4 is packed."""
+    if fmt.is_integer or fmt.bits >= 8:
         return values.float().to(getattr(torch, fmt.torch_name)).contiguous()
-    magnitudes = decode(torch.arange(8), fmt)
-    codes = (torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * values.signbit()).byte()
-    return codes[:, 0::2] | (codes[:, 1::2] << 4)
+    magnitudes = decode(torch.arange(sign := 1 << fmt.bits - 1), fmt)
+    codes = torch.bucketize(values.abs().contiguous(), magnitudes) + sign * values.signbit()
+    return (codes if fmt.packed == 1 else codes[:, 0::2] | (codes[:, 1::2] << 4)).byte()
 
 
 def read(stored: Tensor, fmt: Format) -> Tensor:
@@ -52,14 +55,16 @@ class GivenOperand(Operand):
     rounding of the output.
     """
 
-    def __init__(self, stored: Scaled, cast: Cast) -> None:
+    def __init__(self, stored: Stored, cast: Cast) -> None:
         codes = read(stored.data, cast.format)
         super().__init__(codes, cast)
         self.stored = stored
         scales = codes.new_ones(1, 1)
         if stored.scales is not None:
-            scales = read(stored.scales, cast.rule.stored_as)
-        if stored.tensor_scale is None:
+            scales = read(stored.scales, cast.scale_format)
+        if isinstance(stored, Shifted):
+            codes = codes - self.spread(stored.zero_points.double())
+        if isinstance(stored, Shifted) or stored.tensor_scale is None:
             factors = self.spread(scales)
         else:
             factors = scales.repeat_interleave(cast.block[1], dim=1) * stored.tensor_scale.double()
@@ -72,6 +77,36 @@ class GivenOperand(Operand):
 
     def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
         return [quantization.values]
+
+
+class MergedOperand(Operand):
+    """Layers that a checkpoint holds apart, and that a loader has joined along their rows.
+
+    It may keep each part's scales, or decode the parts and quantise them again as one.
+    """
+
+    def __init__(self, parts: Sequence[Tensor], cast: Cast, dtype: Format) -> None:
+        super().__init__(torch.cat(list(parts)), cast)
+        given = [next(GivenOperand(store(part, cast), cast).distinct()) for part in parts]
+        codes, factors = torch.cat([q.scaled for q in given]), torch.cat([q.decode for q in given])
+        self._kept = Quantization(cast, Freedoms(), codes, factors, factors)
+        # vLLM decodes to float16, whatever the activations' dtype.
+        held = dict.fromkeys((FLOAT32, dtype, FLOAT16))
+        decoded = (round_nearest(single(self._kept.values), fmt) for fmt in held)
+        finite = self._kept.values.isfinite()
+        self._again = [Operand(each, cast) for each in decoded if each[finite].isfinite().all()]
+        self._sources: dict[int, Operand] = {}
+
+    def distinct(self) -> Iterator[Quantization]:
+        yield self._kept
+        for operand in self._again:
+            for each in operand.distinct():
+                self._sources[id(each)] = operand
+                yield each
+
+    def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
+        source = self._sources.get(id(quantization))
+        return source.with_other_ties(quantization) if source else [quantization.values]
 
 
 class RepeatedOperand(Operand):

@@ -23,6 +23,8 @@ def spacing(values: Tensor, fmt: Format) -> Tensor:
 
 def round_nearest(values: Tensor, fmt: Format) -> Tensor:
     """Ties go to even. Overflow gives infinity, and NaN stays NaN."""
+    if fmt.is_integer:
+        return values.round()
     gap = spacing(values, fmt)
     rounded = (values / gap).round_().mul_(gap)
     if not rounded.numel() or all(abs(float(end)) <= fmt.max for end in rounded.aminmax()):
@@ -51,6 +53,8 @@ def _code_values(fmt: Format) -> Tensor:
     if fmt is E8M0:
         powers = [2.0 ** (byte + fmt.min_exponent) for byte in range(255)]
         return torch.tensor([*powers, torch.nan], dtype=torch.float64)
+    if fmt.is_integer:
+        return torch.arange(256).to(torch.int8).double()
     steps = 1 << fmt.mantissa_bits
     magnitudes = []
     for code in range(1 << (fmt.bits - 1)):
@@ -62,4 +66,5 @@ def _code_values(fmt: Format) -> Tensor:
     negatives = [-value for value in magnitudes]
     if not fmt.has_negative_zero:
         negatives[0] = torch.nan
-    return torch.tensor(magnitudes + negatives, dtype=torch.float64)
+    unused = [torch.nan] * (256 - (1 << fmt.bits))
+    return torch.tensor(magnitudes + negatives + unused, dtype=torch.float64)

@@ -1,10 +1,10 @@
 """Each scale rule, in float32 arithmetic, with the freedoms that it leaves an implementation."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -21,7 +21,11 @@ Nonfinite = Literal["ignored", "unit_scale", "flushes", "poisons"]
 # bfloat16, or nothing. A decode factor is then a subnormal, from a division or a product with a
 # reciprocal, or it is held in float64, or it is kept normal as a flush to zero needs.
 Overflow = Literal["largest", "largest_bfloat16", "quotient", "product", "wide", "normal"]
+# What is rounded to a declared `scale_dtype` of 16 bits: the scale and each quotient, the scale
+# alone, only the scale that is stored, or nothing. A compiler keeps what it fuses in float32.
+Narrowed = Literal["all", "scale", "stored", "nothing"]
 SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
+_TINY = 2.0**-200  # stands in for a scale that has underflowed, so that zeros stay zeros
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class Freedoms:
     divide: bool = False  # by the decode factor, rather than multiply by its reciprocal
     amax_floor: float = 0.0
     overflow: Overflow = "largest"
+    narrowed: Narrowed = "all"
+    shifts_first: bool = False  # a zero point is added before the rounding, so that sum rounds too
+    wide_point: bool = False  # the zero point's own sum is in float32, whatever the scale's dtype
     round_rotation: bool = True  # the Hadamard transform's result, to the input's dtype
     nonfinite: Nonfinite = "ignored"  # to its block's scale
     tensor_nonfinite: Nonfinite = "ignored"  # and to the tensor's, where there are two levels
@@ -73,6 +80,20 @@ def roundings(rule: ScaleRule) -> list[Freedoms]:
         for scale, divide in itertools.product(ulps, (False, True))
         if not (rule.two_level and scale and divide)
     ]
+
+
+def orders(cast: Cast) -> list[Freedoms]:
+    """The ways to work in a scale's dtype and to add a zero point. One holds for all blocks."""
+    narrowed: Sequence[Narrowed] = get_args(Narrowed)
+    if cast.scale_dtype is FLOAT32 or cast.rule.stored_as is E8M0:
+        narrowed = ["all"]
+    elif cast.rule.two_level:  # both levels, or only each block's amax / 6
+        narrowed = ["all", "scale", "nothing"]
+    found = [Freedoms(narrowed=each) for each in narrowed]
+    if not cast.zero_point:
+        return found
+    found += [Freedoms(wide_point=True)] * (cast.scale_dtype is not FLOAT32)
+    return found + [replace(each, shifts_first=True) for each in found]
 
 
 def nudge(values: Tensor, ulps: int, exact: Tensor | None = None) -> Tensor:
@@ -122,33 +143,55 @@ def _unit(amax: Tensor, context: Context) -> Scales:
     return _from_encode(torch.ones_like(amax))
 
 
+def _fit_to_target(amax: Tensor, context: Context) -> Tensor:
+    cast = context.cast
+    floored = amax.clamp(min=cast.scale_floor * cast.target)
+    return _fit(floored, cast.target, context.freedoms.overflow)
+
+
+def narrow(values: Tensor, cast: Cast) -> Tensor:
+    return round_nearest(saturate(values, cast.scale_dtype), cast.scale_dtype)
+
+
+def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
+    narrowed = context.freedoms.narrowed
+    if context.cast.scale_dtype is FLOAT32 or narrowed == "nothing":
+        return scales
+    decode = narrow(nudge(scales.decode, context.freedoms.scale_ulps), context.cast)
+    if narrowed == "stored":
+        return scales._replace(decode=decode, stored=decode)
+    return Scales((1 / decode).clamp(max=1 / _TINY), decode, decode, _is_power_of_two(decode))
+
+
 def _amax(amax: Tensor, context: Context) -> Scales:
-    return _from_encode(_fit(amax, context.cast.max, context.freedoms.overflow))
+    return _in_scale_dtype(_from_encode(_fit_to_target(amax, context)), context)
 
 
 def _power_of_two(amax: Tensor, context: Context) -> Scales:
-    return _from_encode(binade(_fit(amax, context.cast.max, context.freedoms.overflow)))
+    return _in_scale_dtype(_from_encode(binade(_fit_to_target(amax, context))), context)
 
 
 def _delayed(amax: Tensor, context: Context) -> Scales:
-    earlier = context.earlier_amax and max(context.earlier_amax, context.freedoms.amax_floor)
+    floor = max(context.freedoms.amax_floor, context.cast.amax_floor)
+    earlier = context.earlier_amax and max(context.earlier_amax, floor)
     return _amax(torch.full_like(amax, earlier), context)
 
 
 def _static(amax: Tensor, context: Context) -> Scales:
     assert context.cast.static_scale is not None
     decode = single(torch.full_like(amax, context.cast.static_scale))
-    return Scales(single(1 / decode), decode, decode, _is_power_of_two(decode))
+    scales = Scales(single(1 / decode), decode, decode, _is_power_of_two(decode))
+    return _in_scale_dtype(scales, context)
 
 
 def _e8m0(power: Tensor, context: Context) -> Scales:
     smallest = SMALLEST_NORMAL if context.freedoms.overflow == "normal" else 2.0**E8M0.min_exponent
-    decode = power.clamp(smallest, E8M0.max)
+    decode = power.clamp(max(smallest, context.cast.scale_floor), E8M0.max)
     return Scales(1 / decode, decode, decode, _is_power_of_two(decode))
 
 
 def _mx_ceil(amax: Tensor, context: Context) -> Scales:
-    ratio = single(amax * single(amax.new_tensor(1 / context.cast.max)))
+    ratio = single(amax * single(amax.new_tensor(1 / context.cast.target)))
     below = binade(ratio)
     return _e8m0(torch.where(below == ratio, below, 2 * below), context)
 
@@ -157,13 +200,26 @@ def _mx_floor(amax: Tensor, context: Context) -> Scales:
     return _e8m0(binade(amax) * 2.0**-context.cast.format.max_exponent, context)
 
 
+def _mx_even(amax: Tensor, context: Context) -> Scales:
+    """Half of the last place is added to amax's bits, so a tie goes up."""
+    bits = context.cast.amax_bits or context.cast.format.mantissa_bits
+    return _mx_floor(amax + binade(amax) * 2.0 ** -(bits + 1), context)
+
+
 def _block_scale(ideal: Tensor, context: Context) -> Tensor:
+    ideal = ideal.clamp(min=context.cast.scale_floor)
     return round_nearest(saturate(nudge(ideal, context.freedoms.block_scale_ulps), E4M3), E4M3)
 
 
 def _nvfp4(amax: Tensor, context: Context) -> Scales:
     top = context.cast.format.max
     tensor_encode = _fit(context.tensor_amax, E4M3.max * top, context.freedoms.overflow)
+    if context.cast.scale_dtype is not FLOAT32 and context.freedoms.narrowed != "nothing":
+        amax = narrow(amax / top, context.cast) * top
+        if context.freedoms.narrowed == "all" and context.tensor_amax > 0:
+            # torch divides a number by a tensor by way of the tensor's reciprocal.
+            reciprocal = narrow(1 / context.tensor_amax, context.cast)
+            tensor_encode = narrow(reciprocal * E4M3.max * top, context.cast)
     if context.freedoms.tensor_nonfinite == "unit_scale":
         tensor_encode = torch.ones_like(tensor_encode)
     per_element = _single_or_wide(tensor_encode * single(amax.new_tensor(1 / top)), tensor_encode)
@@ -196,6 +252,7 @@ SCALES: Mapping[ScaleRule, Callable[[Tensor, Context], Scales]] = MappingProxyTy
         ScaleRule.STATIC: _static,
         ScaleRule.MX_CEIL: _mx_ceil,
         ScaleRule.MX_FLOOR: _mx_floor,
+        ScaleRule.MX_EVEN: _mx_even,
         ScaleRule.NVFP4: _nvfp4,
         ScaleRule.NVFP4_TORCHAO: _nvfp4_torchao,
     }
@@ -210,7 +267,7 @@ def at_the_bottom(cast: Cast, amax: Tensor) -> list[Freedoms]:
     if amax.min() < AMAX_FLOOR:
         found.append(Freedoms(amax_floor=AMAX_FLOOR))
     scaled = amax.max() / E4M3.max if rule.two_level else amax
-    if ((scaled > 0) & (scaled < cast.max * SMALLEST_NORMAL)).any():
+    if ((scaled > 0) & (scaled < cast.target * SMALLEST_NORMAL)).any():
         ways: list[Overflow] = ["normal"]
         if rule.stored_as is not E8M0:
             ways += ["quotient"] if rule.power_of_two else ["quotient", "product", "wide"]

@@ -128,7 +128,15 @@ def diagnosis(found: Diagnosis | None) -> list[str]:
         return []
     lines = [f"Cause: {found.detail}"] if found.detail else []
     lines += [f"First wrong in: {found.layer}"] if found.layer else []
-    return lines + ([found.legend, *(f"  {line}" for line in found.map)] if found.map else [])
+    lines += [found.legend, *(f"  {line}" for line in found.map)] if found.map else []
+    if found.declaration:
+        unmet = ", ".join(f"[{label}]" for label in found.unmet)
+        lines.append(f"It satisfies this recipe{unmet and f', except on {unmet}'}:")
+        lines += [
+            f"  {line}"
+            for line in (*found.declaration.splitlines(), *(f"# {each}" for each in found.costs))
+        ]
+    return lines
 
 
 def rerun_command(row: Row, manifest: Manifest, command: str) -> str:

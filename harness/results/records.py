@@ -79,6 +79,9 @@ class Diagnosis:
     layer: str | None = None  # the first of the stack in which the failure shows
     legend: str = ""  # of the map
     map: Sequence[str] = ()
+    declaration: str = ""  # of a recipe that the subject does satisfy, as Python
+    costs: Sequence[str] = ()  # of each of that recipe's departures from the cell's
+    unmet: Sequence[str] = ()  # the inputs on which the subject fails that recipe too
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,7 +1,7 @@
-"""Floating-point formats."""
+"""Number formats."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -18,6 +18,7 @@ class Format:
     has_negative_zero: bool = True
     is_fnuz: bool = False  # AMD's kind, with NaN in the place of negative zero
     is_narrow: bool = True  # quantisers round to it, and its codes are read as bytes
+    is_integer: bool = False  # in two's complement. Its grid is a float's with one binade
     packed: int = 1  # the values in one element of its dtype, the first in the lowest bits
 
     @property
@@ -48,6 +49,24 @@ E2M1 = Format(
     has_nan=False,
     packed=2,
 )
+# torch has no dtype for FP6, so each code takes the low bits of a byte.
+E2M3 = Format(
+    name="e2m3", torch_name="uint8", bits=6, mantissa_bits=3, min_exponent=0, max=7.5, has_nan=False
+)
+E3M2 = replace(E2M3, name="e3m2", mantissa_bits=2, min_exponent=-2, max=28.0)
+INT8 = Format(
+    name="int8",
+    torch_name="int8",
+    bits=8,
+    mantissa_bits=6,
+    min_exponent=6,
+    max=127.0,
+    has_nan=False,
+    has_negative_zero=False,
+    is_integer=True,
+)
+# Every kernel packs it in its own way, so each code takes a byte.
+INT4 = replace(INT8, name="int4", bits=4, mantissa_bits=2, min_exponent=2, max=7.0)
 E4M3 = Format(
     name="e4m3", torch_name="float8_e4m3fn", bits=8, mantissa_bits=3, min_exponent=-6, max=448.0
 )

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from quantcheck.harness.spec import instructions
 from quantcheck.harness.spec.errors import UsageError, unknown
-from quantcheck.harness.spec.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, Format
+from quantcheck.harness.spec.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, INT8, Format
 from quantcheck.harness.spec.instructions import UNPUBLISHED, Accumulator, Instruction
 from quantcheck.harness.spec.recipes import RECIPES, Gemm, Recipe
 
@@ -28,6 +28,7 @@ class Peak:
 
     def teraflops(self, gemm: Gemm) -> float:
         rates = {E2M1: self.fp4_teraflops or self.fp8_teraflops, E4M3: self.fp8_teraflops}
+        rates[INT8] = self.fp8_teraflops or 2 * self.bf16_teraflops
         return rates.get(gemm.operands) or self.bf16_teraflops
 
 
@@ -37,6 +38,7 @@ class Vendor:
     warp_size: int
 
 
+_EVERYWHERE = (Gemm.BF16, Gemm.INT8)
 NVIDIA, AMD = Vendor("NVIDIA", 32), Vendor("AMD", 64)
 
 
@@ -92,7 +94,7 @@ class Generation:
         return [name for name, recipe in RECIPES.items() if self.has_gemm(recipe)]
 
     def has_gemm(self, recipe: Recipe) -> bool:
-        return recipe.gemm is Gemm.BF16 or recipe.gemm in self.gemms
+        return recipe.gemm in _EVERYWHERE or recipe.gemm in self.gemms
 
     def lacks(self, recipe: Recipe, *, needed: bool) -> str | None:
         """Why a subject that needs the recipe's GEMM cannot run on this GPU."""

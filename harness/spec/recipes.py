@@ -14,6 +14,8 @@ from quantcheck.harness.spec.formats import (
     E5M2,
     E8M0,
     FLOAT32,
+    INT4,
+    INT8,
     Format,
 )
 
@@ -42,6 +44,7 @@ class ScaleRule(Enum):
     STATIC = "static", FLOAT32, False, False
     MX_CEIL = "mx_ceil", E8M0, True, False
     MX_FLOOR = "mx_floor", E8M0, True, False
+    MX_EVEN = "mx_even", E8M0, True, False  # the floor rule, on a rounded amax
     NVFP4 = "nvfp4", E4M3, False, True
     NVFP4_TORCHAO = "nvfp4_torchao", E4M3, False, True
 
@@ -65,6 +68,7 @@ class Gemm(StrEnum):
         return gemm
 
     BF16 = "bf16", BFLOAT16, FLOAT32, WHOLE
+    INT8 = "INT8", INT8, FLOAT32, WHOLE
     TENSOR = "per-tensor FP8", E4M3, FLOAT32, WHOLE
     ROW = "row-wise FP8", E4M3, FLOAT32, WHOLE
     BLOCK_128 = "128-block FP8", E4M3, FLOAT32, 128
@@ -84,10 +88,44 @@ class Cast:
     hadamard: bool = False  # on the column-wise copy only
     static_scale: float | None = None  # a decode factor
     limit: float | None = None  # where values saturate, if that is below the format's maximum
+    # A library's own conventions, which docs/how-to/add-a-recipe.md defines.
+    range: tuple[int, int] | None = None  # of an integer's codes
+    amax_to: float | None = None
+    zero_point: bool = False
+    amax_bits: int | None = None
+    amax_floor: float = 0.0
+    scale_floor: float = 0.0
+    scale_dtype: Format = FLOAT32
+    scales_like_input: bool = False  # a cell then has its activations' dtype as `scale_dtype`
+    propagates_nan: bool = True
 
     @property
     def max(self) -> float:
-        return self.limit or self.format.max
+        return self.range[1] if self.range else self.limit or self.format.max
+
+    @property
+    def min(self) -> float:
+        return self.range[0] if self.range else -self.max
+
+    @property
+    def target(self) -> float:
+        """What a scale takes amax to or, beside a zero point, the span of the values."""
+        return self.amax_to or self.max - self.zero_point * self.min
+
+    @property
+    def floor(self) -> float:
+        """The amax below which a declared floor sets the scale. NVFP4's blocks have their own."""
+        return max(self.amax_floor, 0.0 if self.rule.two_level else self.scale_floor * self.target)
+
+    @property
+    def scale_format(self) -> Format:
+        return self.scale_dtype if self.rule.stored_as is FLOAT32 else self.rule.stored_as
+
+    def beside(self, dtype: Format) -> "Cast":
+        """For activations of that dtype."""
+        if self.rule is ScaleRule.NONE:
+            return replace(self, format=dtype)
+        return replace(self, scale_dtype=dtype) if self.scales_like_input else self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +178,23 @@ _BLOCK = Cast(E4M3, ScaleRule.POWER_OF_TWO, (1, 128))
 _MX = Cast(E4M3, ScaleRule.MX_CEIL, (1, 32))
 _MX_FLOOR = Cast(E4M3, ScaleRule.MX_FLOOR, (1, 32))
 _TORCHAO_FP4 = Cast(E2M1, ScaleRule.NVFP4_TORCHAO, (1, 16))
+_AMAX_ROW = Cast(E4M3, ScaleRule.AMAX, (1, WHOLE))
+_AMAX_BLOCK = replace(_AMAX_ROW, block=(1, 128))
+_INT8_ROW = replace(_AMAX_ROW, format=INT8)
+_MXFP4 = Cast(E2M1, ScaleRule.MX_EVEN, (1, 32))
+
+
+def _serving(name: str, gemm: Gemm, input: Cast, weight: Cast) -> Recipe:
+    return Recipe(
+        name=name,
+        gemm=gemm,
+        input=input,
+        weight=weight,
+        grad_output=None,
+        alignment=max(Recipe.alignment, *weight.block),
+        bfloat16_products=gemm is Gemm.ROW,
+    )
+
 
 _DECLARED = (
     Recipe(
@@ -212,5 +267,15 @@ _DECLARED = (
         weight=_TORCHAO_FP4,
         grad_output=None,
     ),
+    # What serving libraries ship, named by the bits of the weights and of the activations.
+    _serving("w8a8_fp8", Gemm.ROW, _AMAX_ROW, _AMAX_ROW),
+    _serving("w8a8_fp8_block", Gemm.BLOCK_128, _AMAX_BLOCK, replace(_AMAX_BLOCK, block=(128, 128))),
+    _serving("w8a8_int8", Gemm.INT8, _INT8_ROW, _INT8_ROW),
+    _serving("w8a8_mxfp8_square", Gemm.MX, _MX, replace(_MX, block=(32, 32))),
+    _serving("w4a4_mxfp4", Gemm.MXFP4, _MXFP4, _MXFP4),
+    _serving("w8a16_fp8", Gemm.BF16, UNQUANTISED, _AMAX_ROW),
+    _serving("w4a16_int4", Gemm.BF16, UNQUANTISED, replace(_AMAX_BLOCK, format=INT4)),
+    _serving("w4a16_mxfp4", Gemm.BF16, UNQUANTISED, _MXFP4),
+    _serving("w4a16_nvfp4", Gemm.BF16, UNQUANTISED, Cast(E2M1, ScaleRule.NVFP4, (1, 16))),
 )
 RECIPES = MappingProxyType({recipe.name: recipe for recipe in _DECLARED})

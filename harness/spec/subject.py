@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from quantcheck.harness.spec.axes import BASE, NO_FALLBACK, check_name
-from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
 
 if TYPE_CHECKING:
@@ -59,6 +59,29 @@ class Scaled(NamedTuple):
     tensor_scale: torch.Tensor | None = None
 
 
+class Shifted(NamedTuple):
+    """In place of `Scaled`, where the recipe gives the operand zero points.
+
+    Attributes:
+        data: The codes, as `int8`.
+        scales: One decode factor for each block.
+        zero_points: The code of zero in each block, as `int8`.
+
+    Examples:
+        ```python
+        def dequantised_rows(b: quantcheck.Shifted):
+            return (b.data.float() - b.zero_points) * b.scales
+        ```
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    zero_points: torch.Tensor
+
+
+Stored = Scaled | Shifted
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     """What a builder is asked to build. quantcheck makes it, and the builder only reads it.
@@ -70,7 +93,9 @@ class Case:
         fallback: The fallback's name, which is usually `"none"`.
         options: The op's settings, as the variant leaves them.
         params: The parameters by name, on `device`. quantcheck updates them in place between
-            calls, and reads their `.grad`.
+            calls, unless the weights are fixed, and reads their `.grad`.
+        checkpoint: Where the weights are fixed: each of them by name, already quantised, as a list
+            of the layers that were merged into it. Only the variant `merged` has more than one.
         scales: The float32 decode factors of a static recipe, by role. They never change.
         device: Where to make tensors. It is the meta device when building for a target.
         dtype: The dtype of the activations.
@@ -92,6 +117,7 @@ class Case:
     fallback: str
     options: Mapping[str, Any]
     params: Mapping[str, torch.nn.Parameter]
+    checkpoint: Mapping[str, Sequence[Stored]] = field(default_factory=dict)
     scales: Mapping[str, torch.Tensor]
     device: torch.device
     dtype: torch.dtype
@@ -105,8 +131,9 @@ class Rewrite:
     """A pass over Inductor's post-grad graph, and what it should do to a call's graphs.
 
     Attributes:
-        run: The pass. It changes a graph in place, and returns its number of matches.
+        run: The pass. It changes a graph in place, and returns its number of matches or None.
         matches: The exact number, over the forward and the backward graph of each compilation.
+            A pass that returns None must change a graph, unless this is 0, and `nodes` says how.
             The op `attention_quant` has its own.
         nodes: The exact counts before and after, by operator or by a predicate on a node. A
             mutating custom op is found inside its wrapper, and dead nodes are gone afterwards.
@@ -120,7 +147,7 @@ class Rewrite:
         ```
     """
 
-    run: Callable[[torch.fx.Graph], int]
+    run: Callable[[torch.fx.Graph], int | None]
     _: KW_ONLY
     matches: int | None = None
     nodes: Mapping[Any, tuple[int, int]] = field(default_factory=dict)
@@ -168,6 +195,7 @@ class Hooked:
 
 
 Builder = Callable[[Case], Callable[..., Any] | Hooked]
+_WEIGHTS = ("updated", "fixed")
 _B = TypeVar("_B", bound=Builder)
 
 
@@ -178,6 +206,7 @@ class Implementation:
     variants: tuple[str, ...]
     fallbacks: tuple[str, ...]
     emulates: bool
+    fixed_weights: bool
     build: Builder
 
 
@@ -218,6 +247,7 @@ class Subject:
         variants: Iterable[str] = (),
         fallbacks: Iterable[str] = (),
         emulates: bool = False,
+        weights: Literal["updated", "fixed"] = "updated",
     ) -> Callable[[_B], _B]:
         """A decorator that registers a builder: a function from a `Case` to the callable to test.
 
@@ -227,6 +257,8 @@ class Subject:
             variants: The variants that the builder handles beside `base`.
             fallbacks: The fallbacks that it handles beside `none`.
             emulates: Whether it also runs on a GPU that has no matrix multiplication for a recipe.
+            weights: `"fixed"` if it reads the parameters only once, as a layer for inference does.
+                It is then called anew for each set of them, and only the forward pass is judged.
 
         Examples:
             ```python
@@ -235,6 +267,8 @@ class Subject:
                 return lambda x: torch.nn.functional.linear(x, **case.params)
             ```
         """
+        if weights not in _WEIGHTS:
+            raise unknown("value of `weights`", weights, _WEIGHTS)
         listed = [recipes] if isinstance(recipes, str | Recipe) else list(recipes)
         for own in (recipe for recipe in listed if isinstance(recipe, Recipe)):
             if recipes_of(self).get(own.name, own) != own:
@@ -250,6 +284,7 @@ class Subject:
                     (BASE, *_names(variants)),
                     (NO_FALLBACK, *_names(fallbacks)),
                     emulates,
+                    weights == "fixed",
                     build,
                 )
             )

@@ -1,17 +1,16 @@
-"""A user's own recipe, from plain data."""
+"""A user's own recipe, from plain data, and the call that declares a recipe."""
 
 import itertools
-import math
+import json
 from collections.abc import Mapping
 from dataclasses import replace
-from types import MappingProxyType
-from typing import Any, Literal
+from typing import Literal
 
 from quantcheck.harness.spec.axes import check_name
-from quantcheck.harness.spec.errors import UsageError, unknown
-from quantcheck.harness.spec.formats import E2M1, E4M3, E5M2
+from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.formats import E2M1
+from quantcheck.harness.spec.operand_keys import cast_from, keys_of
 from quantcheck.harness.spec.recipes import (
-    GIVEN_RULES,
     MX_RULES,
     RECIPES,
     UNQUANTISED,
@@ -22,11 +21,7 @@ from quantcheck.harness.spec.recipes import (
     ScaleRule,
 )
 
-_FORMATS = MappingProxyType({fmt.name: fmt for fmt in (E4M3, E5M2, E2M1)})
-_RULES = MappingProxyType({rule.value: rule for rule in ScaleRule if rule is not ScaleRule.NONE})
-_BLOCKS = MappingProxyType({"tensor": (WHOLE, WHOLE), "row": (1, WHOLE)})
-_EXTENTS = (16, 32, 64, 128)
-_KEYS = ("format", "scale", "block", "decode", "stochastic")
+_LEAST_ALIGNMENT = 16
 
 Operand = Mapping[str, object] | Literal["unquantised"]
 
@@ -41,8 +36,8 @@ def declare_recipe(
 ) -> Recipe:
     """Declare a recipe of your own, to give to `Subject.implements`.
 
-    Each operand is `"unquantised"`, or a mapping with `format` and `scale`, and optionally `block`,
-    `decode` and `stochastic`.
+    Each operand is `"unquantised"`, or a mapping with `format`, `scale` and the optional keys that
+    [Add a recipe](../how-to/add-a-recipe.md#describe-an-operand) lists.
 
     Args:
         name: Its name in cells' ids, which no built-in recipe may have.
@@ -65,7 +60,7 @@ def declare_recipe(
     for role, data in given.items():
         try:
             if data is not None or role != "grad_output":
-                casts[role] = _cast(role, data)
+                casts[role] = cast_from(data, role)
         except UsageError as error:
             raise UsageError(f"recipe {name}, {role}: {error}") from None
     delayed = [cast.rule is ScaleRule.DELAYED for cast in casts.values()]
@@ -83,62 +78,44 @@ def declare_recipe(
         input=casts["input"],
         weight=casts["weight"],
         grad_output=casts.get("grad_output"),
-        alignment=max(_EXTENTS[0], *(extent for cast in casts.values() for extent in cast.block)),
+        alignment=max(_LEAST_ALIGNMENT, *(n for cast in casts.values() for n in cast.block)),
         eager_reason="delayed" if any(delayed) else None,
         bfloat16_products=gemm is Gemm.ROW,
     )
 
 
-def _cast(role: str, data: Any) -> Cast:
-    if data in ("unquantised", "unquantized"):
-        return UNQUANTISED
-    if not isinstance(data, Mapping):
-        raise UsageError(f'expected "unquantised" or a mapping, saw {data!r}')
-    for key in data:
-        if key not in _KEYS:
-            raise unknown("key", key, _KEYS)
-    fmt, rule = _look_up(data, "format", _FORMATS), _look_up(data, "scale", _RULES)
-    block, decode = _block(data.get("block", "tensor")), data.get("decode")
-    if rule in GIVEN_RULES and block != _BLOCKS["tensor"]:
-        raise UsageError(f"a {rule.value} scale is for the whole tensor, so it takes no `block`")
-    if rule.two_level and (fmt is not E2M1 or block not in ((1, 16), (16, 16))):
-        raise UsageError(f"a {rule.value} scale is for e2m1, in blocks of (1, 16) or (16, 16)")
-    if (rule is ScaleRule.STATIC) != (decode is not None):
-        raise UsageError("a static scale needs its `decode` factor, and no other takes one")
-    if decode is not None and not (isinstance(decode, int | float) and 0 < decode < math.inf):
-        raise UsageError(f"`decode` must be a positive number, not {decode!r}")
-    if data.get("stochastic") and role != "grad_output":
-        raise UsageError("only grad_output can be rounded stochastically")
-    return Cast(fmt, rule, block, stochastic=bool(data.get("stochastic")), static_scale=decode)
+def declaration_of(recipe: Recipe) -> str:
+    """As Python. A built-in recipe's name is taken, so it gets another."""
+
+    def written(value: object) -> str:
+        if isinstance(value, Mapping):
+            return "{" + ", ".join(f'"{k}": {written(v)}' for k, v in value.items()) + "}"
+        return json.dumps(value) if isinstance(value, str) else repr(value)
+
+    name = f"{recipe.name}_mine" if recipe.name in RECIPES else recipe.name
+    arguments = [f"{role}={written(keys_of(cast))}" for role, cast in recipe.casts.items()]
+    arguments += ["hadamard=True"] * recipe.input.hadamard
+    lines = (f"    {each},\n" for each in (written(name), *arguments))
+    return f"quantcheck.declare_recipe(\n{''.join(lines)})"
 
 
-def _look_up(data: Mapping[str, Any], key: str, choices: Mapping[str, Any]) -> Any:
-    if key not in data:
-        raise UsageError(f"it needs a `{key}`. Choose from: {', '.join(choices)}.")
-    if (name := str(data[key]).lower()) not in choices:
-        raise unknown(key, data[key], choices)
-    return choices[name]
-
-
-def _block(given: object) -> tuple[int, int]:
-    match given:
-        case str() if given in _BLOCKS:
-            return _BLOCKS[given]
-        case [int(across), int(along)] if along in _EXTENTS and across in (1, along):
-            return across, along
-    raise UsageError(
-        f'`block` must be "tensor", "row", (1, N) or (N, N) with N in {_EXTENTS}, not {given!r}'
-    )
+def redeclared(recipe: Recipe, operands: Mapping[str, Operand]) -> Recipe:
+    """What its declaration gives with these operands in place of its own, under its own name."""
+    own = {role: keys_of(cast) for role, cast in recipe.casts.items()}
+    declared = declare_recipe("redeclared", hadamard=recipe.input.hadamard, **{**own, **operands})
+    return replace(declared, name=recipe.name)
 
 
 def _gemm(a: Cast, b: Cast) -> Gemm:
     """The nearest hardware GEMM, which sets the GPUs that can run it and their accumulator."""
     if UNQUANTISED in (a, b):
         return Gemm.BF16
+    if a.format.is_integer and b.format.is_integer:
+        return Gemm.INT8
     if a.rule in MX_RULES and b.rule in MX_RULES:
         return Gemm.MXFP4 if a.format is b.format is E2M1 else Gemm.MX
     if E2M1 in (a.format, b.format):
         return Gemm.NVFP4
     if a.block[1] == b.block[1] == 128:
         return Gemm.BLOCK_128
-    return Gemm.ROW if _BLOCKS["row"] in (a.block, b.block) else Gemm.TENSOR
+    return Gemm.ROW if (1, WHOLE) in (a.block, b.block) else Gemm.TENSOR

@@ -15,6 +15,7 @@ from quantcheck.suites.mutants.faults import (
     neighbours,
     passes,
     quantizers,
+    serving,
     sizes,
     state,
 )
@@ -33,6 +34,7 @@ MUTANTS = tuple(
         neighbours,
         sizes,
         gpu_paths,
+        serving,
     )
     for mutant in kind.MUTANTS
 )

@@ -17,6 +17,7 @@ from quantcheck.suites.mutants.plain import (
     native,
     opaque,
     schemes,
+    serving,
     stateful,
 )
 from quantcheck.suites.mutants.plain.linears import Builder
@@ -117,6 +118,35 @@ BY_HAND = Control(
     variant="swiglu",
 )
 GROUPED = Control("expert_loop", modules.grouped(), "grouped_linear", _CURRENT)
+
+# Inference
+ROWS = Control("rows_as_bytes", serving.rows(), "quantize", serving.ROWS)
+FLOORED = Control("declared_floor", serving.rows(1e-4), "quantize", serving.FLOORED)
+NARROW = Control("declared_scale_dtype", serving.rows(narrow=True), "quantize", serving.NARROW)
+MX_EVEN_CAST = Control(
+    "mx_even_cast", schemes.quantizer(decode=serving.rounded_exponent), "quantize", serving.MX_EVEN
+)
+VIEWS = Control("viewed_rows", serving.viewing(), "quantize", "fp8_rowwise", variant="views")
+INT8 = Control("int8_linear", serving.integer_rows(), "linear", serving.INT8)
+INT4_GEMM = Control("int4_gemm", serving.grouped_weights(), "gemm", serving.INT4)
+SHIFTED_GEMM = Control("zero_point_gemm", serving.grouped_weights(), "gemm", serving.SHIFTED)
+LOADED = Control(
+    "loaded_linear",
+    serving.loading(),
+    "linear",
+    _CURRENT,
+    mode="aot_eager",
+    shapes="dynamic",
+    weights="fixed",
+)
+MERGED = Control(
+    "merged_linear",
+    serving.loading(serving.requantised),
+    "linear",
+    _CURRENT,
+    variant="merged",
+    weights="fixed",
+)
 
 # Kernels and passes
 TENSOR_GEMM = Control("tensor_gemm", kernels.gemm(), "gemm", _CURRENT, variant="long_sum")

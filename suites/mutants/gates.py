@@ -137,9 +137,8 @@ def _catching(mutant: Mutant, config: CellConfig, calls: Sequence[Inputs]) -> se
     caught = set()
     for index, inputs in enumerate(calls):
         # The kernel ops' operands come quantised, so their reference is the exact product.
-        setting = (
-            replace(inputs.setting, recipe=plain) if config.op.recipes is None else inputs.setting
-        )
+        is_given = isinstance(config.op, GemmOp) or config.op.recipes is not None
+        setting = inputs.setting if is_given else replace(inputs.setting, recipe=plain)
         exact = config.op.expect(setting, inputs.sample, {}).tensors
         for name in faulty[index].keys() & correct[index].keys():
             reference, good = _legal(exact[name]), correct[index][name]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import quantcheck
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.generations import NO_TARGET
+from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.suites.mutants.plain.linears import Builder
 
 
@@ -17,20 +18,20 @@ class Control:
     name: str
     build: Builder
     op: str
-    recipe: str
+    recipe: str | Recipe
     _: KW_ONLY
     mode: str = "eager"
     shapes: str = "static"
     variant: str = "base"
     fallback: str = "none"
     requires: tuple[str, ...] = ()
+    weights: Literal["updated", "fixed"] = "updated"
     target: str = NO_TARGET
 
     @property
     def cell(self) -> Cell:
-        return Cell(
-            self.name, self.op, self.recipe, self.mode, self.shapes, self.fallback, self.variant
-        )
+        recipe = self.recipe if isinstance(self.recipe, str) else self.recipe.name
+        return Cell(self.name, self.op, recipe, self.mode, self.shapes, self.fallback, self.variant)
 
 
 @dataclass(frozen=True)
@@ -86,5 +87,6 @@ def as_subject(control: Control, build: Builder, cells: Iterable[Cell]) -> quant
         variants={cell.variant for cell in cells},
         fallbacks=[control.fallback],
         emulates=True,
+        weights=control.weights,
     )(build)
     return subject

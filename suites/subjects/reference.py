@@ -15,8 +15,10 @@ from quantcheck import reference
 from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.kernels.quantize_op import quantized_copies
 from quantcheck.reference_impl.llama import conversion
+from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, Recipe
+from quantcheck.reference_impl.tensor import quantize_with
 from quantcheck.suites.subjects import reference_kernels, reference_passes
 from quantcheck.suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
 from quantcheck.suites.subjects.te_modules import Adapter, one_process_group, register_modules
@@ -28,7 +30,9 @@ _VARIANTS = ("float16", "float32", "ragged", "one_block", "nearest_rounding")
 
 
 @subject.implements(
-    "quantize", recipes=_RECIPES, variants=(*_VARIANTS, "weight", "grad_output", "columnwise")
+    "quantize",
+    recipes=_RECIPES,
+    variants=(*_VARIANTS, "weight", "grad_output", "columnwise", "views"),
 )
 def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
     recipe = _recipe(case)
@@ -36,6 +40,13 @@ def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
         return quantcheck.Hooked(lambda x: x.float())
     role, columnwise = case.options["role"], case.options["columnwise"]
     quantizer = recipe.quantizers(case.device)._asdict()[role]
+
+    def viewed(x: Tensor) -> list[Tensor]:
+        whole = quantize_with(quantizer, x.float(), columnwise=False)
+        views = [view(whole).clone() for view in case.options["views"]]
+        if isinstance(quantizer, DelayedQuantizer):
+            quantizer.update()
+        return [whole.dequantize(), *views]
 
     def call(x: Tensor) -> quantcheck.Quantized:
         stored = quantized_copies(quantizer, x, rowwise=not columnwise, columnwise=columnwise)
@@ -46,7 +57,7 @@ def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
             return quantcheck.Quantized(matrix.data.t(), matrix.scales.t())
         return quantcheck.Quantized(matrix.data, matrix.scales)
 
-    return quantcheck.Hooked(call, context=_targeting(case))
+    return quantcheck.Hooked(viewed if case.variant == "views" else call, context=_targeting(case))
 
 
 class _Reference(Adapter):
@@ -91,6 +102,24 @@ def module(case: quantcheck.Case) -> quantcheck.Hooked:
 
 
 register_modules(subject, module, recipes=_RECIPES, emulates=True)
+
+
+@subject.implements(
+    "linear",
+    recipes=SCHEMES,
+    variants=(*_VARIANTS[:4], "no_bias", "merged"),
+    emulates=True,
+    weights="fixed",
+)
+def serving_linear(case: quantcheck.Case) -> quantcheck.Hooked:
+    name, bias = case.recipe.name, case.params.get("bias")
+    fnuz = case.recipe.weight.format.is_fnuz
+    if case.variant == "merged":
+        layer = reference.ServingLinear(name, case.checkpoint["weight"], bias, fnuz=fnuz)
+    else:
+        layer = reference.ServingLinear.from_weight(name, case.params["weight"], bias, fnuz=fnuz)
+    return quantcheck.Hooked(layer, context=_targeting(case))
+
 
 _GEMM_VARIANTS = (
     *_VARIANTS[:4],

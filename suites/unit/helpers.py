@@ -49,11 +49,13 @@ def config_of(
     generation=None,
     device=DEVICE,
     targets=(),
+    fixed_weights=False,
 ):
     declared = RECIPES[recipe] if isinstance(recipe, str) else recipe
     cell = Cell("test", op, declared.name, mode, shapes, fallback, variant)
     own = GENERATIONS[generation or detect().generation]
-    return CellConfig(cell, declared, builder, device, own, [GENERATIONS[name] for name in targets])
+    targets = [GENERATIONS[name] for name in targets]
+    return CellConfig(cell, declared, builder, device, own, targets, fixed_weights=fixed_weights)
 
 
 def judge(
@@ -132,7 +134,7 @@ def wrong_tensors(builder, op, recipe="fp8_current", variant="base", **options):
     """One set of inputs before the oracle, which is much quicker than a whole cell."""
     where = {name: options[name] for name in ("generation", "device") if name in options}
     config = config_of(builder, op, recipe, variant, **where)
-    family = next(f for f in config.op.families if f.name == options.get("family", "gaussian"))
+    family = next(f for f in config.inputs.families if f.name == options.get("family", "gaussian"))
     inputs = dataclasses.replace(config.inputs, family=family)
     instances = Instances(config)
     if config.op.activation(config.setting):

@@ -16,9 +16,10 @@ from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.harness.spec.workloads import parse, sweep
+from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from quantcheck.suites.mutants.plain import linears
 from quantcheck.suites.mutants.plain.tensor_core import truncating_matmul
-from quantcheck.suites.subjects.reference import module
+from quantcheck.suites.subjects.reference import module, serving_linear
 from suites.unit.helpers import DEVICE, ON_GPU, command, config_of, failures, rows_in, slow, write
 from suites.unit.nights import cli
 
@@ -56,7 +57,9 @@ def bench(tmp_path, monkeypatch):
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "nvfp4_torchao"])
 def test_the_reference_passes_on_sampled_blocks_in_every_recipe(recipe, bench):
     trains = RECIPES[recipe].trainable
-    row = bench(module, recipe, "1024x256x384." + ("train" if trains else "infer"))
+    builder, fixed = (serving_linear, True) if recipe in SCHEMES else (module, False)
+    shape = "1024x256x384." + ("train" if trains else "infer")
+    row = bench(builder, recipe, shape, fixed_weights=fixed)
     assert (row.outcome, row.reason, len(row.checks)) == ("passed", "", 4 if trains else 1)
     assert 0.001 < row.bench.relative_error < 0.2
 

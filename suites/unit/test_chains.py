@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import re
 
 import pytest
 import torch
@@ -243,26 +244,29 @@ def test_a_row_that_moves_with_the_last_bits_of_the_inputs_is_bad_luck():
 
 
 @pytest.mark.parametrize("excusable", [False, True])
-def test_a_slight_failure_ends_the_check_unless_an_xfail_may_excuse_it(excusable, monkeypatch):
-    def with_a_wrong_bias_gradient_on_holes(case):
-        case.params["bias"].register_hook(lambda grad: grad * 2 if seen[-1] else grad)
+def test_retries_end_at_a_slight_failure_unless_an_xfail_may_excuse_it(excusable, monkeypatch):
+    def faulty(case):
+        case.params["bias"].register_hook(lambda grad: grad * 2 if seen[-1] == "tiny" else grad)
         return linears.after(with_a_wrong_row, modules.norm_linear())(case)
 
     def with_a_wrong_row(y, x, case):
-        seen.append(bool((x == 0).all(dim=1).any()))
-        return torch.cat([y[:-1], y[-1:] + 0.03 * y[-1:].detach()])
+        seen.append("tiny" if case.params["weight"].abs().max() < 0.05 else "usual")
+        return torch.cat([y[:-1], y[-1:] + 0.03 * y[-1:].detach() * bool(x.abs().max() > 20)])
 
-    seen, config = [], config_of(with_a_wrong_bias_gradient_on_holes, NORM_LINEAR, shapes="static")
-    holes = next(family for family in config.op.families if family.name == "holes")
-    calls = [config.inputs, dataclasses.replace(config.inputs, family=holes)]
+    seen, config = [], config_of(faulty, NORM_LINEAR, shapes="static")
+    names = "gaussian", "negative_peak_first", "positive_peak_last", "tiny"
+    calls = [
+        dataclasses.replace(config.inputs, family=f) for f in config.op.families if f.name in names
+    ]
     monkeypatch.setattr(numerics, "_all_inputs", lambda config: calls)
-    xfail = entry("xfail", "numerics", tensors=frozenset({"output"}))
+    xfail = entry("xfail", "numerics", match=re.compile("negative_peak_first"))
     with only("numerics"):
         row = run_cell(config, [xfail] * excusable).row
-    assert check(row, "numerics", "output").outcome == ("xfailed" if excusable else "failed")
-    bias = check(row, "numerics", "grad_bias")
-    assert bias.outcome == ("failed" if excusable else "passed")
-    assert ("no more were tried after the failure on gaussian" in bias.detail) != excusable
+    slight = check(row, "numerics", "output")
+    assert slight.outcome == "failed"
+    assert ("[positive_peak_last]" in slight.detail) == excusable
+    assert check(row, "numerics", "grad_bias").detail.startswith("[tiny]")
+    assert ("only gross ones count" in check(row, "numerics", "grad_weight").detail) != excusable
 
 
 def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():

@@ -15,6 +15,7 @@ from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.fallbacks import FALLBACKS
 from quantcheck.harness.spec.generations import GENERATIONS, find_generation
 from quantcheck.harness.spec.recipes import RECIPES
+from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from suites.unit.helpers import ROOT, write
 
 EXAMPLE = str(ROOT / "examples" / "my_subject.py")
@@ -105,7 +106,10 @@ def test_the_reference_has_every_variant_and_fallback_and_the_quick_tier_every_f
     full = planned(tier="full", subject=["reference"])
     assert {e.cell.variant for e in full if not e.skip} == set(VARIANTS) - {"past_int32"}
     left_out = Planner(Request(tier="full"), ["reference"]).undeclared_cells(GENERATIONS["cpu"])
-    assert {cell.recipe for cell in left_out} == {"nvfp4_torchao"}
+    # Its layer for inference has `merged`, and only the op `linear`.
+    lacking = {(cell.op, cell.recipe) for cell in left_out if cell.variant != "merged"}
+    assert {recipe for op, recipe in lacking if op == "linear"} == {"nvfp4_torchao"}
+    assert {recipe for op, recipe in lacking} == {"nvfp4_torchao", *SCHEMES}
     assert {cell.fallback for cell in running(subject=["reference"])} == set(FALLBACKS)
 
 
@@ -168,7 +172,7 @@ def test_the_listing_names_the_gemms_once_for_a_generation_of_two_cards():
 
 def test_the_listing_tells_run_xfail_skip_and_emulation_apart():
     lines = [" ".join(line.split()) for line in listing(Planner(Request()), GENERATIONS["sm89"])]
-    assert "Hardware GEMMs: bf16, fp8_current, fp8_delayed, fp8_rowwise, fp8_static" in lines
+    assert "fp8_delayed, fp8_rowwise, fp8_static, w8a8_fp8, w8a8_int8, w8a16_fp8" in lines[1]
     assert "run reference/linear/fp8_current/eager/static/none/base" in lines
     assert "run reference/linear/mxfp8/eager/static/none/base emulated" in lines
     assert any(line.startswith("xfail torchao/quantize/nvfp4_torchao/") for line in lines)

@@ -1,5 +1,7 @@
 """Recipes that a user declares as data."""
 
+import math
+
 import pytest
 
 import quantcheck
@@ -13,6 +15,7 @@ from suites.unit.helpers import assert_passes, failures, judge, slow, wrong_tens
 
 ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
 FP4 = {"format": "e2m1", "scale": "mx_floor", "block": (1, 32)}
+INT4 = ROW | {"format": "int4"}
 ROWWISE = declare_recipe("my_rowwise", input=ROW, weight=ROW, grad_output=ROW | {"format": "e5m2"})
 MXFP4 = declare_recipe("mxfp4", input=FP4, weight=FP4)
 WEIGHT_ONLY = declare_recipe("weight_only", input="unquantised", weight=ROW | {"block": [64, 64]})
@@ -70,8 +73,9 @@ def test_it_is_planned_like_any_other():
         }
         assert ("mine", "sm90 has no MXFP4 GEMM") in skips
         assert ("torch", None) not in skips
-    with pytest.raises(UsageError, match="gemm takes only built-in recipes"):
-        planner("gemm")
+    assert "mxfp4" in {c.recipe for c in planner("gemm").cells(GENERATIONS["sm100"])}
+    with pytest.raises(UsageError, match="attention takes only built-in recipes"):
+        planner("attention")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,19 @@ def test_it_is_planned_like_any_other():
         ({"input": {"format": "e4m3", "scale": "static"}}, "needs its `decode`"),
         ({"input": {"format": "e4m3", "scale": "delayed"}}, "for all three operands"),
         ({"input": ROW | {"stochastic": True}}, "only grad_output"),
+        ({"input": ROW | {"block": (1, 1024)}}, "a power of two from 2 to 512"),
+        ({"input": ROW | {"amax_floor": "1e-4"}}, "`amax_floor` must be a positive number"),
+        ({"input": ROW | {"amax_floor": math.nan}}, "`amax_floor` must be a positive number"),
+        ({"weight": ROW | {"scale_floor": -1}}, "weight: `scale_floor` must be a positive number"),
+        ({"input": FP4 | {"scale_floor": 1e-4}}, "`scale_floor` must be a scale that the rule can"),
+        ({"input": ROW | {"scale_dtype": "bf16"}}, "unknown scale_dtype 'bf16'"),
+        ({"input": ROW | {"nan": "ignore"}}, "unknown nan 'ignore'"),
+        ({"input": ROW | {"zero_point": True}}, "`zero_point` needs an integer format"),
+        ({"input": INT4 | {"zero_point": "no"}}, "`zero_point` must be True or False"),
+        ({"input": INT4 | {"range": (0, 15)}}, "`range` must be the lowest and the highest signed"),
+        ({"input": INT4 | {"range": (-128, 127)}}, "`range` needs an integer format that has"),
+        ({"input": FP4 | {"amax_to": 4}}, "`amax_to` needs no zero point, and one of the scales"),
+        ({"input": FP4 | {"amax_bits": 1}}, "`amax_bits` is only for the scale mx_even"),
         ({"input": None}, 'expected "unquantised" or a mapping'),
         ({"hadamard": True}, "hadamard needs"),
         ({"name": "mxfp8"}, "is built in"),

@@ -131,7 +131,8 @@ checks = st.builds(
     detail=texts,
     tensor=st.none() | texts,
     symptoms=st.none() | st.lists(texts),
-    diagnosis=st.none() | st.builds(Diagnosis, operands=st.lists(texts), map=st.lists(texts)),
+    diagnosis=st.none()
+    | st.builds(Diagnosis, **dict.fromkeys(("operands", "map", "costs", "unmet"), st.lists(texts))),
 )
 rows = st.builds(
     Row,

@@ -8,6 +8,7 @@ import torch
 import quantcheck
 from quantcheck import Hooked, Quantized, Rewrite
 from quantcheck.harness.compat import compiler
+from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks import structure
 from quantcheck.reference_impl.kernels import attention
@@ -49,12 +50,25 @@ def with_rewrite(**changes):
         (with_rewrite(run=lambda graph: 0), "expected 1 match(es), saw 0"),
         (with_rewrite(run=lambda graph: 0), "1 node(s) of quantizer before the pass and 0 after"),
         (with_rewrite(run=lambda graph: 1, nodes={}), "to change the graph, but it is as it was"),
-        (with_rewrite(run=lambda graph: None), "to return its number of matches, saw None"),
+        (with_rewrite(run=lambda graph: None), "to change the graph, but it is as it was"),
+        (with_rewrite(run=lambda graph: graph), "to return its number of matches or None, saw"),
         (lambda case: attention_quant(case).call, "Hooked(..., rewrite=...)"),
     ],
 )
 def test_a_pass_that_does_not_do_its_job(builder, problem, op_by_op):
     assert problem in problems(builder)
+
+
+def test_a_pass_may_return_nothing(op_by_op):
+    def silent(case):
+        hooks = attention_quant(case)
+        rewrite = dataclasses.replace(hooks.rewrite, run=lambda g: hooks.rewrite.run(g) and None)
+        return dataclasses.replace(hooks, rewrite=rewrite)
+
+    assert not problems(silent)
+    run = graph_pass.PassRun(None, changed=True, before={}, after={}, misses=())
+    found = graph_pass.problems(Rewrite(print), [run], matches=0)
+    assert list(found) == ["expected no match, but the pass changed the graph"]
 
 
 def test_a_pass_that_misses_a_spelling_fails_with_its_reason(monkeypatch, op_by_op):

@@ -25,6 +25,7 @@ from suites.unit.helpers import (
     failures,
     findings_of,
     judge,
+    only,
     wrong_tensors,
 )
 from suites.unit.llamas import CASTS, LAYERS, drop
@@ -205,6 +206,18 @@ def test_a_step_that_reads_its_loss_fails_capture(without_inductor):
         return lambda *args: (loss := real(*args), loss.item())[0]
 
     assert ".item()" in problems(capture, with_trace(logging), mode="full")[0]
+
+
+def test_a_step_that_bypasses_the_backend_gets_one_message():
+    def by_itself(model, *, backend, **settings):
+        return TrainStep(model, cross_entropy, backend=lambda graph, inputs: graph, **settings)
+
+    with only("graph_breaks", "recompiles", "structure", "capture"):
+        row = judge(with_trace(by_itself), OP, mode="full", shapes="static")
+    (problem,) = failures(row).values()
+    assert problem.startswith("the step did not call backend")
+    skipped = [c.name for c in row.checks if c.detail == "the step did not call backend"]
+    assert sorted(skipped) == ["capture", "recompiles", "structure"]
 
 
 def test_a_subject_that_cannot_trace_is_skipped_and_one_that_raises_fails():

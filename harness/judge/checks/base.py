@@ -57,6 +57,7 @@ class Check:
     # A diagnosis runs it in each layer of the compiler's stack, to find the first that fails.
     locates_layer: bool = False
     layer: str | None = None  # or its failures all lie in this one
+    watches_graphs: bool = False  # so a traced step must have given them to `backend`
     judges_compiling: bool = False  # and not the results
 
 

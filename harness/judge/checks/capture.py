@@ -172,4 +172,5 @@ CAPTURE = Check(
     lambda config, instances: config.mode.cuda_graphs or config.mode.traces,
     if_skipped=lambda policy: replace(policy, cuda_graphs=False),
     layer=REPLAY,
+    watches_graphs=True,
 )

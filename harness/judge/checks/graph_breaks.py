@@ -7,10 +7,16 @@ from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.compiled import Logged
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instances import Instances
-from quantcheck.harness.judge.checks.base import Check, CheckResult, Finding, skipped
+from quantcheck.harness.execution.traced_step import TracedStep
+from quantcheck.harness.judge.checks.base import Check, CheckResult, Finding, failed, skipped
 from quantcheck.harness.judge.checks.fallback import names_its_reason
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.errors import describe
+
+_BYPASSED = (
+    "the step did not call backend, so quantcheck cannot see what it compiles. Where it would call "
+    "Inductor, call the backend(graph, example_inputs) that `trace` is given"
+)
 
 
 def run(config: CellConfig, instances: Instances) -> CheckResult:
@@ -23,6 +29,8 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         return broke(config, instances, error)
     seconds = round(time.perf_counter() - started, 3)
     assert isinstance(instances.main.call, Logged)
+    if isinstance(instances.main.call, TracedStep) and not instances.main.call.regions:
+        return replace(failed(_BYPASSED), policy=replace(instances.policy, uses_backend=False))
     how = "for the whole step" if config.mode.traces else "under fullgraph=True"
     how += ", and it ran" + ", op by op: Inductor needs a GPU for a launch" * (
         not instances.policy.inductor

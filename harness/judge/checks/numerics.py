@@ -17,7 +17,6 @@ from quantcheck.harness.judge.verdicts import (
     Judged,
     call_repeatedly,
     confirmed,
-    is_slight_failure,
     judge_steps,
 )
 from quantcheck.harness.ops.inputs.layouts import PLAIN
@@ -51,16 +50,13 @@ def _judge_all(config: CellConfig, instances: Instances) -> CheckResult:
         calls = _judge(config, instances, inputs, always_wrong, _REPEATS * is_usual)
         judged.append((inputs, calls))
         always_wrong.update(*(confirmed(call.verdicts) for call in calls if is_usual))
-        if not instances.excusable and any(is_slight_failure(call.verdicts) for call in calls):
-            note += f"; no more were tried after the failure on {inputs.label}"
-            break
-    else:
-        small = _by_tensor(judged)
-        # Real sizes are for the tensors that are right on the usual inputs.
-        wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
-        if wrong != small.keys():
-            at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
-            judged += real_sizes.judged(config, instances, at_a_real_size)
+    small = _by_tensor(judged)
+    # Real sizes are for the tensors that are right on the usual inputs.
+    wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
+    if wrong != small.keys():
+        at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
+        judged += real_sizes.judged(config, instances, at_a_real_size)
+    note += instances.retries.note
     return CheckResult(
         [_summarise(name, verdicts, note) for name, verdicts in _by_tensor(judged).items()],
         calls=[call for _, calls in judged for call in calls if call.draws],
@@ -121,11 +117,15 @@ def _judge(
     def record(seeded: Inputs) -> list[Draws]:
         # With a history, one family's amax would leave the next only zeros or clipped values.
         own = stateful or seeded.layout is not PLAIN or real_sizes.needs_an_instance(config, seeded)
+        if config.fixed_weights and replace(seeded, tokens=None) != config.inputs:
+            seeded, own = replace(seeded, rebuilt=True), True
         instance = instances.build(seeded) if own else instances.main
         return [call_repeatedly(instance.run, seeded) for _ in range(2 if stateful else 1)]
 
     try:
-        return list(judge_steps(record, inputs, leave_out, repeats=repeats))
+        return list(
+            judge_steps(record, inputs, leave_out, repeats=repeats, retries=instances.retries)
+        )
     except Exception as error:
         if instances.policy.fullgraph and compiler.is_graph_break(error):
             raise

@@ -86,4 +86,4 @@ def failed_guards(calls: list[CallLog]) -> str:
     return "guards that failed: " + ("; ".join(list(reasons)[:_GUARDS_SHOWN]) or "none recorded")
 
 
-RECOMPILES = Check("recompiles", run, applies)
+RECOMPILES = Check("recompiles", run, applies, watches_graphs=True)

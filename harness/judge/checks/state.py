@@ -17,7 +17,6 @@ from quantcheck.harness.judge.verdicts import (
     Run,
     call_repeatedly,
     confirmed,
-    is_slight_failure,
     judge_steps,
     problems,
 )
@@ -67,19 +66,18 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
             crossing = functools.partial(amax_histories.across_the_window, instances, length)
             found, last = _judge(instances, crossing, labels.__getitem__)
             note, calls = f"{note}; both sides of its window of {length} steps", calls + last
-    return replace(counted(found, note), calls=calls)
+    return replace(counted(found, note + instances.retries.note), calls=calls)
 
 
 def _judge(
     instances: Instances, record: Callable[[Inputs], Sequence[Draws]], label: Callable[[int], str]
 ) -> tuple[list[str], list[Judged]]:
     found, calls, wrong = list[str](), list[Judged](), set[str]()
-    for index, call in enumerate(judge_steps(record, instances.config.inputs, wrong)):
+    steps = judge_steps(record, instances.config.inputs, wrong, retries=instances.retries)
+    for index, call in enumerate(steps):
         calls.append(call)
         found += problems(call.verdicts, label(index))
         wrong |= confirmed(call.verdicts)
-        if not instances.excusable and is_slight_failure(call.verdicts):
-            break
     return found, calls
 
 

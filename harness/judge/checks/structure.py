@@ -70,8 +70,9 @@ def _judge_pass(config: CellConfig, instances: Instances) -> CheckResult:
         found = [*graph_pass.problems(rewrite, runs, matches), *found]
     runs = compilations[0] if compilations else []
     results = "the same bits" if same else "other bits, both legal,"
-    note = f"{matches} match(es){graph_pass.explained(runs)}; {results} with the pass on and off"
-    seen = sum(run.matches for run in runs if isinstance(run.matches, int))
+    seen = graph_pass.counted(runs)
+    note = "the pass gives no count" if seen is None else f"{matches} match(es)"
+    note += f"{graph_pass.explained(runs)}; {results} with the pass on and off"
     unique = list(dict.fromkeys(found))
     return CheckResult([Finding(problems=unique, value=seen, limit=matches, note=note)])
 
@@ -148,4 +149,4 @@ def _gemm_problem(gemms: list[Gemm], by_values: Found | None, *, in_regions: boo
     return " in a compiled region, but it ran eagerly" if in_regions and not compiled else None
 
 
-STRUCTURE = Check("structure", run, applies)
+STRUCTURE = Check("structure", run, applies, watches_graphs=True)

@@ -9,15 +9,17 @@ from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks.base import CheckResult
 from quantcheck.harness.judge.checks.numerics import NUMERICS
 from quantcheck.harness.judge.checks.state import STATE
+from quantcheck.harness.judge.diagnosis.conventions import declared
 from quantcheck.harness.judge.diagnosis.layers import Stack
 from quantcheck.harness.judge.diagnosis.refit import OutOfTimeError, Refit
 from quantcheck.harness.judge.diagnosis.regions import error_map, shape_of_error
 from quantcheck.harness.judge.diagnosis.witnesses import witnesses
 from quantcheck.harness.judge.verdicts import Judged
-from quantcheck.harness.results.records import CheckRecord, Diagnosis, Outcome, Row
+from quantcheck.harness.results.records import UNKNOWN, CheckRecord, Diagnosis, Outcome, Row
 from quantcheck.harness.spec.errors import describe
 
 _MOST_TENSORS = 3
+_SEVERAL = "conventions"
 _NO_FIT = "unknown: no hypothesis fits"
 _COPIES = "no parameter got a gradient. The layer must use the tensors in case.params, not copies"
 
@@ -54,7 +56,38 @@ def diagnosed(
     for index, check in sorted(enumerate(checks), key=lambda pair: pair[1].name != NUMERICS.name):
         if check.outcome is Outcome.FAILED and not check.target:
             checks[index] = replace(check, diagnosis=diagnose(check))
+    calls = results[NUMERICS.name].calls
+    wrong = (c for c in checks if c.name == NUMERICS.name and c.outcome is Outcome.FAILED)
+    if calls and (own := next((check for check in wrong if not check.target), None)):
+        found = _with_declaration(own.diagnosis, calls, instances, deadline)
+        checks[checks.index(own)] = replace(own, diagnosis=found)
     return replace(row, checks=tuple(checks))
+
+
+def _with_declaration(
+    found: Diagnosis | None, calls: Sequence[Judged], instances: Instances, deadline: float
+) -> Diagnosis | None:
+    try:
+        fit = declared(calls, instances, deadline)
+    except OutOfTimeError:
+        return found
+    except Exception as error:  # the verdict matters more than its explanation
+        detail = f"the search for a declaration raised {describe(error)}"
+        found = found or Diagnosis(detail=UNKNOWN)
+        return replace(found, detail=f"{found.detail}; {detail}")
+    if fit is None:
+        return found
+    found = replace(found or Diagnosis(), declaration=fit.call, costs=fit.costs, unmet=fit.unmet)
+    first = next(call for call in calls if any(each.problem for each in call.verdicts.values()))
+    if found.cause != UNKNOWN or first.draws[0].inputs.label in fit.unmet:
+        return found
+    # Those about NaN explain nothing of a finite result.
+    departures = [each for each in fit.departures if each.cause != "nan"] or fit.departures
+    cause, *others = dict.fromkeys(each.cause for each in departures)
+    words = "; ".join(each.words for each in departures)
+    operands = list(dict.fromkeys(role for each in departures for role in each.roles))
+    detail = f"it has conventions of its own: {words}"
+    return replace(found, cause=_SEVERAL if others else cause, operands=operands, detail=detail)
 
 
 def _ignores_its_parameters(config: CellConfig, calls: Sequence[Judged]) -> bool:

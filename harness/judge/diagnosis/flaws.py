@@ -61,6 +61,10 @@ def _recast(where: Callable[[Cast], bool] = lambda cast: True, **changes: Any) -
     return alter
 
 
+def _unquantised(operand: Operand, past: Past) -> Operand:
+    return Altered(operand, cast=Cast(FLOAT32, ScaleRule.NONE, hadamard=operand.cast.hadamard))
+
+
 def _blocks(block: tuple[int, int]) -> Alter:
     def suits(cast: Cast) -> bool:
         return cast.rule not in GIVEN_RULES and (block != cast.block[::-1])
@@ -87,6 +91,11 @@ def _truncate(raw: Tensor, right: Quantization) -> Tensor:
 def _ties_away(raw: Tensor, right: Quantization) -> Tensor:
     gap = spacing(right.scaled, right.cast.format)
     return (right.scaled.abs() / gap + 0.5).floor().copysign(right.scaled) * gap
+
+
+def _ties_toward_zero(raw: Tensor, right: Quantization) -> Tensor:
+    gap = spacing(right.scaled, right.cast.format)
+    return (right.scaled.abs() / gap - 0.5).ceil().copysign(right.scaled) * gap
 
 
 def _flush(raw: Tensor, right: Quantization) -> Tensor:
@@ -166,7 +175,7 @@ def _floored(floor: float) -> Alter:
 
 
 def _scale_floored(operand: Operand, past: Past) -> Operand | None:
-    return _floored(_SCALE_FLOOR * operand.cast.max)(operand, past)
+    return _floored(_SCALE_FLOOR * operand.cast.target)(operand, past)
 
 
 def _unguarded(*, by_block: bool) -> Alter:
@@ -240,8 +249,7 @@ def _swapped_nibbles(operand: Operand, past: Past) -> Operand | None:
 
 
 def _all() -> Iterator[Flaw]:
-    plain = _recast(format=FLOAT32, rule=ScaleRule.NONE, stochastic=False, limit=None)
-    yield Flaw("unquantised", "is not quantised", plain)
+    yield Flaw("unquantised", "is not quantised", _unquantised)
     for fmt in _FP8:
         in_fp8 = _recast(lambda cast: cast.format in _FP8, format=fmt, limit=None)
         yield Flaw("format", f"is in {fmt.name}", in_fp8)
@@ -261,6 +269,7 @@ def _all() -> Iterator[Flaw]:
         ("has a scale rounded to a power of two", ScaleRule.POWER_OF_TWO, (ScaleRule.AMAX,)),
         ("has its E8M0 scales rounded up", ScaleRule.MX_CEIL, MX_RULES),
         ("has its E8M0 scales by the OCP floor rule", ScaleRule.MX_FLOOR, MX_RULES),
+        ("has its E8M0 scales from a rounded amax", ScaleRule.MX_EVEN, MX_RULES),
         ("has block scales of at least 2^-6", ScaleRule.NVFP4_TORCHAO, (ScaleRule.NVFP4,)),
     ):
         yield Flaw("scale_rule", words, _recast(_has_rule(replaces), rule=rule))
@@ -269,6 +278,8 @@ def _all() -> Iterator[Flaw]:
             held = _scale_held_in(fmt, as_decode=as_decode)
             yield Flaw("scale_precision", f"has its scale held in {fmt.name}", held)
         yield Flaw("scale_precision", f"is decoded by a scale in {fmt.name}", _decoded_in(fmt))
+        narrow = _recast(lambda cast: cast.rule.stored_as is not E8M0, scale_dtype=fmt)
+        yield Flaw("scale_precision", f"is scaled in {fmt.name} arithmetic", narrow)
     yield Flaw(
         "scale_rule", "is scaled to half of its format's maximum", _measuring(lambda v: 2 * v.abs())
     )
@@ -292,6 +303,7 @@ def _all() -> Iterator[Flaw]:
 
     yield Flaw("truncation", "is truncated, and not rounded to nearest", _rounded(_truncate))
     yield Flaw("rounding", "rounds ties away from zero", _rounded(_ties_away))
+    yield Flaw("rounding", "rounds ties toward zero", _rounded(_ties_toward_zero))
     for flush in (_flush, _flush_codes):
         yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))
     yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", _requantised)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.instances import CompilePolicy, Instances
 from quantcheck.harness.judge.checks import CHECKS
-from quantcheck.harness.judge.checks.base import Check, unfinished
+from quantcheck.harness.judge.checks.base import Check, CheckResult, unfinished
 from quantcheck.harness.judge.checks.capture import REPLAY
 from quantcheck.harness.judge.diagnosis.refit import OutOfTimeError
 from quantcheck.harness.judge.outcomes import symptom
@@ -54,15 +54,18 @@ class Stack:
         config = replace(self._config, part_of_stack=self._layers[layer], targets=())
         fullgraph = self._policy.fullgraph or check.judges_compiling
         policy = CompilePolicy(fullgraph, cuda_graphs=False, inductor=self._policy.inductor)
-        instances = self._instances.afresh(config, policy)
-        if not check.applies(config, instances):
-            return {}
-        if time.perf_counter() > self._deadline:
-            raise OutOfTimeError
-        compiler.reset_compiler()
-        try:
-            with instances.interpreting(), instances.tracing_launches():
-                result = check.run(config, instances)
-        except (Exception, SystemExit) as error:
-            result = unfinished(error)
+        result = rerun(check, self._instances.afresh(config, policy), self._deadline)
         return {finding.tensor: set(map(symptom, finding.problems)) for finding in result.findings}
+
+
+def rerun(check: Check, instances: Instances, deadline: float) -> CheckResult:
+    if not check.applies(instances.config, instances):
+        return CheckResult(())
+    if time.perf_counter() > deadline:
+        raise OutOfTimeError
+    compiler.reset_compiler()
+    try:
+        with instances.interpreting(), instances.tracing_launches():
+            return check.run(instances.config, instances)
+    except (Exception, SystemExit) as error:
+        return unfinished(error)

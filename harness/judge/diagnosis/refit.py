@@ -1,22 +1,21 @@
 """Refitting the oracle under hypotheses. One stands only if the ordinary verdict then passes."""
 
+import contextlib
 import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from quantcheck.harness.execution.instance import Observation
 from quantcheck.harness.judge.diagnosis.flaws import FLAWS, Flaw
-from quantcheck.harness.judge.diagnosis.regions import relative_error
-from quantcheck.harness.judge.diagnosis.witnesses import Witness
-from quantcheck.harness.judge.verdicts import expected_of
+from quantcheck.harness.judge.diagnosis.regions import misfit_of
+from quantcheck.harness.judge.diagnosis.witnesses import Witness, copies_in
 from quantcheck.harness.oracle.chain.search import ChainExpectation
 from quantcheck.harness.oracle.operand import Operand
-from quantcheck.harness.oracle.verdict import Showable
+from quantcheck.harness.oracle.verdict import Result, Showable
 from quantcheck.harness.results.records import Diagnosis
 
 _JUDGED = 8  # hypotheses, the nearest by a cheap measure
@@ -44,16 +43,46 @@ class Hypothesis:
         return f"{names} {self.flaw.words}"
 
 
-class Refit:
+class Budget:
+    """Of one search, in time and in the trials of chains."""
+
     def __init__(self, deadline: float) -> None:
         self._deadline, self._trials = deadline, 0
+
+    def renew(self) -> None:
+        self._trials = 0
+
+    def legal(self, expectation: Showable, near: Sequence[Result] = ()) -> Tensor:
+        with self._charging(expectation):
+            return expectation.legal(near)
+
+    def passes(self, expectation: Showable, results: Sequence[Result]) -> bool:
+        with self._charging(expectation):
+            verdict = expectation.judge(results)
+        return not verdict.problem or bool(verdict.suspects)  # a chain's unlucky rows
+
+    @contextlib.contextmanager
+    def _charging(self, expectation: Showable) -> Iterator[None]:
+        if time.perf_counter() > self._deadline:
+            raise OutOfTimeError("would have run past --timeout")
+        if self._trials >= MOST_TRIALS:
+            raise OutOfTimeError(f"stopped at its budget of {MOST_TRIALS} trials")
+        yield
+        if isinstance(expectation, ChainExpectation):
+            self._trials += expectation.chain.trials
+
+
+class Refit:
+    def __init__(self, deadline: float) -> None:
+        self._budget = Budget(deadline)
         self._earlier = functools.cache(
-            lambda inputs, tensor: _copies(Observation(inputs, {}), tensor)
+            lambda inputs, tensor: copies_in(Observation(inputs, {}), tensor)
         )
 
     def __call__(self, wrong: Sequence[Witness], right: Sequence[Witness]) -> Diagnosis | None:
-        first, self._trials = wrong[0], 0
-        baseline = _misfit(first.got, first.written)
+        self._budget.renew()
+        first = wrong[0]
+        baseline = misfit_of(first.got, first.written)
         nearer = {
             hypothesis: misfit
             for hypothesis in self._hypotheses(first)
@@ -79,7 +108,7 @@ class Refit:
         def left(hypothesis: Hypothesis) -> float:
             return sum(self._misfit(hypothesis, each, search=True) for each in wrong[:3])
 
-        before = sum(_misfit(witness.got, witness.nearest) for witness in wrong[:3])
+        before = sum(misfit_of(witness.got, witness.nearest) for witness in wrong[:3])
         misfits = {hypothesis: left(hypothesis) for hypothesis in fitting}
         least = min(misfits.values(), default=before)
         if not fitting or least > _CLEARLY_NEARER * before:
@@ -95,7 +124,7 @@ class Refit:
 
     def _hypotheses(self, witness: Witness) -> Iterator[Hypothesis]:
         """Each flaw in one copy, in one role of every layer or expert, and in all copies."""
-        copies = _copies(witness.draws[0], witness.tensor)
+        copies = copies_in(witness.draws[0], witness.tensor)
         for flaw in FLAWS:
             names = tuple(
                 name
@@ -116,11 +145,6 @@ class Refit:
         return [copies[name] for copies in earlier if name in copies]
 
     def _supposing(self, hypothesis: Hypothesis, witness: Witness) -> Showable:
-        if time.perf_counter() > self._deadline:
-            raise OutOfTimeError("would have run past --timeout")
-        if self._trials >= MOST_TRIALS:
-            raise OutOfTimeError(f"stopped at its budget of {MOST_TRIALS} trials")
-
         def suppose(name: str, operand: Operand) -> Operand:
             if name not in hypothesis.copies:
                 return operand
@@ -130,41 +154,12 @@ class Refit:
 
     def _misfit(self, hypothesis: Hypothesis, witness: Witness, *, search: bool = False) -> float:
         near = witness.results if search else ()
-        expectation = self._supposing(hypothesis, witness)
-        legal = expectation.legal(near)
-        self._trials += _trials(expectation)
-        return _misfit(witness.got, legal)
+        legal = self._budget.legal(self._supposing(hypothesis, witness), near)
+        return misfit_of(witness.got, legal)
 
     def _passes(self, hypothesis: Hypothesis, witness: Witness) -> bool:
-        expectation = self._supposing(hypothesis, witness)
-        verdict = expectation.judge(witness.results)
-        self._trials += _trials(expectation)
-        return not verdict.problem or bool(verdict.suspects)  # a chain's unlucky rows
-
-
-def _trials(expectation: Showable) -> int:
-    return expectation.chain.trials if isinstance(expectation, ChainExpectation) else 0
+        return self._budget.passes(self._supposing(hypothesis, witness), witness.results)
 
 
 def _implies(other: Hypothesis, best: Hypothesis) -> bool:
     return other.flaw.cause == best.flaw.cause and set(best.copies) <= set(other.copies)
-
-
-def _copies(seen: Observation, tensor: str) -> dict[str, Operand]:
-    """Those that a tensor depends on, which are the ones that its oracle quantises."""
-    made: list[tuple[str, Operand]] = []
-
-    def noting(name: str, operand: Operand) -> Operand:
-        made.append((name, operand))
-        return operand
-
-    expectation = expected_of(seen, noting).tensors.get(tensor)
-    if isinstance(expectation, Showable):
-        expectation.legal()
-    return {name: operand for name, operand in made if operand.is_used}
-
-
-def _misfit(got: Tensor, legal: Tensor) -> float:
-    """The mean relative error. Unlike a norm, it sees the small values too."""
-    relative = relative_error(got, legal)
-    return float(torch.where(got.isfinite() == legal.isfinite(), relative, 1.0).mean())

@@ -108,3 +108,9 @@ def relative_error(got: Tensor, legal: Tensor) -> Tensor:
 def _matrices(witness: Witness) -> tuple[Tensor, Tensor]:
     got, legal = (torch.atleast_2d(t).flatten(0, -2) for t in (witness.got, witness.nearest))
     return got, legal
+
+
+def misfit_of(got: Tensor, legal: Tensor) -> float:
+    """The mean relative error. Unlike a norm, it sees the small values too."""
+    relative = relative_error(got, legal)
+    return float(torch.where(got.isfinite() == legal.isfinite(), relative, 1.0).mean())

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from quantcheck.harness.execution.instance import Observation
 from quantcheck.harness.judge.verdicts import Draws, Judged, expected_of
 from quantcheck.harness.oracle.cast import CastExpectation, MalformedError
-from quantcheck.harness.oracle.operand import Suppose, as_written
+from quantcheck.harness.oracle.operand import Operand, Suppose, as_written
 from quantcheck.harness.oracle.verdict import Result, Showable, average
+from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.harness.spec.subject import Quantized
 
 _MOST_WRONG, _MOST_RIGHT = 6, 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Witness:
     """One tensor of one call."""
 
@@ -30,8 +32,8 @@ class Witness:
     def results(self) -> list[Result]:
         return [draw.results[self.tensor] for draw in self.draws]
 
-    def expectation(self, suppose: Suppose = as_written) -> Showable:
-        expectation = expected_of(self.draws[0], suppose).tensors[self.tensor]
+    def expectation(self, suppose: Suppose = as_written, recipe: Recipe | None = None) -> Showable:
+        expectation = expected_of(self.draws[0], suppose, recipe).tensors[self.tensor]
         if not isinstance(expectation, Showable):
             raise MalformedError("its oracle has limits, and no one result")
         return expectation
@@ -74,3 +76,17 @@ def witnesses(calls: Sequence[Judged], tensor: str) -> tuple[list[Witness], list
     # Libraries differ on NaN, and one that appears may be a second fault, so those say least.
     finite = [w for w in wrong if (w.written.isfinite() & w.got.isfinite()).all()]
     return finite or wrong, right
+
+
+def copies_in(seen: Observation, tensor: str) -> dict[str, Operand]:
+    """Those that a tensor depends on, which are the ones that its oracle quantises."""
+    made: list[tuple[str, Operand]] = []
+
+    def noting(name: str, operand: Operand) -> Operand:
+        made.append((name, operand))
+        return operand
+
+    expectation = expected_of(seen, noting).tensors.get(tensor)
+    if isinstance(expectation, Showable):
+        expectation.legal()
+    return {name: operand for name, operand in made if operand.is_used}

@@ -39,6 +39,7 @@ class Family:
     preactivation_shift: float = 0.0
     experts: tuple[int | None, ...] = (None,)  # those that get rows, as the arguments of a slice
     empty_caches: bool = False  # some of attention's queries see no key
+    nonfinite: str | None = None  # the fill that holds a NaN or an infinity
     leaves_gaps: bool = False  # a kernel may skip part of a result, and leave what memory held
 
 
@@ -53,7 +54,7 @@ def _gains(name: str, *exponents: float) -> Family:
 
 def _poisoned(name: str, role: str, value: float, position: int) -> Family:
     fill = Fill(patterns.peak(value, position), getattr(GAUSSIAN, role).gain)
-    return replace(GAUSSIAN, name=name, **{role: fill})  # type: ignore[arg-type]
+    return replace(GAUSSIAN, name=name, nonfinite=role, **{role: fill})  # type: ignore[arg-type]
 
 
 def _revealing(name: str, pattern: Pattern, through: str = "weight") -> Family:
@@ -108,6 +109,9 @@ REAL_SIZES = Family(
     Fill(patterns.peak(19.0, 0, _PATCHY), _WEIGHT),
     Fill(patterns.peak(29.0, -1, _PATCHY), _GRADIENT),
 )
+
+_UNDER_THE_FLOOR = Fill(patterns.under_the_floor, 1.0)
+FLOORS = Family("floors", _UNDER_THE_FLOOR, _UNDER_THE_FLOOR, _UNDER_THE_FLOOR, bias=False)
 
 COMMON = (
     GAUSSIAN,

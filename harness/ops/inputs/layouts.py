@@ -23,9 +23,9 @@ class Layout:
 
 
 def poisoned(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """NaN where the dtype has one. Packed FP4 gets its largest magnitude."""
-    if like.dtype == torch.uint8:
-        return like.new_full(shape, 0xFF)
+    """NaN where the dtype has one. Integers and packed FP4 get their largest magnitude."""
+    if not like.is_floating_point():
+        return like.new_full(shape, torch.iinfo(like.dtype).max)
     return torch.full(shape, torch.nan).to(like.dtype)
 
 

@@ -153,7 +153,7 @@ def bottom(canvas: Canvas) -> Tensor:
     if not canvas.dtype.has_wide_range:
         return gaussian(canvas)
     cast, two_level = canvas.cast, canvas.cast.rule.two_level
-    target = cast.max if cast.format.is_narrow else E4M3.max
+    target = cast.target if cast.format.is_narrow else E4M3.max
     target *= cast.rule.stored_as.max if two_level else 1
     largest = max(target / 8, 3)  # in smallest normals. E2M1 needs the 3
     values = (1 + canvas.uniform() * (largest - 1)) * canvas.signs()
@@ -162,6 +162,11 @@ def bottom(canvas: Canvas) -> Tensor:
         values[-64:, -64:] *= 2**3
         values[-32:, -32:] *= 2**5
     return values * (SMALLEST_NORMAL / BOTTOM)
+
+
+def under_the_floor(canvas: Canvas) -> Tensor:
+    """Within a declared floor and near it, so that any other floor gives other codes."""
+    return canvas.uniform() * canvas.signs() * (0.4 * canvas.cast.floor or 1.0)
 
 
 def bounded(canvas: Canvas) -> Tensor:
@@ -179,7 +184,8 @@ def _anchored(canvas: Canvas, magnitudes: Tensor) -> Tensor:
     """Put the format's maximum in every block, along both axes, so that scales are powers of 2."""
     fmt, rule = canvas.cast.format, canvas.cast.rule
     offset = torch.arange(canvas.rows)[:, None] - torch.arange(canvas.columns)
-    values = torch.where(offset % _SMALLEST_BLOCK == 0, fmt.max, magnitudes) * canvas.signs()
+    anchors = offset % min(_SMALLEST_BLOCK, canvas.cast.block[1] or _SMALLEST_BLOCK) == 0
+    values = torch.where(anchors, canvas.cast.amax_to or fmt.max, magnitudes) * canvas.signs()
     if rule.two_level:
         values[0, 0] *= rule.stored_as.max
     return values * 2.0 ** (1 - fmt.max_exponent)

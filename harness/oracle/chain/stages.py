@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from quantcheck.harness.oracle.operand import (
     Quantization,
     Suppose,
     as_written,
+    block_amax,
     block_max,
     rotate,
 )
@@ -33,6 +34,7 @@ from quantcheck.harness.oracle.scales import (
     Freedoms,
     at_the_bottom,
     beside_nonfinite,
+    orders,
     roundings,
     rounds_by_block,
 )
@@ -74,6 +76,8 @@ def _quantize(
 
 def _measure(cast: Cast, matrix: Tensor) -> Tensor:
     """An infinity stays, since only a rounding that overflows can have made it."""
+    if cast.zero_point:
+        return single(block_amax(matrix, cast))
     return single(block_max(matrix.abs().nan_to_num_(0.0, torch.inf), cast))
 
 
@@ -94,7 +98,7 @@ class _Quantised(Step):
         super().__init__(
             functools.partial(_quantize, name, cast, suppose),
             *inputs,
-            options=roundings(cast.rule),
+            options=[order | each for order in orders(cast) for each in roundings(cast.rule)],
         )
         self.random |= cast.stochastic
         if not cast.stochastic and cast.rule is not ScaleRule.NONE:
@@ -112,7 +116,8 @@ class _Quantised(Step):
         if self._is_off(reading):
             return Operand(values[0], Cast(FLOAT32, ScaleRule.NONE)).quantize(Freedoms())
         ulps = self._nudge(reading)
-        freedoms = Freedoms(scale_ulps=ulps, block_scale_ulps=ulps) if ulps else option[0]
+        nudged = replace(option[0], scale_ulps=ulps, block_scale_ulps=ulps, divide=False)
+        freedoms = nudged if ulps else option[0]
         result = self._function(freedoms | edges, *values)
         if self._cast.stochastic and reading.draw is not None:
             seed = zlib.crc32(self._name.encode()) + reading.draw

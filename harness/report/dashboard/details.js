@@ -58,8 +58,12 @@ function historyOf(details, column) {
 }
 
 function diagnosisOf({ name, tensor, diagnosis }) {
-  const { detail, layer, legend, map } = diagnosis;
+  const { detail, layer, legend, map, declaration, costs, unmet } = diagnosis;
   const lines = [detail && `Cause: ${detail}`, layer && `First wrong in: ${layer}`, legend, ...(map ?? [])];
+  if (declaration) {
+    const except = unmet?.length ? `, except on ${unmet.map((label) => `[${label}]`).join(", ")}` : "";
+    lines.push(`It satisfies this recipe${except}:`, declaration, ...(costs ?? []).map((cost) => `# ${cost}`));
+  }
   return element("pre", {}, [[name, tensor].filter(Boolean).join(" "), ...lines].filter(Boolean).join("\n"));
 }
 

@@ -15,7 +15,7 @@ from quantcheck.harness.compat import compiler, profiler
 from quantcheck.harness.execution.compiled import CallLog, Logged
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.gemm_path import gemm_path
-from quantcheck.harness.execution.instance import Observation, Results
+from quantcheck.harness.execution.instance import Observation, Results, copy_to_cpu, same_bits
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks.base import Finding
 from quantcheck.harness.judge.outcomes import conclude
@@ -83,7 +83,8 @@ class Candidate:
         """The first time with empty caches, and the second with what the first left on disk."""
         skips = compiler.captures_missed()
         with compiler.compile_cache(self._cache):
-            self._instance = self._instances.build(params=self._tensors.params)
+            timed = self._tensors.staged.inputs
+            self._instance = self._instances.build(timed, params=self._tensors.params)
             if isinstance(self._instance.hooks.call, torch.nn.Module):
                 self._instance.hooks.call.train(self._workload.trains)
             started = time.perf_counter()
@@ -110,13 +111,25 @@ class Candidate:
     def judge(self, family: Family) -> None:
         inputs = self._primed(inputs_of(self.config, self._workload, family))
         draws, verdicts = judged_calls(self._run, inputs)
+        if self.config.fixed_weights and self._ignores_its_input():
+            self._fail("numerics", "expected another result for another input, saw the same")
         if family is BEFORE:
             self._first = draws[0]
         self._note(verdicts, draws[0].places)
 
     def _run(self, inputs: Inputs) -> Observation:
+        if self.config.fixed_weights:
+            return self._instances.build(inputs).run(inputs)
         self._tensors.load(inputs)
         return self._instance.observe(inputs, self.call())
+
+    def _ignores_its_input(self) -> bool:
+        """With fixed weights, other values go to other instances than the timed one."""
+        results = []
+        for _ in range(2):
+            self._staged.tensors[0].neg_()
+            results.append(copy_to_cpu(self.call()))
+        return same_bits(*results)
 
     def _primed(self, inputs: Inputs) -> Inputs:
         """Or else delayed scaling's scales would come from steps that the oracle has not seen."""

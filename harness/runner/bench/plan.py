@@ -84,6 +84,8 @@ def plan(options: Options) -> Plan:
         cell = Cell(subject, workload.op, recipe, mode, STATIC.name, NO_FALLBACK, workload.name)
         found = find_implementation(planner.subjects[subject].subject, workload.op, recipe)
         reason = planner.plan(cell._replace(variant=BASE), generation).skip
+        if found and found.fixed_weights and workload.trains:
+            reason = reason or "with fixed weights it has no backward pass"
         if not (reason := reason or _misfit(workload, planner.recipes[recipe])):
             jobs[workload].append(cell)
             asked_for |= subject in named.subjects and recipe in (options.recipe or [recipe])

@@ -216,6 +216,7 @@ class Planner:
             targets,
             found.emulates,
             self.request.seed,
+            found.fixed_weights,
         )
 
     def targets(self, generation: Generation) -> list[Generation]:

@@ -20,14 +20,21 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from quantcheck.harness.ops import OPS
+from quantcheck.harness.ops.variants import WEIGHT_CACHING
 from quantcheck.harness.results.cache import cache_root
 from quantcheck.harness.runner.machine import library_version
 from quantcheck.harness.runner.processes import EndedError, Send, can_fork, messages_from
 from quantcheck.harness.runner.reads import watch_reads
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.errors import UsageError, describe, unknown
-from quantcheck.harness.spec.recipes import RECIPES
-from quantcheck.harness.spec.subject import Subject, declarations_of, implementations, recipes_of
+from quantcheck.harness.spec.recipes import RECIPES, Recipe
+from quantcheck.harness.spec.subject import (
+    Implementation,
+    Subject,
+    declarations_of,
+    implementations,
+    recipes_of,
+)
 
 BUILT_IN = MappingProxyType(
     {
@@ -279,7 +286,26 @@ def _validate(subject: Subject) -> None:
                     raise UsageError(f"{found.op} takes only built-in recipes, and not {name}")
                 if name not in legal:
                     raise unknown(kind, name, legal)
+        _validate_weights(found, recipes_of(subject))
         for recipe in found.recipes:
             if (found.op, recipe) in seen:
                 raise UsageError(f"it implements {found.op} in {recipe} twice")
             seen.add((found.op, recipe))
+
+
+def _validate_weights(found: Implementation, recipes: Mapping[str, Recipe]) -> None:
+    op, fixed = OPS[found.op], 'weights="fixed"'
+    variants = [op.variants[name] for name in found.variants]
+    if not found.fixed_weights:
+        if needy := [each.name for each in variants if each.needs_fixed_weights]:
+            raise UsageError(f"the variant {needy[0]} needs {fixed}")
+        return
+    if not op.takes_fixed_weights:
+        raise UsageError(f"{found.op} does not take {fixed}, which is for the module ops")
+    for_training = [
+        *(f"variant {v.name}" for v in variants if v.needs_backward or v == WEIGHT_CACHING),
+        *(f"recipe {name}" for name in found.recipes if recipes[name].stateful),
+        *(f"fallback {name}" for name in found.fallbacks if name != NO_FALLBACK),
+    ]
+    if for_training:
+        raise UsageError(f"{fixed} is for inference, and the {for_training[0]} is for training")

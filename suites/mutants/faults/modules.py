@@ -315,7 +315,7 @@ MUTANTS = (
         "sigmoid_from_tanh",
         controls.MLP,
         modules.mlp(activation=_silu_from_tanh),
-        r"\(output\)",
+        "from the nearest legal result",
         variant="silu",
     ),
     Mutant(
