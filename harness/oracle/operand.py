@@ -179,7 +179,7 @@ class Operand:
         self, values: Tensor, scales: Scales, freedoms: Freedoms, spread: Callable[[Tensor], Tensor]
     ) -> Tensor:
         divides = freedoms.divide or _has_narrow_scales(self.cast)
-        if divides and freedoms.narrowed != "stored":
+        if divides and freedoms.narrowed not in ("stored", "encode"):
             scaled = values / spread(nudge(scales.decode, freedoms.scale_ulps, scales.exact))
             scaled = torch.where(spread(scales.decode) == 0, values * FLOAT32.max, scaled)
         else:
@@ -277,7 +277,7 @@ def _has_narrow_scales(cast: Cast) -> bool:
 
 def _worked(values: Tensor, cast: Cast, freedoms: Freedoms) -> Tensor:
     """The result of one operation, given its exact value."""
-    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed == "all"
+    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed in ("all", "encode")
     return round_nearest(single(values), cast.scale_dtype) if is_narrow else single(values)
 
 

@@ -23,7 +23,8 @@ Nonfinite = Literal["ignored", "unit_scale", "flushes", "poisons"]
 Overflow = Literal["largest", "largest_bfloat16", "quotient", "product", "wide", "normal"]
 # What is rounded to a declared `scale_dtype` of 16 bits: the scale and each quotient, the scale
 # alone, only the scale that is stored, or nothing. A compiler keeps what it fuses in float32.
-Narrowed = Literal["all", "scale", "stored", "nothing"]
+# Or the library holds the encode factor, and rounds that and each product.
+Narrowed = Literal["all", "scale", "stored", "nothing", "encode"]
 SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _TINY = 2.0**-200  # stands in for a scale that has underflowed, so that zeros stay zeros
 
@@ -89,6 +90,8 @@ def orders(cast: Cast) -> list[Freedoms]:
         narrowed = ["all"]
     elif cast.rule.two_level:  # both levels, or only each block's amax / 6
         narrowed = ["all", "scale", "nothing"]
+    elif cast.rule is not ScaleRule.AMAX or cast.zero_point:
+        narrowed = [each for each in narrowed if each != "encode"]
     found = [Freedoms(narrowed=each) for each in narrowed]
     if not cast.zero_point:
         return found
@@ -153,11 +156,19 @@ def narrow(values: Tensor, cast: Cast) -> Tensor:
     return round_nearest(saturate(values, cast.scale_dtype), cast.scale_dtype)
 
 
+def _narrow_quotient(number: float, amax: Tensor, context: Context) -> Tensor:
+    """torch divides a number by a tensor by way of the tensor's reciprocal."""
+    return narrow(narrow(1 / narrow(amax, context.cast), context.cast) * number, context.cast)
+
+
 def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
     narrowed = context.freedoms.narrowed
     if context.cast.scale_dtype is FLOAT32 or narrowed == "nothing":
         return scales
     decode = narrow(nudge(scales.decode, context.freedoms.scale_ulps), context.cast)
+    if narrowed == "encode":
+        encode = _narrow_quotient(context.cast.target, context.cast.target * scales.decode, context)
+        return _from_encode(encode.clamp(min=_TINY))
     if narrowed == "stored":
         return scales._replace(decode=decode, stored=decode)
     return Scales((1 / decode).clamp(max=1 / _TINY), decode, decode, _is_power_of_two(decode))
@@ -217,9 +228,7 @@ def _nvfp4(amax: Tensor, context: Context) -> Scales:
     if context.cast.scale_dtype is not FLOAT32 and context.freedoms.narrowed != "nothing":
         amax = narrow(amax / top, context.cast) * top
         if context.freedoms.narrowed == "all" and context.tensor_amax > 0:
-            # torch divides a number by a tensor by way of the tensor's reciprocal.
-            reciprocal = narrow(1 / context.tensor_amax, context.cast)
-            tensor_encode = narrow(reciprocal * E4M3.max * top, context.cast)
+            tensor_encode = _narrow_quotient(E4M3.max * top, context.tensor_amax, context)
     if context.freedoms.tensor_nonfinite == "unit_scale":
         tensor_encode = torch.ones_like(tensor_encode)
     per_element = _single_or_wide(tensor_encode * single(amax.new_tensor(1 / top)), tensor_encode)

@@ -54,7 +54,7 @@ def cast_from(data: object, role: str) -> Cast:
         if key not in data:
             raise UsageError(f"it needs a `{key}`. Choose from: {', '.join(choices)}.")
     if fields.get("zero_point"):
-        fields.setdefault("range", _whole_range(fields["format"]))
+        fields.setdefault("range", whole_range(fields["format"]))
     cast = Cast(**fields)
     for key in keys_of(cast):
         if not _KEYS[key].suits(cast):
@@ -128,12 +128,12 @@ def _amax_bits(key: str, value: object) -> dict[str, object]:
     return {key: value}
 
 
-def _whole_range(fmt: Format) -> tuple[int, int]:
+def whole_range(fmt: Format) -> tuple[int, int]:
     return -(1 << fmt.bits - 1), (1 << fmt.bits - 1) - 1
 
 
 def _holds_its_range(cast: Cast) -> bool:
-    lowest, highest = _whole_range(cast.format)
+    lowest, highest = whole_range(cast.format)
     return cast.format.is_integer and lowest <= cast.min and cast.max <= highest
 
 

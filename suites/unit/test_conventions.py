@@ -191,6 +191,29 @@ def test_the_printed_declaration_of_several_conventions_makes_the_cell_pass():
     assert_passes(judge(builder, "quantize", pasted(text), shapes="static"))
 
 
+def test_a_16_bit_scale_may_reach_the_lowest_code():
+    def as_quanto(x):
+        decode = x.abs().amax(dim=1, keepdim=True) / 127
+        return (
+            (x / torch.where(decode == 0, 1.0, decode)).round().clamp(-128, 127) * decode
+        ).float()
+
+    _, text = diagnosis_of(lambda case: as_quanto, "quantize", both(INT8))
+    own = {"range": (-128, 127), "scale_dtype": "input"}
+    assert pasted(text).input == cast_from(INT8 | own, "input")
+
+
+def test_a_16_bit_scale_may_be_held_as_its_encode_factor():
+    def as_modelopt(x):
+        encode = 7 / x.abs().amax(dim=1, keepdim=True)
+        return ((x * encode).round().clamp(-7, 7) / encode).float()
+
+    assert not wrong_tensors(
+        lambda case: as_modelopt, "quantize", both(INT4 | {"scale_dtype": "input"})
+    )
+    assert wrong_tensors(lambda case: as_modelopt, "quantize", both(INT4))
+
+
 def test_a_declaration_names_only_the_operand_that_departs():
     def floored(amax, top):
         return linears.covering_power_of_two(amax.clamp(min=1e-4), top)

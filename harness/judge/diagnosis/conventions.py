@@ -1,6 +1,6 @@
 """The recipe that a failing subject does satisfy, and what its departures cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from quantcheck.harness.execution.instances import Instances, Retries
 from quantcheck.harness.judge.checks.numerics import NUMERICS
 from quantcheck.harness.judge.checks.state import STATE
 from quantcheck.harness.judge.diagnosis.departures import (
-    IN_THE_INPUTS_DTYPE,
     NAN_UNSPECIFIED,
     Departure,
     departing,
     departures_from,
+    slight_departures_from,
     with_other_floors,
 )
 from quantcheck.harness.judge.diagnosis.layers import rerun
@@ -146,17 +146,12 @@ class _Search:
             yield found
         nearer = self._nearer(found, witness)
         yield from nearer
-        # A 16-bit scale has several legal forms, which the cheap measure does not try.
-        for start in (*nearer[:1], found):
-            yield from ((*start, each) for each in self._for_roles(IN_THE_INPUTS_DTYPE, witness))
+        slight = self._suiting(slight_departures_from, witness)
+        yield from ((*start, each) for start in (*nearer[:1], found) for each in slight)
         yield from self._nearer(nearer[0], witness) if nearer else ()
 
     def _nearer(self, found: Departures, witness: Witness) -> list[Departures]:
-        start, casts = self._misfit(found, witness), self._config.recipe.casts
-        kinds = [
-            each for role in self._roles[witness.tensor] for each in departures_from(casts[role])
-        ]
-        every = (d for kind in dict.fromkeys(kinds) for d in self._for_roles(kind, witness))
+        start, every = self._misfit(found, witness), self._suiting(departures_from, witness)
         misfits = {(*found, each): self._misfit((*found, each), witness) for each in every}
         nearer = sorted(
             (k for k, v in misfits.items() if v < _NEARER * start), key=misfits.__getitem__
@@ -177,11 +172,14 @@ class _Search:
                 roles |= met & set(self._roles[witness.tensor])
         return (replace(NAN_UNSPECIFIED, roles=tuple(sorted(roles))),) if roles else ()
 
-    def _for_roles(self, departure: Departure, witness: Witness) -> list[Departure]:
+    def _suiting(
+        self, departures: Callable[[Cast], Iterator[Departure]], witness: Witness
+    ) -> list[Departure]:
         """In each quantised operand, and in all of them."""
-        roles = self._roles[witness.tensor]
+        roles, casts = self._roles[witness.tensor], self._config.recipe.casts
+        kinds = dict.fromkeys(each for role in roles for each in departures(casts[role]))
         groups = dict.fromkeys([*((role,) for role in roles), roles])
-        return [replace(departure, roles=group) for group in groups]
+        return [replace(kind, roles=group) for kind in kinds for group in groups]
 
     def _roles_in(self, tensor: str) -> tuple[str, ...]:
         copies = copies_in(self._usual[0], tensor).items()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantcheck.harness.spec.errors import UsageError
-from quantcheck.harness.spec.operand_keys import FORMATS, keys_of
+from quantcheck.harness.spec.operand_keys import FORMATS, keys_of, whole_range
 from quantcheck.harness.spec.recipes import GIVEN_RULES, MX_RULES, Cast, Recipe, ScaleRule
 from quantcheck.harness.spec.user_recipes import Operand, redeclared
 
@@ -31,8 +31,14 @@ class Departure:
         return f"{', '.join(keys)} for {' and '.join(self.roles)}"
 
 
-IN_THE_INPUTS_DTYPE = Departure("scale_precision", {"scale_dtype": "input"})
 NAN_UNSPECIFIED = Departure("nan", {"nan": "unspecified"})
+
+
+def slight_departures_from(cast: Cast) -> Iterator[Departure]:
+    """They move too few values, or have too many legal forms, for a cheap measure to show them."""
+    yield Departure("scale_precision", {"scale_dtype": "input"})
+    if cast.format.is_integer:
+        yield Departure("scale_rule", {"range": whole_range(cast.format)})
 
 
 def departures_from(cast: Cast) -> Iterator[Departure]:
@@ -65,8 +71,7 @@ def _of_the_scale(cast: Cast) -> Iterator[Departure]:
     if not cast.format.is_integer:
         yield from (Departure("scale_rule", {"amax_to": n}) for n in (top / 2, 240.0, 448.0))
         return
-    whole = -top - 1, top
-    yield Departure("scale_rule", {"range": whole})
+    whole = whole_range(cast.format)
     yield from (Departure("scale_rule", {"range": whole, "amax_to": top + n}) for n in (0.5, 1))
     yield Departure("scale_rule", {"zero_point": True})
 
