@@ -17,6 +17,7 @@ from quantcheck.harness.ops.real_sizes import sampled
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.oracle.chain.graph import Picks
+from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.subject import Case, Hooked, Quantized
 
 # Each output and gradient by name. A subject may return anything, or leave a gradient unset.
@@ -108,7 +109,10 @@ class Instance:
         )
         if len(outputs) != len(names):
             raise TypeError(f"the call must return {', '.join(names)}, not {len(outputs)} values")
-        return dict(zip(names, outputs, strict=True))
+        results = dict(zip(names, outputs, strict=True))
+        if {results[name] is None for name in names if names[name].view} == {True}:
+            raise Unsupported("it refuses every view")
+        return results
 
     def backward(self, staged: Staged, outputs: Results) -> Results:
         self.differentiate(staged, outputs)

@@ -21,7 +21,7 @@ from quantcheck.harness.ops.signature import OUTPUT, Arg, Sizes
 from quantcheck.harness.ops.variants import Variant
 from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.prequantized import GivenOperand, store
-from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.recipes import WHOLE, Cast, ScaleRule
 from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
 
 # CUTLASS and DeepGEMM promote every 128 products. cuBLAS does not say, so this leaves it room.
@@ -87,8 +87,8 @@ class GemmOp(Op):
             for name, axes, cast in zip("ab", (f"{m} {k}", f"{groups} {n} {k}"), casts, strict=True)
             for field in _fields_of(cast)
         }
-        # Beside a zero point, a code of zero is no zero.
-        zeroed = "b.scales" if casts[1].zero_point else "b.data"
+        # Beside a zero point, a code of zero is no zero. `flatten` sees to one for the whole sum.
+        zeroed = "b.scales" if casts[1].zero_point and casts[1].block[1] != WHOLE else "b.data"
         return args | {zeroed: replace(args[zeroed], fillers={k: zero})}
 
     def arguments(
@@ -111,6 +111,9 @@ class GemmOp(Op):
         return *both, *rest
 
     def flatten(self, setting: Setting, a: Stored, b: Stored) -> tuple[Tensor, ...]:
+        is_whole = self.casts(setting)[1].block[1] == WHOLE
+        if isinstance(b, Shifted) and is_whole and setting.stretched(self.axes(setting)[1]):
+            b = b._replace(zero_points=zero(b.zero_points))
         tensors = [tensor for tensor in (*a, *b) if tensor is not None]
         return tuple(map(framed, tensors) if self.options(setting).get("padded") else tensors)
 

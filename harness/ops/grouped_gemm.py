@@ -157,6 +157,7 @@ def _part(joined: Stored, cast: Cast, group: int, span: range, axis: int) -> Sto
         if field == "tensor_scale":
             return tensor[group]
         each = cast.block[axis] if field != "data" else cast.format.packed if axis else 1
+        each = 1 if cast.rule.two_level and not axis else each  # it repeats a square block's scale
         if each == WHOLE:
             return tensor.narrow(axis, group, 1)
         return tensor.narrow(axis, span.start // each, len(span) // each)

@@ -13,6 +13,7 @@ from quantcheck.harness.oracle.cast import CastExpectation
 from quantcheck.harness.oracle.operand import Operand, copy_name, finite_amax
 from quantcheck.harness.oracle.views import View, ViewExpectation, views
 from quantcheck.harness.spec.formats import FLOAT32
+from quantcheck.harness.spec.recipes import ScaleRule
 
 _GRADIENT = (("role", "grad_output"),)
 _VIEWS = Variant("views", recipes=("fp8_current", "fp8_rowwise", "mxfp8"), needs_quantization=True)
@@ -39,8 +40,10 @@ class Quantize(Op):
     )
 
     def options(self, setting: Setting) -> dict[str, Any]:
-        given = {"views": tuple(self._views(setting).values())} if self._views(setting) else {}
-        return super().options(setting) | given
+        if not (chosen := self._views(setting)):
+            return super().options(setting)
+        role = "weight" if setting.recipe.input.rule is ScaleRule.NONE else "input"
+        return super().options(setting) | {"views": tuple(chosen.values()), "role": role}
 
     def signature(self, setting: Setting) -> Signature:
         options = self.options(setting)
@@ -50,7 +53,7 @@ class Quantize(Op):
         return Signature(
             args={"input": Arg("tokens inner", role=options["role"])},
             results={OUTPUT: Arg("tokens inner", dtype=FLOAT32, cast=cast)}
-            | dict.fromkeys(self._views(setting), Arg("...", dtype=FLOAT32)),
+            | dict.fromkeys(self._views(setting), Arg("...", dtype=FLOAT32, view=True)),
         )
 
     def meeting(self, setting: Setting, fill: str) -> set[str]:

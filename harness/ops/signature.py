@@ -32,6 +32,7 @@ class Arg:
     positions: str | None = None  # the dimension, if its values are positions along one
     counts: str | None = None  # or the lengths of consecutive runs, each with weights of its own
     dtype: Format | None = None  # of a result that is not in the activations'
+    view: bool = False  # a result that is None where the library refuses it
     cast: Cast | None = None  # of a result that may come as `Quantized`, in its own orientation
 
     def shape(self, sizes: Sizes) -> torch.Size:

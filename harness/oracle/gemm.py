@@ -13,10 +13,9 @@ from torch import Tensor
 from quantcheck.harness.oracle.accumulation import (
     SCALING_ERROR,
     AccumulationError,
-    accumulation_error,
 )
 from quantcheck.harness.oracle.limits import Limits
-from quantcheck.harness.oracle.operand import Operand, Quantization, alike
+from quantcheck.harness.oracle.operand import Operand, Quantization, alike, product_error
 from quantcheck.harness.oracle.rounding import round_nearest, single, spacing
 from quantcheck.harness.oracle.scales import rounds_by_block
 from quantcheck.harness.oracle.stochastic import judge_draws
@@ -188,8 +187,7 @@ class GemmExpectation:
         return min(verdicts, key=lambda v: math.inf if v.value is None else v.value)
 
     def _error(self, a: Quantization, b: Quantization) -> AccumulationError:
-        smallest_normals = a.smallest_normal, b.smallest_normal
-        return accumulation_error(a.values, b.values, self.accumulator, smallest_normals)
+        return product_error(a, b, (a.values, b.values), self.accumulator)
 
     def _ties(self, a: Quantization, b: Quantization, held: Format = FLOAT32) -> Tensor:
         """Where an emulation has `held` the operands in that format, it has ties too."""

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantcheck.harness.oracle.rounding import round_nearest, single, spacing
+from quantcheck.harness.oracle.accumulation import AccumulationError, accumulation_error
+from quantcheck.harness.oracle.rounding import round_nearest, round_ties_away, single, spacing
 from quantcheck.harness.oracle.scales import (
     SCALES,
     Context,
@@ -27,6 +28,7 @@ from quantcheck.harness.oracle.scales import (
     rounds_by_block,
 )
 from quantcheck.harness.spec.formats import BFLOAT16, E8M0, FLOAT32
+from quantcheck.harness.spec.instructions import Accumulator
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
 
 _LAST_BITS = 2.0**-19
@@ -36,18 +38,18 @@ HADAMARD_RUN = len(_HADAMARD_SIGNS)
 
 @dataclass(frozen=True)
 class Quantization:
-    """One legal result. All but `scales` and `zero_points` have the operand's shape."""
+    """One legal result. All but `scales` have the operand's shape."""
 
     cast: Cast
     freedoms: Freedoms
     scaled: Tensor  # saturated, and not yet rounded. It counts from the zero point
     decode: Tensor
     scales: Tensor
-    zero_points: Tensor | None = None
+    shift: Tensor | None = None  # each value's zero point
 
     @functools.cached_property
     def codes(self) -> Tensor:
-        return round_nearest(self.scaled, self.cast.format)
+        return _rounded(self.scaled, self.cast)
 
     @functools.cached_property
     def values(self) -> Tensor:
@@ -58,6 +60,12 @@ class Quantization:
     def smallest_normal(self) -> Tensor:
         fmt = self.cast.format
         return self.decode if fmt.is_integer else self.decode * 2.0**fmt.min_exponent
+
+    def terms(self, values: Tensor) -> list[Tensor]:
+        """What a kernel may sum in their place: the stored codes, and the zero points apart."""
+        if self.shift is None:
+            return [values]
+        return [values + self.shift * self.decode, self.shift * self.decode]
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
         gap = spacing(self.scaled, self.cast.format)
@@ -75,6 +83,16 @@ class Quantization:
         chance = torch.rand(below.shape, generator=rng, dtype=torch.float64)
         codes = torch.where(chance * (above - below) < self.scaled - below, above, below)
         return replace(self, scaled=codes)
+
+
+def product_error(
+    a: Quantization, b: Quantization, held: tuple[Tensor, Tensor], accumulator: Accumulator
+) -> AccumulationError:
+    """For `held`, their values as the kernel holds them."""
+    smallest_normals = a.smallest_normal, b.smallest_normal
+    pairs = itertools.product(a.terms(held[0]), b.terms(held[1]))
+    errors = [accumulation_error(x, y, accumulator, smallest_normals) for x, y in pairs]
+    return AccumulationError(*(functools.reduce(torch.add, e) for e in zip(*errors, strict=True)))
 
 
 class Operand:
@@ -171,9 +189,9 @@ class Operand:
         points = points.nan_to_num(0.0).round().clamp(cast.min, cast.max)
         scaled, shift = self._scaled(matrix, scales, freedoms, self.spread), self.spread(points)
         if freedoms.shifts_first:
-            scaled = _worked(scaled + shift, cast, freedoms).round() - shift
+            scaled = _rounded(_worked(scaled + shift, cast, freedoms), cast) - shift
         scaled = _saturated(scaled, cast, cast.min - shift, cast.max - shift)
-        return Quantization(cast, freedoms, scaled, decode, scales.stored, points)
+        return Quantization(cast, freedoms, scaled, decode, scales.stored, shift)
 
     def _scaled(
         self, values: Tensor, scales: Scales, freedoms: Freedoms, spread: Callable[[Tensor], Tensor]
@@ -269,6 +287,10 @@ def block_amax(matrix: Tensor, cast: Cast) -> Tensor:
 def _block_depth(matrix: Tensor, cast: Cast) -> Tensor:
     """How far its finite values reach below zero."""
     return block_max((-matrix).nan_to_num_(0.0, 0.0).clamp_(min=0), cast)
+
+
+def _rounded(scaled: Tensor, cast: Cast) -> Tensor:
+    return (round_ties_away if cast.ties_away else round_nearest)(scaled, cast.format)
 
 
 def _has_narrow_scales(cast: Cast) -> bool:

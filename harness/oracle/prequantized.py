@@ -18,8 +18,9 @@ def store(matrix: Tensor, cast: Cast) -> Stored:
     """Quantise as the recipe is written. NVFP4 repeats a square block's scale for each row."""
     operand, rule = Operand(matrix, cast), cast.rule
     made = operand.quantize(Freedoms())
-    if (points := made.zero_points) is not None:
-        data, scales = made.codes + operand.spread(points), encode(made.scales, cast.scale_format)
+    if made.shift is not None:
+        data, scales = made.codes + made.shift, encode(made.scales, cast.scale_format)
+        points = made.shift[:: operand.block[0], :: operand.block[1]]
         return Shifted(encode(data, cast.format), scales, encode(points, cast.format))
     data = encode(made.codes, cast.format)
     if cast.rule is ScaleRule.NONE:
@@ -62,13 +63,13 @@ class GivenOperand(Operand):
         scales = codes.new_ones(1, 1)
         if stored.scales is not None:
             scales = read(stored.scales, cast.scale_format)
-        if isinstance(stored, Shifted):
-            codes = codes - self.spread(stored.zero_points.double())
+        shift = self.spread(stored.zero_points.double()) if isinstance(stored, Shifted) else None
+        codes = codes if shift is None else codes - shift
         if isinstance(stored, Shifted) or stored.tensor_scale is None:
             factors = self.spread(scales)
         else:
             factors = scales.repeat_interleave(cast.block[1], dim=1) * stored.tensor_scale.double()
-        self._only = Quantization(cast, Freedoms(), codes, factors, scales)
+        self._only = Quantization(cast, Freedoms(), codes, factors, scales, shift)
         self.unquantised = self._only.values
 
     def distinct(self) -> Iterator[Quantization]:
@@ -89,7 +90,9 @@ class MergedOperand(Operand):
         super().__init__(torch.cat(list(parts)), cast)
         given = [next(GivenOperand(store(part, cast), cast).distinct()) for part in parts]
         codes, factors = torch.cat([q.scaled for q in given]), torch.cat([q.decode for q in given])
-        self._kept = Quantization(cast, Freedoms(), codes, factors, factors)
+        shifts = [q.shift for q in given if q.shift is not None]
+        shift = torch.cat(shifts) if shifts else None
+        self._kept = Quantization(cast, Freedoms(), codes, factors, factors, shift)
         # vLLM decodes to float16, whatever the activations' dtype.
         held = dict.fromkeys((FLOAT32, dtype, FLOAT16))
         decoded = (round_nearest(single(self._kept.values), fmt) for fmt in held)

@@ -32,6 +32,12 @@ def round_nearest(values: Tensor, fmt: Format) -> Tensor:
     return torch.where(rounded.abs() > fmt.max, rounded * torch.inf, rounded)
 
 
+def round_ties_away(values: Tensor, fmt: Format) -> Tensor:
+    """As C's `round` does, for values within the format's range."""
+    gap = spacing(values, fmt)
+    return (values.abs() / gap + 0.5).floor().copysign(values) * gap
+
+
 def saturate(values: Tensor, fmt: Format) -> Tensor:
     """Clamp to the finite range. A format without NaN turns it into its maximum."""
     clamped = values.clamp(-fmt.max, fmt.max)

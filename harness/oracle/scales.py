@@ -175,7 +175,13 @@ def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
 
 
 def _amax(amax: Tensor, context: Context) -> Scales:
-    return _in_scale_dtype(_from_encode(_fit_to_target(amax, context)), context)
+    scales = _from_encode(_fit_to_target(amax, context))
+    if context.cast.scale_dtype is not FLOAT32:
+        # By way of the encode factor, a quotient would miss its tie between two 16-bit values.
+        quotient = single(amax / context.cast.target)
+        decode = torch.where(quotient.isclose(scales.decode, 2**-21, 0), quotient, scales.decode)
+        scales = scales._replace(decode=decode)
+    return _in_scale_dtype(scales, context)
 
 
 def _power_of_two(amax: Tensor, context: Context) -> Scales:
@@ -273,7 +279,7 @@ def at_the_bottom(cast: Cast, amax: Tensor) -> list[Freedoms]:
     rule, found = cast.rule, [Freedoms()]
     if cast.rule in (ScaleRule.NONE, ScaleRule.STATIC):
         return found
-    if amax.min() < AMAX_FLOOR:
+    if amax.min() < AMAX_FLOOR and not cast.floor:
         found.append(Freedoms(amax_floor=AMAX_FLOOR))
     scaled = amax.max() / E4M3.max if rule.two_level else amax
     if ((scaled > 0) & (scaled < cast.target * SMALLEST_NORMAL)).any():

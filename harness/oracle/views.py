@@ -14,7 +14,7 @@ View = Callable[[Any], Any]
 
 
 def views(block: int) -> dict[str, View]:
-    """Of a matrix that is at least two such blocks each way. No slice cuts through one."""
+    """Of a matrix that is at least two such blocks each way. Slices begin at the second."""
     return {
         "transposed": lambda q: q.t(),
         "reshaped": lambda q: q.reshape(-1, block, q.shape[-1]),

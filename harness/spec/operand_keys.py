@@ -1,6 +1,7 @@
 """An operand's keys in `declare_recipe`: from those to a cast, and back."""
 
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -23,12 +24,14 @@ from quantcheck.harness.spec.recipes import GIVEN_RULES, UNQUANTISED, WHOLE, Cas
 
 FORMATS = MappingProxyType({f.name: f for f in (E4M3, E5M2, E3M2, E2M3, E2M1, INT8, INT4)})
 LONGEST_BLOCK = 512  # a cell's sizes are a few blocks each, and its oracle works in float64
+_SMALLEST = 2.0 ** (FLOAT32.min_exponent - FLOAT32.mantissa_bits)
 _RULES = MappingProxyType({rule.value: rule for rule in ScaleRule if rule is not ScaleRule.NONE})
 _BLOCKS = MappingProxyType({"tensor": (WHOLE, WHOLE), "row": (1, WHOLE)})
 _DTYPES = MappingProxyType(
     {fmt.name: {"scale_dtype": fmt} for fmt in (FLOAT32, BFLOAT16, FLOAT16)}
     | {"input": {"scale_dtype": BFLOAT16, "scales_like_input": True}}
 )
+_TIES = MappingProxyType({"even": False, "away": True})
 _NANS = MappingProxyType({"propagate": True, "unspecified": False})
 _FITTED = (ScaleRule.AMAX, ScaleRule.POWER_OF_TWO, ScaleRule.DELAYED, ScaleRule.MX_CEIL)
 
@@ -86,16 +89,16 @@ def _choice(key: str, value: object, choices: Mapping[str, Any]) -> Any:
 
 def _number(field: str, *, or_zero: bool = False) -> Callable[[str, Any], dict[str, Any]]:
     def fields(key: str, value: Any) -> dict[str, Any]:
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not is_number or not (0 < value <= FLOAT32.max or (or_zero and value == 0)):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not is_number or not (_SMALLEST <= value <= FLOAT32.max or (or_zero and value == 0)):
             raise UsageError(f"`{key}` must be a positive number within float32, not {value!r}")
-        return {field: value}
+        return {field: float(value)}
 
     return fields
 
 
 def _switch(key: str, value: object) -> dict[str, bool]:
-    if value not in (True, False, None):
+    if not isinstance(value, int | None) or value not in (True, False, None):
         raise UsageError(f"`{key}` must be True or False, not {value!r}")
     return {key: bool(value)}
 
@@ -188,6 +191,10 @@ _KEYS = MappingProxyType(
             lambda cast: cast.rule is ScaleRule.MX_EVEN,
             "is only for the scale mx_even",
         ),
+        "ties": _Key(
+            lambda k, v: {"ties_away": _choice(k, v, _TIES)},
+            lambda cast: next(n for n, away in _TIES.items() if away == cast.ties_away),
+        ),
         "amax_floor": _Key(
             _number("amax_floor", or_zero=True),
             lambda cast: cast.amax_floor,
@@ -198,7 +205,7 @@ _KEYS = MappingProxyType(
             _number("scale_floor", or_zero=True),
             lambda cast: cast.scale_floor,
             _can_be_floored,
-            "must be a scale that the rule can store, and is not for a static one",
+            "must be a power of two for MX and at most 448 for NVFP4. A static scale has none",
         ),
         "scale_dtype": _Key(
             lambda k, v: _choice(k, v, _DTYPES),

@@ -93,6 +93,7 @@ class Cast:
     amax_to: float | None = None
     zero_point: bool = False
     amax_bits: int | None = None
+    ties_away: bool = False
     amax_floor: float = 0.0
     scale_floor: float = 0.0
     scale_dtype: Format = FLOAT32

@@ -1,5 +1,6 @@
 """A library's own formats and conventions: declared, judged, and written by a diagnosis."""
 
+import itertools
 import math
 
 import pytest
@@ -14,7 +15,7 @@ from quantcheck.harness.report.messages import explain
 from quantcheck.harness.spec.operand_keys import cast_from
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.harness.spec.user_recipes import declaration_of
-from quantcheck.suites.mutants.plain import linears, modules, schemes, serving
+from quantcheck.suites.mutants.plain import kernels, linears, modules, schemes, serving
 from suites.unit.helpers import assert_passes, config_of, judge, only, slow, wrong_tensors
 
 ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
@@ -30,6 +31,7 @@ def both(operand):
     ("operand", "given", "values"),
     [
         (INT8, [127, -127, 2.5, 3.5], [127, -127, 2, 4]),
+        (INT8 | {"ties": "away"}, [127, -2.5, 2.5, 3.5], [127, -3, 3, 4]),
         (INT4, [14, -3, 5, 0.9], [14, -4, 4, 0]),
         (INT4 | {"range": (-8, 7), "amax_to": 7.5}, [15, -15, 3, 0], [14, -16, 4, 0]),
         (INT4 | {"zero_point": True}, [12, -3, 0.4, 6.6], [12, -3, 0, 7]),
@@ -245,6 +247,62 @@ def test_a_built_in_recipe_is_declared_under_another_name():
     _, text = diagnosis_of(schemes.quantizer(decode=schemes.floor_rule), "quantize", "mxfp8")
     casts = RECIPES["mxfp8"].casts | {"input": RECIPES["mxfp8_floor"].input}
     assert (pasted(text).name, pasted(text).casts) == ("mxfp8_mine", casts)
+
+
+@pytest.mark.parametrize("floor", [2**-23, 1 / (448 * 512)])
+def test_a_floor_on_the_scale_is_told_from_one_on_amax(floor):
+    floored = schemes.quantizer(decode=lambda amax, top: (amax / top).clamp(min=floor))
+    found, text = diagnosis_of(floored, "quantize", both(ROW))
+    assert found.cause == "amax"
+    assert pasted(text).input.floor == pytest.approx(448 * floor)
+
+
+def test_a_float16_scale_and_then_a_quotient_may_both_lie_on_a_tie():
+    def quantize(x):
+        decode = (x.float().abs().amax(dim=1, keepdim=True) / 448).half().float()
+        return linears.to_fp8(x.float() / decode, linears.E4M3).float() * decode
+
+    recipe = both(ROW | {"scale_dtype": "float16"})
+    assert not wrong_tensors(
+        lambda case: quantize, "quantize", recipe, "float16", family="vanishing"
+    )
+
+
+def test_zero_points_for_whole_rows_may_be_taken_off_after_the_sum_at_any_size():
+    def call(a, b, bias):
+        x = a.data.float()
+        sums = x @ b.data.float().t() - x.sum(dim=1, keepdim=True) * b.zero_points.t()
+        return (sums * b.scales.t() + bias).bfloat16()
+
+    recipe = declare_recipe("mine", input="unquantised", weight=INT8 | {"zero_point": True})
+    assert_passes(judge(lambda case: call, "gemm", recipe, shapes="static"))
+
+
+def test_a_grouped_gemm_may_have_square_nvfp4_blocks_in_its_rows():
+    def call(a, b, offsets):
+        ends = [0, *offsets.tolist()]
+        groups = (
+            kernels.decoded(quantcheck.Scaled(a.data[i:j], a.scales[i:j], a.tensor_scale[g]), ())
+            @ kernels.decoded(quantcheck.Scaled(*(field[g] for field in b)), ()).t()
+            for g, (i, j) in enumerate(itertools.pairwise(ends))
+            if j > i
+        )
+        return torch.cat(list(groups)).bfloat16()
+
+    recipe = both({"format": "e2m1", "scale": "nvfp4", "block": (16, 16)})
+    assert not wrong_tensors(lambda case: call, "grouped_gemm", recipe)
+
+
+def test_views_are_of_a_tensor_that_is_quantised_and_not_all_may_be_refused():
+    def refusing(case):
+        return lambda x: [serving.viewing()(case)(x)[0], *[None] * len(case.options["views"])]
+
+    def unquantised(case):
+        return lambda x: [x.float(), *(view(x.float()) for view in case.options["views"])]
+
+    row = judge(refusing, "quantize", "fp8_rowwise", variant="views")
+    assert (row.outcome, row.reason) == ("skipped", "it refuses every view")
+    assert wrong_tensors(unquantised, "quantize", "w4a16_int4", "views")
 
 
 def test_a_view_that_the_library_refuses_is_left_out():

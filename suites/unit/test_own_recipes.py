@@ -93,7 +93,7 @@ def test_it_is_planned_like_any_other():
         ({"input": ROW | {"amax_floor": "1e-4"}}, "`amax_floor` must be a positive number"),
         ({"input": ROW | {"amax_floor": math.nan}}, "`amax_floor` must be a positive number"),
         ({"weight": ROW | {"scale_floor": -1}}, "weight: `scale_floor` must be a positive number"),
-        ({"input": FP4 | {"scale_floor": 1e-4}}, "`scale_floor` must be a scale that the rule can"),
+        ({"input": FP4 | {"scale_floor": 1e-4}}, "`scale_floor` must be a power of two for MX"),
         ({"input": ROW | {"scale_dtype": "bf16"}}, "unknown scale_dtype 'bf16'"),
         ({"input": ROW | {"nan": "ignore"}}, "unknown nan 'ignore'"),
         ({"input": ROW | {"zero_point": True}}, "`zero_point` needs an integer format"),

@@ -1,5 +1,6 @@
 """The conventions that libraries choose on purpose, as changes to an operand's keys."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -48,8 +49,11 @@ def departures_from(cast: Cast) -> Iterator[Departure]:
     for floor in _BLOCK_SCALE_FLOORS if cast.rule.two_level else _SCALE_FLOORS:
         yield Departure("amax", {"scale_floor": floor})
     yield from (Departure("amax", {key: None}) for key in ("amax_floor", "scale_floor"))
+    for keys in (["amax_to"], ["amax_to", "range"], ["zero_point", "range"]):
+        yield Departure("scale_rule", dict.fromkeys(keys))
     for dtype in ("input", "bfloat16", "float16", "float32"):
         yield Departure("scale_precision", {"scale_dtype": dtype})
+    yield from (Departure("rounding", {"ties": way}) for way in ("away", "even"))
     yield from _of_the_scale(cast)
     for name, fmt in FORMATS.items():
         if fmt.bits == cast.format.bits:
@@ -79,11 +83,8 @@ def _of_the_scale(cast: Cast) -> Iterator[Departure]:
 def with_other_floors(departures: Sequence[Departure]) -> Iterator[tuple[Departure, ...]]:
     """Those, and then with each usual value for all of their floors."""
     yield tuple(departures)
-    for floor in _SCALE_FLOORS:
-        yield tuple(
-            replace(each, keys=dict.fromkeys(each.keys, floor)) if each.is_a_floor else each
-            for each in departures
-        )
+    for key, floor in itertools.product(("amax_floor", "scale_floor"), _SCALE_FLOORS):
+        yield tuple(replace(d, keys={key: floor}) if d.is_a_floor else d for d in departures)
 
 
 def departing(recipe: Recipe, departures: Sequence[Departure]) -> Recipe | None:

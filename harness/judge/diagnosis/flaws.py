@@ -88,11 +88,6 @@ def _truncate(raw: Tensor, right: Quantization) -> Tensor:
     return (right.scaled / gap).trunc() * gap
 
 
-def _ties_away(raw: Tensor, right: Quantization) -> Tensor:
-    gap = spacing(right.scaled, right.cast.format)
-    return (right.scaled.abs() / gap + 0.5).floor().copysign(right.scaled) * gap
-
-
 def _ties_toward_zero(raw: Tensor, right: Quantization) -> Tensor:
     gap = spacing(right.scaled, right.cast.format)
     return (right.scaled.abs() / gap - 0.5).ceil().copysign(right.scaled) * gap
@@ -278,8 +273,9 @@ def _all() -> Iterator[Flaw]:
             held = _scale_held_in(fmt, as_decode=as_decode)
             yield Flaw("scale_precision", f"has its scale held in {fmt.name}", held)
         yield Flaw("scale_precision", f"is decoded by a scale in {fmt.name}", _decoded_in(fmt))
-        narrow = _recast(lambda cast: cast.rule.stored_as is not E8M0, scale_dtype=fmt)
-        yield Flaw("scale_precision", f"is scaled in {fmt.name} arithmetic", narrow)
+    # Not in float16, whose scales underflow and so mimic every floor.
+    narrow = _recast(lambda cast: cast.rule.stored_as is not E8M0, scale_dtype=BFLOAT16)
+    yield Flaw("scale_precision", "is scaled in bfloat16 arithmetic", narrow)
     yield Flaw(
         "scale_rule", "is scaled to half of its format's maximum", _measuring(lambda v: 2 * v.abs())
     )
@@ -302,7 +298,7 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("scale_range", "has a scale that overflows float32", unlimited)
 
     yield Flaw("truncation", "is truncated, and not rounded to nearest", _rounded(_truncate))
-    yield Flaw("rounding", "rounds ties away from zero", _rounded(_ties_away))
+    yield Flaw("rounding", "rounds ties away from zero", _recast(ties_away=True, stochastic=False))
     yield Flaw("rounding", "rounds ties toward zero", _rounded(_ties_toward_zero))
     for flush in (_flush, _flush_codes):
         yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck.harness.oracle.accumulation import SCALING_ERROR, accumulation_error
+from quantcheck.harness.oracle.accumulation import SCALING_ERROR
 from quantcheck.harness.oracle.chain.graph import (
     BeforeStoring,
     Node,
@@ -27,6 +27,7 @@ from quantcheck.harness.oracle.operand import (
     as_written,
     block_amax,
     block_max,
+    product_error,
     rotate,
 )
 from quantcheck.harness.oracle.rounding import round_nearest, single
@@ -228,8 +229,7 @@ class Arithmetic:
     def _gemm_error(
         self, product: Tensor, first: Tensor, second: Tensor, a: Quantization, b: Quantization
     ) -> Tensor:
-        smallest_normals = a.smallest_normal, b.smallest_normal
-        return accumulation_error(first, second, self.accumulator, smallest_normals).typical
+        return product_error(a, b, (first, second), self.accumulator).typical
 
     def _scaled_late(self, late: bool, product: Tensor, a: Quantization, b: Quantization) -> Tensor:
         """Scales that are constant along the sum may be applied after a first rounding."""
