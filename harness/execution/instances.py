@@ -48,14 +48,14 @@ class CompilePolicy:
 
 @dataclass
 class Retries:
-    """Confirming a slight failure is slow, and its fault would need that on each set of inputs."""
+    """Confirming a wrong row is slow, and a slight fault would need that on each set of inputs."""
 
     always: bool = False  # as where an xfail may excuse one failure, which must hide no other
-    ended_by: str = ""  # the inputs of the first such failure
+    ended_by: str = ""  # the inputs of the first failure that needed any
 
     @property
     def note(self) -> str:
-        return self.ended_by and f"; after the failure on {self.ended_by}, only gross ones count"
+        return self.ended_by and f"; slightly wrong rows are ignored after {self.ended_by}"
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,7 @@ def judge_steps(
             calls = unlike_calls(inputs, index, 2)
             draws, first = _judge_identical(calls, leave_out, hasty=True)
         if retries and retries.ended_by:
-            yield Judged(draws, {name: v for name, v in first.items() if not v.tentative})
-            continue
+            first = {name: verdict for name, verdict in first.items() if not verdict.suspects}
         count = _UNSTEADY_CALLS if len(calls) > 1 else 1
         verdicts = retried(first, fresh, index, count)
         cleared = {name: first[name] for name, verdict in verdicts.items() if not verdict.problem}
@@ -125,7 +124,7 @@ def judge_steps(
                 problem = f"{verdict.problem}; this depends on the data, since other seeds pass"
                 verdicts[name] = replace(verdict, problem=problem)
         if retries and not retries.always and any(v.tentative for v in verdicts.values()):
-            retries.ended_by = draws[0].inputs.label
+            retries.ended_by = retries.ended_by or draws[0].inputs.label
         yield Judged(draws, verdicts)
 
 

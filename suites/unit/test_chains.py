@@ -266,7 +266,7 @@ def test_retries_end_at_a_slight_failure_unless_an_xfail_may_excuse_it(excusable
     assert slight.outcome == "failed"
     assert ("[positive_peak_last]" in slight.detail) == excusable
     assert check(row, "numerics", "grad_bias").detail.startswith("[tiny]")
-    assert ("only gross ones count" in check(row, "numerics", "grad_weight").detail) != excusable
+    assert ("rows are ignored after" in check(row, "numerics", "grad_weight").detail) != excusable
 
 
 def test_a_problem_with_the_whole_tensor_stands_only_if_it_comes_back():
