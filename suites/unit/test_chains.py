@@ -254,17 +254,17 @@ def test_retries_end_at_a_slight_failure_unless_an_xfail_may_excuse_it(excusable
         return torch.cat([y[:-1], y[-1:] + 0.03 * y[-1:].detach() * bool(x.abs().max() > 20)])
 
     seen, config = [], config_of(faulty, NORM_LINEAR, shapes="static")
-    names = "gaussian", "negative_peak_first", "positive_peak_last", "tiny"
-    calls = [
-        dataclasses.replace(config.inputs, family=f) for f in config.op.families if f.name in names
-    ]
+    known = {family.name: family for family in config.op.families}
+    again = dataclasses.replace(known["negative_peak_first"], name="again")
+    families = known["gaussian"], known["negative_peak_first"], again, known["tiny"]
+    calls = [dataclasses.replace(config.inputs, family=family) for family in families]
     monkeypatch.setattr(numerics, "_all_inputs", lambda config: calls)
     xfail = entry("xfail", "numerics", match=re.compile("negative_peak_first"))
     with only("numerics"):
         row = run_cell(config, [xfail] * excusable).row
     slight = check(row, "numerics", "output")
     assert slight.outcome == "failed"
-    assert ("[positive_peak_last]" in slight.detail) == excusable
+    assert ("[again]" in slight.detail) == excusable
     assert check(row, "numerics", "grad_bias").detail.startswith("[tiny]")
     assert ("rows are ignored after" in check(row, "numerics", "grad_weight").detail) != excusable
 
