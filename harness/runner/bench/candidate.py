@@ -111,11 +111,11 @@ class Candidate:
     def judge(self, family: Family) -> None:
         inputs = self._primed(inputs_of(self.config, self._workload, family))
         draws, verdicts = judged_calls(self._run, inputs)
-        if self.config.fixed_weights and self._ignores_its_input():
-            self._fail("numerics", "expected another result for another input, saw the same")
         if family is BEFORE:
             self._first = draws[0]
         self._note(verdicts, draws[0].places)
+        if self.config.fixed_weights and self._ignores_its_input():
+            self._fail("numerics", "expected another result for another input, saw the same")
 
     def _run(self, inputs: Inputs) -> Observation:
         if self.config.fixed_weights:
