@@ -165,10 +165,10 @@ def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
     narrowed = context.freedoms.narrowed
     if context.cast.scale_dtype is FLOAT32 or narrowed == "nothing":
         return scales
-    decode = narrow(nudge(scales.decode, context.freedoms.scale_ulps), context.cast)
     if narrowed == "encode":
         encode = _narrow_quotient(context.cast.target, context.cast.target * scales.decode, context)
         return _from_encode(encode.clamp(min=_TINY))
+    decode = narrow(nudge(scales.decode, context.freedoms.scale_ulps), context.cast)
     if narrowed == "stored":
         return scales._replace(decode=decode, stored=decode)
     return Scales((1 / decode).clamp(max=1 / _TINY), decode, decode, _is_power_of_two(decode))

@@ -122,6 +122,10 @@ class Cast:
     def scale_format(self) -> Format:
         return self.scale_dtype if self.rule.stored_as is FLOAT32 else self.rule.stored_as
 
+    def unquantised(self) -> "Cast":
+        """It keeps its rotation, which is no part of the quantiser."""
+        return Cast(FLOAT32, ScaleRule.NONE, hadamard=self.hadamard)
+
     def beside(self, dtype: Format) -> "Cast":
         """For activations of that dtype."""
         if self.rule is ScaleRule.NONE:

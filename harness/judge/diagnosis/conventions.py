@@ -24,7 +24,6 @@ from quantcheck.harness.judge.verdicts import Judged, judge_calls
 from quantcheck.harness.ops.inputs.families import FLOORS
 from quantcheck.harness.oracle.prequantized import GivenOperand
 from quantcheck.harness.oracle.verdict import Showable, norm
-from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 from quantcheck.harness.spec.user_recipes import declaration_of
 
@@ -208,9 +207,7 @@ class _Search:
 
     def _error(self, departures: Departures, witness: Witness) -> float:
         """Of the recipe as written, from the unquantised result."""
-        exact = self._config.recipe.with_casts(
-            lambda cast: Cast(FLOAT32, ScaleRule.NONE, hadamard=cast.hadamard)
-        )
+        exact = self._config.recipe.with_casts(Cast.unquantised)
         if not (expectation := self._expectation(departures, witness)):
             return 0.0
         return norm(expectation.legal() - witness.expectation(recipe=exact).legal())

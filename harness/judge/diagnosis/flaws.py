@@ -62,7 +62,7 @@ def _recast(where: Callable[[Cast], bool] = lambda cast: True, **changes: Any) -
 
 
 def _unquantised(operand: Operand, past: Past) -> Operand:
-    return Altered(operand, cast=Cast(FLOAT32, ScaleRule.NONE, hadamard=operand.cast.hadamard))
+    return Altered(operand, cast=operand.cast.unquantised())
 
 
 def _blocks(block: tuple[int, int]) -> Alter:
