@@ -115,7 +115,7 @@ class CastExpectation:
 
         values, source = decoded(codes, scales), self.operand.unquantised
         legal = torch.where(judged, decoded(legal_codes, legal_scales), values)
-        if self.operand.cast.format.has_nan:
+        if self.operand.cast.keeps_nan:
             lost = source.isnan() & values.isfinite()
             problem = problem or self._mismatch(lost, values, source, "values")
             legal = torch.where(lost, source, legal)

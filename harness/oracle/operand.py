@@ -179,7 +179,7 @@ class Operand:
         decode = self.spread(scales.decode)
         if not cast.zero_point:
             scaled = self._scaled(matrix, scales, freedoms, self.spread)
-            scaled = _saturated(scaled, cast, cast.min, cast.max)
+            scaled = self._saturated(scaled, cast.min, cast.max)
             return Quantization(cast, freedoms, scaled, decode, scales.stored)
         # Libraries add a zero point before or after rounding, so a tie may go either way.
         scales = scales._replace(exact=torch.zeros_like(scales.exact))
@@ -190,7 +190,7 @@ class Operand:
         scaled, shift = self._scaled(matrix, scales, freedoms, self.spread), self.spread(points)
         if freedoms.shifts_first:
             scaled = _rounded(_worked(scaled + shift, cast, freedoms), cast) - shift
-        scaled = _saturated(scaled, cast, cast.min - shift, cast.max - shift)
+        scaled = self._saturated(scaled, cast.min - shift, cast.max - shift)
         return Quantization(cast, freedoms, scaled, decode, scales.stored, shift)
 
     def _scaled(
@@ -203,6 +203,14 @@ class Operand:
         else:
             scaled = values * spread(nudge(scales.encode, freedoms.scale_ulps, scales.exact))
         return _worked(scaled, self.cast, freedoms)
+
+    def _saturated(self, scaled: Tensor, lowest: Any, highest: Any) -> Tensor:
+        if not self.cast.format.has_nan:
+            # A GPU's conversion of a NaN gives 0 for an integer, or else the maximum.
+            scaled = scaled.nan_to_num(0.0 if self.cast.format.is_integer else self.cast.max)
+            if self.cast.keeps_nan:
+                scaled = scaled.masked_fill_(self.unquantised.isnan(), torch.nan)
+        return scaled.clamp(lowest, highest)
 
     def reach_of_nonfinite(self) -> Tensor:
         """The blocks that share a scale with a NaN or an infinity."""
@@ -301,13 +309,6 @@ def _worked(values: Tensor, cast: Cast, freedoms: Freedoms) -> Tensor:
     """The result of one operation, given its exact value."""
     is_narrow = _has_narrow_scales(cast) and freedoms.narrowed in ("all", "encode")
     return round_nearest(single(values), cast.scale_dtype) if is_narrow else single(values)
-
-
-def _saturated(scaled: Tensor, cast: Cast, lowest: Any, highest: Any) -> Tensor:
-    """Where the format has no NaN, a GPU's conversion gives 0 for an integer, or the maximum."""
-    if not cast.format.has_nan:
-        scaled = scaled.nan_to_num(0.0 if cast.format.is_integer else cast.max)
-    return scaled.clamp(lowest, highest)
 
 
 def block_max(magnitudes: Tensor, cast: Cast) -> Tensor:

@@ -16,8 +16,9 @@ from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
 
 def store(matrix: Tensor, cast: Cast) -> Stored:
     """Quantise as the recipe is written. NVFP4 repeats a square block's scale for each row."""
-    operand, rule = Operand(matrix, cast), cast.rule
-    made = operand.quantize(Freedoms())
+    operand, rule = Operand(matrix, replace(cast, propagates_nan=False)), cast.rule
+    in_its_scale = cast.keeps_nan and not cast.format.has_nan
+    made = operand.quantize(Freedoms(nonfinite="poisons" if in_its_scale else "ignored"))
     if made.shift is not None:
         data, scales = made.codes + made.shift, encode(made.scales, cast.scale_format)
         points = made.shift[:: operand.block[0], :: operand.block[1]]

@@ -235,7 +235,9 @@ def _nvfp4(amax: Tensor, context: Context) -> Scales:
         amax = narrow(amax / top, context.cast) * top
         if context.freedoms.narrowed == "all" and context.tensor_amax > 0:
             tensor_encode = _narrow_quotient(E4M3.max * top, context.tensor_amax, context)
-    if context.freedoms.tensor_nonfinite == "unit_scale":
+    if context.cast.static_scale:
+        tensor_encode = single(1 / single(amax.new_tensor(context.cast.static_scale)))
+    elif context.freedoms.tensor_nonfinite == "unit_scale":
         tensor_encode = torch.ones_like(tensor_encode)
     per_element = _single_or_wide(tensor_encode * single(amax.new_tensor(1 / top)), tensor_encode)
     block = _block_scale(single(amax * per_element), context)
@@ -250,6 +252,8 @@ def _nvfp4_torchao(amax: Tensor, context: Context) -> Scales:
     # Zeros must still decode to zeros, and the smallest values to themselves.
     guarded = _from_encode(_fit(context.tensor_amax, E4M3.max * top, context.freedoms.overflow))
     tensor_decode = torch.where(tensor_decode < SMALLEST_NORMAL, guarded.decode, tensor_decode)
+    if context.cast.static_scale:
+        tensor_decode = single(amax.new_tensor(context.cast.static_scale))
     ideal = single(single(amax / top) / tensor_decode).clamp(min=2.0**E4M3.min_exponent)
     block = _block_scale(ideal, context)
     encode = single(_single_or_wide(1 / tensor_decode, 1 / tensor_decode) / block)

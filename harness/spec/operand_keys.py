@@ -163,8 +163,8 @@ _KEYS = MappingProxyType(
         "decode": _Key(
             _number("static_scale"),
             lambda cast: cast.static_scale,
-            lambda cast: cast.rule is ScaleRule.STATIC,
-            "is only for a static scale",
+            lambda cast: cast.rule is ScaleRule.STATIC or cast.rule.two_level,
+            "is only for a static scale, or for NVFP4's scale of the whole tensor",
         ),
         "stochastic": _Key(_switch, lambda cast: cast.stochastic),
         "zero_point": _Key(

@@ -86,7 +86,7 @@ class Cast:
     block: tuple[int, int] = (WHOLE, WHOLE)
     stochastic: bool = False
     hadamard: bool = False  # on the column-wise copy only
-    static_scale: float | None = None  # a decode factor
+    static_scale: float | None = None  # a decode factor, which in NVFP4 is the tensor's
     limit: float | None = None  # where values saturate, if that is below the format's maximum
     # A library's own conventions, which docs/how-to/add-a-recipe.md defines.
     range: tuple[int, int] | None = None  # of an integer's codes
@@ -117,6 +117,11 @@ class Cast:
     def floor(self) -> float:
         """The amax below which a declared floor sets the scale. NVFP4's blocks have their own."""
         return max(self.amax_floor, 0.0 if self.rule.two_level else self.scale_floor * self.target)
+
+    @property
+    def keeps_nan(self) -> bool:
+        """In its code, or else in its block's scale. NVFP4's conversion is defined to saturate."""
+        return self.format.has_nan or (self.propagates_nan and not self.rule.two_level)
 
     @property
     def scale_format(self) -> Format:

@@ -315,3 +315,29 @@ def test_a_view_that_the_library_refuses_is_left_out():
     assert not wrong_tensors(refusing, "quantize", "fp8_rowwise", "views")
     wrong = wrong_tensors(unsliced, "quantize", "fp8_rowwise", "views")
     assert list(wrong) == ["transposed_later_rows"]
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_an_integer_quantiser_that_loses_a_nan_must_say_so(as_bytes):
+    def build(case):
+        def call(x):
+            x = x.float().nan_to_num(0.0, 0.0, 0.0)
+            decode = schemes.fitting(x.abs().amax(dim=1, keepdim=True), 127)
+            codes = (x / decode).round().to(torch.int8)
+            return quantcheck.Quantized(codes, decode) if as_bytes else codes * decode
+
+        return call
+
+    assert not wrong_tensors(build, "quantize", both(INT8))
+    assert (
+        "expected nan"
+        in wrong_tensors(build, "quantize", both(INT8), family="nan")["output"].problem
+    )
+    declared = config_of(build, "quantize", both(INT8 | {"nan": "unspecified"}))
+    assert not any(family.nonfinite for family in declared.inputs.families)
+
+
+def test_nvfp4_may_have_a_static_tensor_scale():
+    cast = cast_from({"format": "e2m1", "scale": "nvfp4", "block": (1, 16), "decode": 0.5}, "input")
+    stored = store(torch.tensor([[12.0] * 16 + [3000.0] * 16]), cast)
+    assert (stored.scales.float().tolist(), float(stored.tensor_scale)) == ([[4, 448]], 0.5)
