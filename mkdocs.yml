@@ -10,6 +10,7 @@ nav:
   - How to:
       - docs/how-to/add-your-library.md
       - docs/how-to/add-a-recipe.md
+      - docs/how-to/add-an-op.md
       - docs/how-to/run-the-matrix.md
       - docs/how-to/use-pytest.md
       - docs/how-to/debug-a-failure.md

@@ -32,11 +32,13 @@ from quantcheck.harness.spec.subject import (
     Shifted,
     Subject,
 )
+from quantcheck.harness.spec.user_ops import Casts, declare_op
 from quantcheck.harness.spec.user_recipes import declare_recipe
 
 __all__ = [
     "Call",
     "Case",
+    "Casts",
     "Hooked",
     "Quantized",
     "Rewrite",
@@ -52,6 +54,7 @@ __all__ = [
     "assert_no_recompiles",
     "assert_rewrites",
     "collect",
+    "declare_op",
     "declare_recipe",
     "load_results",
     "replay",

@@ -19,7 +19,9 @@ from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.harness.spec.subject import Subject
+from quantcheck.harness.spec.user_ops import OpDeclaration
 
+_Declared = Recipe | OpDeclaration
 _replays = itertools.count()
 
 
@@ -77,5 +79,5 @@ def replayed(
 
 
 def _listed(given: Any) -> list[str]:
-    values = [given] if isinstance(given, str | os.PathLike | Recipe) else given or ()
-    return [each.name if isinstance(each, Recipe) else os.fspath(each) for each in values]
+    values = [given] if isinstance(given, str | os.PathLike | _Declared) else given or ()
+    return [each.name if isinstance(each, _Declared) else os.fspath(each) for each in values]

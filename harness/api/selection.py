@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from typing import TypedDict
 
 from quantcheck.harness.spec.recipes import Recipe
+from quantcheck.harness.spec.user_ops import OpDeclaration
 
 _Names = str | Iterable[str]
 _Path = str | os.PathLike[str]
 
 
 class Selection(TypedDict, total=False):
-    op: _Names
+    op: str | OpDeclaration | Iterable[str | OpDeclaration]
     recipe: str | Recipe | Iterable[str | Recipe]
     mode: _Names
     shapes: _Names

@@ -59,13 +59,14 @@ def listing(planner: "Planner", generation: Generation) -> Iterator[str]:
 
 
 def _coverage(planner: "Planner") -> Iterator[str]:
-    from quantcheck.harness.ops import OPS
+    from quantcheck.harness.ops import ops_of
     from quantcheck.harness.runner.plan.coverage import lacking
 
     listed = {cell_id.split("/")[1] for cell_id in planner.request.cells}
-    ops = [op for op in planner.named.get("op", OPS) if op in listed or not listed]
     for name, loaded in planner.subjects.items():
-        lacks = {op: lacking(loaded.subject, OPS[op]) for op in ops}
+        named = planner.named.get("op", ops_of(loaded.subject))
+        ops = [op for op in named if op in listed or not listed]
+        lacks = {op: lacking(loaded.subject, planner.op(name, op)) for op in ops}
         absent = [op for op, values in lacks.items() if values is None]
         yield f"Coverage of {name}: {len(ops) - len(absent)} of {len(ops)} op(s)"
         if absent:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from quantcheck.harness.ops import OPS
 from quantcheck.harness.ops.base import Op, Setting
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.spec.axes import (
@@ -29,6 +28,7 @@ _SEED_STRIDE = 10_000  # leaves room for the seeds that checks derive
 @dataclass(frozen=True)
 class CellConfig:
     cell: Cell
+    op: Op
     recipe: Recipe  # as declared. `setting` has it as this generation and variant use it
     builder: Builder
     device: torch.device
@@ -39,10 +39,6 @@ class CellConfig:
     fixed_weights: bool = False
     simulated: bool = False  # its CPU stands for the generation's GPU
     part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
-
-    @property
-    def op(self) -> Op:
-        return OPS[self.cell.op]
 
     @property
     def mode(self) -> Mode:

@@ -17,8 +17,9 @@ from quantcheck.harness.ops.real_sizes import sampled
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.oracle.chain.graph import Picks
+from quantcheck.harness.oracle.verdict import Encoded
 from quantcheck.harness.spec.errors import Unsupported
-from quantcheck.harness.spec.subject import Case, Hooked, Quantized
+from quantcheck.harness.spec.subject import Case, Hooked
 
 # Each output and gradient by name. A subject may return anything, or leave a gradient unset.
 Results = dict[str, Any]
@@ -103,7 +104,7 @@ class Instance:
             returned = call(*staged.args, **staged.kwargs)
         names = staged.inputs.signature.results
         outputs = (
-            pytree.leaves(returned, lambda x: isinstance(x, Quantized))
+            pytree.leaves(returned, lambda x: isinstance(x, Encoded))
             if len(names) > 1
             else [returned]
         )

@@ -180,7 +180,7 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     judged = list(results) if _AMAXES in names else names
     # With probes, what is expected of one result depends on the others.
     context = memo.digest(
-        inputs.op.name,
+        inputs.op.identity,
         {name: value for name, value in vars(inputs.setting).items() if name != "suppose"},
         vars(inputs.sample),
         seen.fit.spelling,

@@ -1,29 +1,36 @@
-"""The ops. A new one is a subclass of `Op` with a `name`, in any file of this folder."""
+"""The ops: the built-in ones, in the order of plans and reports, and a subject's own."""
 
-import importlib
-import inspect
-import pkgutil
+import functools
+from dataclasses import replace
 from types import MappingProxyType
 
+from quantcheck.harness.ops.attention import Attention
+from quantcheck.harness.ops.attention_quant import AttentionQuant
 from quantcheck.harness.ops.base import Op
+from quantcheck.harness.ops.declared import DeclaredOp
+from quantcheck.harness.ops.fused_quantizers import ACTIVATION_QUANT, NORM_QUANT
+from quantcheck.harness.ops.gemm import Gemm
+from quantcheck.harness.ops.grouped_gemm import GroupedGemm
+from quantcheck.harness.ops.grouped_linear import GroupedLinear
+from quantcheck.harness.ops.layernorm import LayerNormLinear, LayerNormMLP
+from quantcheck.harness.ops.linear import Linear
+from quantcheck.harness.ops.quantize import Quantize
+from quantcheck.harness.ops.train_step import TrainStep
+from quantcheck.harness.spec.subject import Subject, declared_ops
 
-# Plans and reports take them in this order, and any others after them.
-_ORDER = (
-    *("quantize", "linear", "layernorm_linear", "layernorm_mlp", "grouped_linear"),
-    *("gemm", "grouped_gemm", "attention", "train_step", "attention_quant"),
+_BUILT_IN: tuple[Op, ...] = (
+    *(Quantize(), Linear(), LayerNormLinear(), LayerNormMLP(), GroupedLinear()),
+    *(Gemm(), GroupedGemm(), Attention(), TrainStep(), AttentionQuant()),
+    *(DeclaredOp(replace(each, identity=each.name)) for each in (NORM_QUANT, ACTIVATION_QUANT)),
 )
+OPS = MappingProxyType({op.name: op for op in _BUILT_IN})
+_declared = functools.cache(DeclaredOp)  # the same one each time, since inputs are cached by op
 
 
-def _declared() -> dict[str, Op]:
-    files = (f"{__name__}.{file.name}" for file in pkgutil.iter_modules(__path__))
-    found = {
-        kind.name: kind()
-        for module in map(importlib.import_module, files)
-        for _, kind in inspect.getmembers(module, inspect.isclass)
-        if issubclass(kind, Op) and "name" in vars(kind)
-    }
-    return {name: found[name] for name in (*_ORDER, *found)}
+def own_ops(subject: Subject) -> dict[str, DeclaredOp]:
+    return {name: _declared(each) for name, each in declared_ops(subject).items()}
 
 
-OPS = MappingProxyType(_declared())
-VARIANTS = tuple(dict.fromkeys(name for op in OPS.values() for name in op.variants))
+def ops_of(*subjects: Subject) -> dict[str, Op]:
+    """The built-in ones, and then theirs. Of two with one name, the later subject's counts."""
+    return OPS | {name: op for each in subjects for name, op in own_ops(each).items()}

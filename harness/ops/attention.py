@@ -18,7 +18,7 @@ from quantcheck.harness.oracle.attention import AttentionExpectation, Encoding, 
 from quantcheck.harness.oracle.prequantized import read, store
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import FLOAT16
-from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 
 # Decode factors: unlike, and no powers of two.
 _CACHE_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18}
@@ -84,6 +84,12 @@ class Attention(Op):
         _fused("output_scale_only", quick=False, fp8_cache=False),
     )
 
+    def refusal(self, recipe: Recipe) -> str | None:
+        cast = recipe.input
+        if not recipe.quantizes or (cast.rule is ScaleRule.STATIC and cast.format.bits == 8):
+            return None
+        return "its input must have eight bits and a static scale"
+
     def options(self, setting: Setting) -> dict[str, Any]:
         options = super().options(setting)
         if setting.real_size and setting.real_size.dimensions[0].key == _HEADS.key:
@@ -147,8 +153,9 @@ class Attention(Op):
         for name, fill in (("key", family.weight), ("value", family.grad_output)):
             each = [heads(fill, name, slots, options["key_value_heads"]).float() for _ in lengths]
             unfilled = (torch.arange(slots) >= lengths[:, None])[:, :, None, None]
-            dtype = getattr(torch, self._cast(setting, name).format.torch_name)
-            caches.append(torch.stack(each).masked_fill(unfilled, torch.nan).to(dtype))
+            fmt = self._cast(setting, name).format
+            cache = torch.stack(each).masked_fill(unfilled, torch.nan if fmt.has_nan else fmt.max)
+            caches.append(cache.to(getattr(torch, fmt.torch_name)))
         starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         return Sample((query, *caches, starts.int(), lengths.int()))
 

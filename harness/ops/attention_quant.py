@@ -12,7 +12,7 @@ from quantcheck.harness.ops.variants import Variant, by_name
 from quantcheck.harness.oracle.quantized_attention import QuantizedAttention
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import E4M3, E5M2, E5M2_FNUZ
-from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 
 _SECOND = "second_output"
 _FP8, _BOTH = ("fp8_static",), ("fp8_static", "nvfp4")
@@ -96,6 +96,12 @@ class AttentionQuant(Attention):
         _case("all_but_the_last_token", matches=0, between=_all_but_the_last),
         _case("coinciding_sizes", matches=0, between=_without_padding, needs_marked_shapes=True),
     )
+
+    def refusal(self, recipe: Recipe) -> str | None:
+        cast = recipe.input
+        if recipe.name in _BOTH or (cast.rule is ScaleRule.STATIC and cast.format.has_nan):
+            return None
+        return "its input must be FP8 with a static scale"
 
     def adjust(self, setting: Setting) -> Setting:
         cast = replace(setting.recipe.input, hadamard=False)

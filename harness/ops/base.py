@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from quantcheck.harness.spec.axes import DYNAMO_MODES, TRACED_MODES
 from quantcheck.harness.spec.fallbacks import Fallback
 from quantcheck.harness.spec.generations import Generation
 from quantcheck.harness.spec.instructions import Accumulator
-from quantcheck.harness.spec.recipes import Cast, Recipe
+from quantcheck.harness.spec.recipes import RECIPES, Cast, Recipe
 
 # Amaxes by operand, for delayed scaling. A computed operand has one for each of its legal forms.
 History = Mapping[str, tuple[float, ...]]
@@ -97,6 +97,7 @@ class Sample:
     params: Mapping[str, Tensor] = field(default_factory=dict)
     grads: Mapping[str, Tensor] = field(default_factory=dict)  # of the outputs, by name
     probes: Mapping[str, Probed] = field(default_factory=dict)  # what they saw, once it has run
+    written: Mapping[str, Any] = field(default_factory=dict)  # what it then left in its caches
     spelling: Own = Own()  # noqa: RUF009  (the subject's, of the op's activation)
 
 
@@ -170,6 +171,7 @@ class GraphPass(NamedTuple):
     """The op is there to be rewritten by the subject's pass."""
 
     matches: Callable[[Options], int]
+    required: bool = True  # or else a subject may have a fused kernel, and no pass
 
 
 class WholeModel(NamedTuple):
@@ -191,9 +193,9 @@ class Op(ABC):
     dims: tuple[Dimension, ...]  # the tokens first
     families: tuple[Family, ...]  # the usual one first
     layouts: tuple[Layout, ...] = LAYOUTS
-    recipes: tuple[str, ...] | None = None  # or any, a subject's own too
-    defaults: ClassVar[dict[str, Any]] = {}  # of the options that a builder is given
-    variants: ClassVar[dict[str, Variant]] = COMMON
+    recipes: tuple[str, ...] | None = None  # of the built-in ones, if not all that it can take
+    defaults: dict[str, Any] = {}  # noqa: RUF012  (of the options that a builder is given)
+    variants: dict[str, Variant] = COMMON
     fallbacks: tuple[str, ...] = ()
     has_gemm: bool = True
     takes_fixed_weights: bool = False
@@ -225,6 +227,13 @@ class Op(ABC):
     def real_sizes(self, setting: Setting) -> list[RealSize]:
         calls = each_in_turn(setting.recipe, self.dims, ragged=setting.variant.ragged)
         return past_int32(calls) if setting.variant.past_int32 else calls
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        """A call of those sizes, with fillers only where the op allows them."""
+        return call
+
+    def suits(self, setting: Setting, family: Family, sample: Callable[[], Sample]) -> bool:
+        return True
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         """The bytes are those of the input, the weights and the output."""
@@ -271,8 +280,22 @@ class Op(ABC):
     def modes(self) -> tuple[str, ...]:
         return TRACED_MODES if self.model else DYNAMO_MODES
 
-    def recipes_among(self, known: Iterable[str]) -> list[str]:
-        return list(self.recipes or known)
+    @property
+    def needs_a_pass(self) -> bool:
+        return self.graph_pass is not None and self.graph_pass.required
+
+    @property
+    def identity(self) -> str:
+        """Verdicts are remembered by it."""
+        return self.name
+
+    def refusal(self, recipe: Recipe) -> str | None:
+        """Why it cannot take that recipe."""
+        return None
+
+    def recipes_among(self, known: Mapping[str, Recipe]) -> list[str]:
+        listed = (n for n in known if n not in RECIPES or self.recipes is None or n in self.recipes)
+        return [name for name in listed if not self.refusal(known[name])]
 
     def has_fallback(self, name: str, variant: Variant) -> bool:
         return name in self.fallbacks and name not in variant.excludes

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from quantcheck.harness.oracle.chain.stages import Arithmetic
 from quantcheck.harness.oracle.operand import copy_name
 from quantcheck.harness.oracle.scales import rounds_by_block
 from quantcheck.harness.oracle.verdict import Expectation
+from quantcheck.harness.spec.recipes import Cast
 
 
 class ChainBuilder:
-    def __init__(self, op: str, setting: Setting, history: History) -> None:
+    def __init__(self, setting: Setting, history: History) -> None:
         recipe, dtype = setting.recipe, setting.variant.dtype
         self.arithmetic = Arithmetic(
             dtype, setting.accumulator, recipe.bfloat16_products, setting.suppose
@@ -41,12 +43,19 @@ class ChainBuilder:
             label, source, self._casts[role], earlier, columnwise=columnwise
         )
 
-    def round_trip(self, name: str, source: Node) -> Node:
-        """Quantised as an input is, and dequantised again."""
-        return Use(f"{name} held", self.arithmetic.dequantised(self.copy(name, "input", source)))
+    def round_trip(self, name: str, source: Node, role: str = "input") -> Node:
+        """Quantised, and dequantised again."""
+        return Use(f"{name} held", self.arithmetic.dequantised(self.copy(name, role, source)))
 
-    def expect(self, nodes: Mapping[str, tuple[Node, torch.Size]]) -> dict[str, Expectation]:
-        return {name: self._chain.expect(name, *node) for name, node in nodes.items()}
+    def expect(
+        self,
+        nodes: Mapping[str, tuple[Node, torch.Size]],
+        casts: Mapping[str, Cast | None] = MappingProxyType({}),
+    ) -> dict[str, Expectation]:
+        """A result with a cast may come as its codes and scales."""
+        return {
+            name: self._chain.expect(name, *node, casts.get(name)) for name, node in nodes.items()
+        }
 
     def amaxes(self) -> History:
         return {name: self._chain.amaxes(node) for name, node in self._operands.items()}

@@ -97,7 +97,11 @@ class Dimension:
 
     def shortened(self) -> "Dimension | None":
         shorter = replace(self, threshold=self.threshold // _STEP)
-        return shorter if shorter.size < self.size and shorter.threshold >= _FEWEST else None
+        is_aligned = shorter.threshold >= max(_FEWEST, self.tail)
+        return shorter if shorter.size < self.size and is_aligned else None
+
+    def whole(self) -> "Dimension":
+        return replace(self, threshold=self.size - self.tail, block=0)
 
     @property
     def _blocks(self) -> int:

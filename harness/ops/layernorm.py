@@ -81,7 +81,7 @@ class _Normed(ModuleOp):
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
         options, params = self.options(setting), sample.params
-        builder = ChainBuilder(self.name, setting, history)
+        builder = ChainBuilder(setting, history)
         shape = sample.args[0].shape
         x: Node = Constant(sample.args[0].flatten(0, -2))
         if options.get("quantized_input"):

@@ -67,7 +67,7 @@ class Linear(ModuleOp):
             tensors |= {"grad_input": layer.grad_input(x.shape), "grad_weight": layer.grad_weight()}
         if not self.options(setting).get("fp8_output"):
             return Expected(tensors, layer.amaxes)
-        builder = ChainBuilder(self.name, setting, history)
+        builder = ChainBuilder(setting, history)
         output = builder.linear("", Constant(x.flatten(0, -2)), weight, bias).output()
         tensors |= builder.expect({OUTPUT: (builder.round_trip(OUTPUT, output), shape)})
         return Expected(tensors, lambda: {**builder.amaxes(), **layer.amaxes()})

@@ -144,7 +144,7 @@ def last_bias(
     if not len(rows):
         return bias, {f"grad_{name}": Exactly(torch.zeros_like(bias), or_none=True)}
     if gathered:
-        builder = ChainBuilder(name, setting, {})
+        builder = ChainBuilder(setting, {})
         total = builder.arithmetic.column_sum(Constant(rows), in_dtype=True)
         return bias, builder.expect({f"grad_{name}": (total, bias.shape)})
     # A sum over tokens is a GEMM with a row of ones.

@@ -1,7 +1,8 @@
 """From the problem that the oracle judges to the call at a real size, and back."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,7 @@ from torch import Tensor
 from quantcheck.harness.ops.dimensions import FILLERS, Dimension, RealSize
 from quantcheck.harness.ops.signature import Arg, Signature
 from quantcheck.harness.oracle.llama import Probed
-from quantcheck.harness.spec.recipes import WHOLE
-from quantcheck.harness.spec.subject import Quantized
+from quantcheck.harness.oracle.verdict import Encoded
 
 Named = Mapping[str, Tensor]
 _GATED = 2  # such a layer's weight holds the dimension twice
@@ -106,10 +106,10 @@ def sampled(
 
     With them come the words that say where those lie, which follow any position in a message.
     """
-    records = {name: r for name, r in results.items() if isinstance(r, Quantized | Probed)}
+    records = {name: r for name, r in results.items() if isinstance(r, Encoded | Probed)}
     flat = {name: result for name, result in results.items() if name not in records}
     for name, record in records.items():
-        if isinstance(record, Quantized):
+        if isinstance(record, Encoded):
             record = _in_grid(real, signature.find(name), record)
         flat |= {f"{name}.{field}": tensor for field, tensor in record._asdict().items()}
     places = ""
@@ -121,7 +121,7 @@ def sampled(
                 coarse = name not in results
                 if found := _along(tensor, axis, dimension.size, dimension.block, coarse=coarse):
                     along[name] = found
-                elif not coarse or not name.endswith(".scales"):
+                elif not coarse or not name.endswith((".scales", "_scale", "_points")):
                     shape = tuple(tensor.shape)
                     raise ValueError(f"{name} of shape {shape} lacks {real.label}")
         blocks = dimension.starts
@@ -154,12 +154,21 @@ def _distances(along: _Along, start: int, stop: int) -> Tensor:
     return shares.nan_to_num(0.0).cpu()
 
 
-def _in_grid(real: RealSize, result: Arg, record: Quantized) -> Quantized:
-    """Scales may come flattened."""
+def _in_grid(real: RealSize, result: Arg, record: Encoded) -> Encoded:
+    """Scales may come flattened, and so may the leading axes of the codes."""
     if result.cast is None:
         return record
-    edges = zip(result.shape(real.sizes(call=True)), result.cast.block, strict=True)
-    rows, columns = (1 if edge == WHOLE else -(-length // edge) for length, edge in edges)
-    if isinstance(record.scales, Tensor) and record.scales.numel() == rows * columns:
-        return record._replace(scales=record.scales.reshape(rows, columns))
-    return record
+    (*leading, width), (across, along) = result.shape(real.sizes(call=True)), result.cast.block
+    rows = leading if across == 1 else [-(-math.prod(leading) // across) if across else 1]
+    grid = *rows, -(-width // along) if along else 1
+    shapes = {"data": (*leading, width // result.cast.format.packed), "scales": grid}
+    return type(record)(
+        *(
+            tensor.reshape(shape) if _holds(tensor, shape := shapes.get(field, grid)) else tensor
+            for field, tensor in record._asdict().items()
+        )
+    )
+
+
+def _holds(tensor: object, shape: Sequence[int]) -> bool:
+    return isinstance(tensor, Tensor) and tensor.numel() == math.prod(shape)

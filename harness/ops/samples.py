@@ -54,15 +54,7 @@ class Inputs:
     @property
     def families(self) -> tuple[Family, ...]:
         """All from which this setting's inputs are drawn."""
-        casts = self.setting.recipe.casts
-        unspecified = {role for role, cast in casts.items() if not cast.propagates_nan}
-
-        def is_judged(family: Family) -> bool:
-            met = self.op.meeting(self.setting, family.nonfinite) if family.nonfinite else ()
-            return unspecified.isdisjoint(met)
-
-        floors = (FLOORS,) * any(cast.floor for cast in casts.values())
-        return tuple(filter(is_judged, self.op.families + self.setting.variant.families + floors))
+        return _families(self.op, self.setting)
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -111,6 +103,21 @@ class Inputs:
     def given_options(self) -> dict[str, Any]:
         options = self.op.options(self.setting)
         return self.real_size.changed(options, call=True) if self.real_size else options
+
+
+@functools.lru_cache(maxsize=128)
+def _families(op: Op, setting: Setting) -> tuple[Family, ...]:
+    casts = setting.recipe.casts
+    unspecified = {role for role, cast in casts.items() if not cast.propagates_nan}
+
+    def is_judged(family: Family) -> bool:
+        if family.nonfinite and unspecified & op.meeting(setting, family.nonfinite):
+            return False
+        return op.suits(setting, family, lambda: Inputs(op, setting, family).sample)
+
+    usual, *others = op.families + setting.variant.families
+    others += [FLOORS] * any(cast.floor for cast in casts.values())
+    return usual, *filter(is_judged, others)
 
 
 def _changed(inputs: Inputs, sample: Sample, change: Callable[..., Named]) -> Sample:

@@ -34,6 +34,7 @@ from quantcheck.harness.ops.variants import Variant, by_name
 from quantcheck.harness.oracle.llama import GROUP_ALIGNMENT, Model, Repeats
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import FLOAT32
+from quantcheck.harness.spec.recipes import Recipe
 
 _LENGTH = 64  # of each sequence
 _QUANTIZED = ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down")
@@ -104,6 +105,14 @@ class TrainStep(Op):
         Variant("frozen_weight", frozen_weight=True, recipes=_PER_TENSOR, quick=False),
         Variant("unprobed", (("probed", False),), recipes=_PER_TENSOR, quick=False),
     )
+
+    def refusal(self, recipe: Recipe) -> str | None:
+        casts = recipe.casts.values()
+        if not recipe.trainable or recipe.stateful or recipe.stochastic or recipe.input.hadamard:
+            return "it needs a grad_output, and no delayed scale, stochastic rounding or rotation"
+        if recipe.alignment > GROUP_ALIGNMENT or any(cast.format.bits != 8 for cast in casts):
+            return f"its operands must have eight bits, in blocks of at most {GROUP_ALIGNMENT}"
+        return None
 
     def signature(self, setting: Setting) -> Signature:
         options, fillers = self.options(setting), {"dim": zero}

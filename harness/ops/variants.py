@@ -43,6 +43,10 @@ class Variant:
     def reaches_real_sizes(self) -> bool:
         return self.declared_as == BASE or self.ragged or self.real_sizes
 
+    @property
+    def is_for_training(self) -> bool:
+        return self.needs_backward or self == WEIGHT_CACHING
+
     def applies_to(self, recipe: Recipe) -> bool:
         return (
             (recipe.trainable or not self.needs_backward)

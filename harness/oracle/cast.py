@@ -9,20 +9,24 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
-from quantcheck.harness.oracle.prequantized import read
+from quantcheck.harness.oracle.prequantized import as_bytes, read
 from quantcheck.harness.oracle.rounding import decode, round_nearest, single, spacing
 from quantcheck.harness.oracle.scales import Freedoms
 from quantcheck.harness.oracle.stochastic import judge_draws
-from quantcheck.harness.oracle.verdict import Result, Verdict, mismatch, norm, ratio, shape_problem
-from quantcheck.harness.spec.formats import FLOAT32, Format
+from quantcheck.harness.oracle.verdict import (
+    MalformedError,
+    Result,
+    Verdict,
+    mismatch,
+    norm,
+    ratio,
+    shape_problem,
+)
+from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.subject import Quantized
 
 # Decoding multiplies or divides by up to two scales, each a few float32 roundings from ideal.
 _DECODING_ERROR = 8 * 2.0**-23
-
-
-class MalformedError(Exception):
-    """A result whose values cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,9 @@ class CastExpectation:
             return self._orient(written.values)
         return self._orient(self._compare(near[0], written)[1])
 
-    def decoded(self, draw: Quantized) -> Tensor:
+    def decoded(self, draw: Result) -> Result:
+        if not isinstance(draw, Quantized):
+            return draw
         return self._orient(self._compare(draw, next(self.operand.distinct()))[0])
 
     def _compare(self, draw: Result, written: Quantization) -> tuple[Tensor, Tensor, str | None]:
@@ -75,11 +81,11 @@ class CastExpectation:
         return min(found, key=lambda each: norm(each[0] - each[1]))
 
     def _compare_values(
-        self, draw: Tensor | None, written: Quantization, bottom: Freedoms
+        self, draw: Result, written: Quantization, bottom: Freedoms
     ) -> tuple[Tensor, Tensor, str | None]:
         if problem := shape_problem(draw, self._orient(written.values).shape):
             raise MalformedError(problem)
-        assert draw is not None
+        assert isinstance(draw, Tensor)
         got = self._orient(draw.double())
         judged = None if self.judged is None else self._orient(self.judged)
         nearest, wrong = self._nearest(got, bottom, _legal_values, _DECODING_ERROR, judged)
@@ -169,14 +175,11 @@ class CastExpectation:
         stored = self._orient(torch.empty(rows, columns // fmt.packed, device="meta")).shape
         if problem := shape_problem(data, stored):
             raise MalformedError(f"Quantized.data: {problem}")
-        return read(self._orient(_as_bytes(data, fmt, "data")), fmt)
+        return read(self._orient(as_bytes(data, fmt, "data")), fmt)
 
     def _read_scales(self, scales: Tensor, written: Quantization) -> Tensor:
         fmt = self.operand.cast.rule.stored_as
-        if fmt is FLOAT32:
-            values = scales.double()
-        else:
-            values = decode(_as_bytes(scales, fmt, "scales"), fmt)
+        values = scales.double() if fmt is FLOAT32 else decode(as_bytes(scales, fmt, "scales"), fmt)
         grid = self._orient(written.scales).shape
         if values.numel() == grid.numel():
             return self._orient(values.reshape(grid))
@@ -212,11 +215,3 @@ def _legal_values(quantization: Quantization) -> Iterable[Tensor]:
     if (dtype := quantization.cast.scale_dtype) is FLOAT32:
         return values
     return values + [round_nearest(single(each), dtype) for each in values]
-
-
-def _as_bytes(tensor: Tensor, fmt: Format, field: str) -> Tensor:
-    if tensor.dtype not in (torch.uint8, getattr(torch, fmt.torch_name)) or not fmt.is_narrow:
-        raise MalformedError(
-            f"Quantized.{field}: expected torch.{fmt.torch_name} or its bytes, saw {tensor.dtype}"
-        )
-    return tensor.view(torch.uint8)

@@ -9,6 +9,7 @@ from torch import Tensor
 from quantcheck.harness.oracle.operand import Operand, Quantization
 from quantcheck.harness.oracle.rounding import decode, round_nearest, single
 from quantcheck.harness.oracle.scales import Freedoms
+from quantcheck.harness.oracle.verdict import Encoded, MalformedError, Result
 from quantcheck.harness.spec.formats import FLOAT16, FLOAT32, Format
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
 from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
@@ -50,6 +51,41 @@ def read(stored: Tensor, fmt: Format) -> Tensor:
     if fmt.packed > 1:
         raw = torch.stack([raw & 0xF, raw >> 4], dim=-1).flatten(-2)
     return decode(raw, fmt)
+
+
+def as_bytes(tensor: Tensor, fmt: Format, field: str) -> Tensor:
+    if tensor.dtype not in (torch.uint8, getattr(torch, fmt.torch_name)) or not fmt.is_narrow:
+        raise MalformedError(
+            f"Quantized.{field}: expected torch.{fmt.torch_name} or its bytes, saw {tensor.dtype}"
+        )
+    return tensor.view(torch.uint8)
+
+
+def dequantised(result: Result, cast: Cast, shape: torch.Size) -> Result:
+    """Of a subject's codes and scales. Anything else that it returned stays as it is."""
+    if isinstance(result, Tensor) and result.itemsize == 1:
+        raise MalformedError(f"expected Quantized(data, scales), saw {result.dtype} without scales")
+    if not isinstance(result, Encoded):
+        return result
+    given, rows, columns = result._asdict(), shape[:-1].numel(), shape[-1]
+    if cast.rule.two_level and cast.static_scale and given.get("tensor_scale") is None:
+        given["tensor_scale"] = torch.tensor(cast.static_scale)
+    height, width = 1 if cast.rule.two_level else cast.block[0] or rows, cast.block[1] or columns
+    grid = -(-rows // height), -(-columns // width)
+    shapes = {"data": (rows, columns // cast.format.packed), "scales": grid}
+    shapes |= {"zero_points": grid} if cast.zero_point else {}
+    shapes |= {"tensor_scale": (1, 1)} if cast.rule.two_level else {}
+    kind = Shifted if cast.zero_point else Scaled
+    for field, (m, n) in shapes.items():
+        if not isinstance(tensor := given.get(field), Tensor):
+            raise MalformedError(f"expected {kind.__name__}({', '.join(shapes)}), saw no {field}")
+        if tensor.numel() != m * n or (field == "data" and tensor.shape[-1:] != (n,)):
+            raise MalformedError(
+                f"Quantized.{field}: expected shape {(m, n)}, saw {tuple(tensor.shape)}"
+            )
+        fmt = {"data": cast.format, "scales": cast.rule.stored_as}.get(field, FLOAT32)
+        given[field] = (tensor if fmt is FLOAT32 else as_bytes(tensor, fmt, field)).reshape(m, n)
+    return GivenOperand(kind(*map(given.__getitem__, shapes)), cast).unquantised.reshape(shape)
 
 
 class GivenOperand(Operand):

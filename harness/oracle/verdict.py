@@ -8,11 +8,16 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from quantcheck.harness.spec.subject import Quantized
+from quantcheck.harness.spec.subject import Quantized, Stored
 
-Result = Tensor | Quantized | None
+Encoded = Quantized | Stored
+Result = Tensor | Encoded | None
 _LARGEST_REPORTED = 1e30
 _SUSPECTS_SHOWN = 4
+
+
+class MalformedError(Exception):
+    """A result whose values cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,12 @@ class Expectation(Protocol):
 class Showable(Expectation, Protocol):
     def legal(self, near: Sequence[Result] = ()) -> Tensor:
         """In the result's shape: the nearest legal one, or else the recipe as written."""
+
+
+@runtime_checkable
+class Decoding(Protocol):
+    def decoded(self, draw: Result) -> Result:
+        """Its values, where it came as codes and scales."""
 
 
 def average(draws: Sequence[Result]) -> Tensor:

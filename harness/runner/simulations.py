@@ -12,7 +12,6 @@ from quantcheck.harness.execution.simulation import tensor_cores
 from quantcheck.harness.execution.simulation.device import HOST
 from quantcheck.harness.judge.checks.numerics import NUMERICS
 from quantcheck.harness.judge.simulation import Simulated, simulate_cell
-from quantcheck.harness.ops import OPS
 from quantcheck.harness.results.expectations import Entry
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.axes import EAGER, NO_FALLBACK, Cell
@@ -53,10 +52,11 @@ def simulations_of(
     planner: Planner, cell: Cell, generation: Generation, simulate: Simulate, *, xfails: bool = True
 ) -> Iterator[Simulated]:
     """A fallback is about the compiler, which no simulation runs."""
-    eager = cell._replace(mode=EAGER.name, shapes=OPS[cell.op].variants[cell.variant].shapes)
+    variant = planner.op(cell.subject, cell.op).variants[cell.variant]
+    eager = cell._replace(mode=EAGER.name, shapes=variant.shapes)
     own = planner.plan(cell, generation).entries
     for target in planner.targets(generation) if cell.fallback == NO_FALLBACK else ():
-        if target == generation or OPS[cell.op].variants[cell.variant].past_int32:
+        if target == generation or variant.past_int32:
             continue
         # What is known of that GPU holds for its simulation.
         planned = planner.plan(eager, find_generation(target.name))

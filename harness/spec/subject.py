@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 from quantcheck.harness.spec.axes import BASE, NO_FALLBACK, check_name
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
+from quantcheck.harness.spec.user_ops import OpDeclaration
 
 if TYPE_CHECKING:
     import torch
@@ -238,10 +239,11 @@ class Subject:
         self.expectations = None if expectations is None else Path(expectations)
         self._implementations: list[Implementation] = []
         self._recipes: dict[str, Recipe] = {}
+        self._ops: dict[str, OpDeclaration] = {}
 
     def implements(
         self,
-        op: str,
+        op: str | OpDeclaration,
         *,
         recipes: Iterable[str | Recipe],
         variants: Iterable[str] = (),
@@ -252,7 +254,7 @@ class Subject:
         """A decorator that registers a builder: a function from a `Case` to the callable to test.
 
         Args:
-            op: The op's name.
+            op: A built-in op's name, or what `declare_op` returned.
             recipes: Names of built-in recipes, or what `declare_recipe` returned.
             variants: The variants that the builder handles beside `base`.
             fallbacks: The fallbacks that it handles beside `none`.
@@ -269,6 +271,8 @@ class Subject:
         """
         if weights not in _WEIGHTS:
             raise unknown("value of `weights`", weights, _WEIGHTS)
+        if isinstance(op, OpDeclaration) and self._ops.setdefault(op.name, op) is not op:
+            raise UsageError(f"two ops are named {op.name!r}: rename one")
         listed = [recipes] if isinstance(recipes, str | Recipe) else list(recipes)
         for own in (recipe for recipe in listed if isinstance(recipe, Recipe)):
             if recipes_of(self).get(own.name, own) != own:
@@ -279,7 +283,7 @@ class Subject:
         def register(build: _B) -> _B:
             self._implementations.append(
                 Implementation(
-                    op,
+                    op.name if isinstance(op, OpDeclaration) else op,
                     names,
                     (BASE, *_names(variants)),
                     (NO_FALLBACK, *_names(fallbacks)),
@@ -303,6 +307,7 @@ def declarations_of(subject: Subject) -> Subject:
     copy = Subject(subject.name, requires=subject.requires, expectations=path)
     copy._implementations = [replace(each, build=_not_loaded) for each in subject._implementations]
     copy._recipes = subject._recipes
+    copy._ops = {name: replace(each, maths=None) for name, each in subject._ops.items()}
     return copy
 
 
@@ -313,6 +318,10 @@ def _not_loaded(case: Case) -> Hooked:
 def recipes_of(subject: Subject) -> dict[str, Recipe]:
     """The built-in ones, and then its own."""
     return {**RECIPES, **subject._recipes}
+
+
+def declared_ops(subject: Subject) -> Mapping[str, OpDeclaration]:
+    return subject._ops
 
 
 def find_implementation(subject: Subject, op: str, recipe: str) -> Implementation | None:

@@ -22,6 +22,8 @@ from quantcheck.harness.judge.checks import CHECKS, build, real_sizes
 from quantcheck.harness.judge.checks.base import skipped
 from quantcheck.harness.judge.simulation import simulate_cell
 from quantcheck.harness.judge.verdicts import judge_calls
+from quantcheck.harness.ops import OPS
+from quantcheck.harness.ops.declared import DeclaredOp
 from quantcheck.harness.results.expectations import Entry
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.axes import Cell
@@ -52,10 +54,13 @@ def config_of(
     fixed_weights=False,
 ):
     declared = RECIPES[recipe] if isinstance(recipe, str) else recipe
-    cell = Cell("test", op, declared.name, mode, shapes, fallback, variant)
+    op = OPS[op] if isinstance(op, str) else DeclaredOp(op)
+    cell = Cell("test", op.name, declared.name, mode, shapes, fallback, variant)
     own = GENERATIONS[generation or detect().generation]
     targets = [GENERATIONS[name] for name in targets]
-    return CellConfig(cell, declared, builder, device, own, targets, fixed_weights=fixed_weights)
+    return CellConfig(
+        cell, op, declared, builder, device, own, targets, fixed_weights=fixed_weights
+    )
 
 
 def judge(

@@ -2,13 +2,15 @@
 
 import inspect
 import re
+from typing import Protocol
 
 import pytest
 
 import quantcheck
 from docs import catalogue
 from quantcheck.harness.judge.checks import CHECK_NAMES
-from quantcheck.harness.ops import OPS, VARIANTS
+from quantcheck.harness.ops import OPS
+from quantcheck.harness.runner.plan.tiers import axis_values
 from quantcheck.harness.spec.axes import MODES, SHAPES
 from quantcheck.harness.spec.fallbacks import FALLBACKS
 from suites.unit.helpers import ROOT
@@ -25,7 +27,7 @@ def test_the_catalogue_is_up_to_date():
     ("page", "names"),
     [
         ("reference/ops.md", OPS),
-        ("reference/variants.md", (*VARIANTS, *FALLBACKS)),
+        ("reference/variants.md", (*axis_values([])["variant"], *FALLBACKS)),
         ("concepts/checks.md", CHECK_NAMES),
         ("concepts/overview.md", (*MODES, *SHAPES)),
     ],
@@ -39,8 +41,8 @@ def test_each_declared_name_is_explained(page, names):
 def test_a_public_name_has_its_arguments_and_an_example_in_the_reference(name):
     public = getattr(quantcheck, name)
     text = inspect.getdoc(public)
-    is_error = isinstance(public, type) and issubclass(public, Exception)
-    arguments = () if is_error else inspect.signature(public).parameters
+    is_not_called = {Exception, Protocol} & set(getattr(public, "__mro__", ()))
+    arguments = () if is_not_called else inspect.signature(public).parameters
     assert [each for each in arguments if not re.search(rf"(?m)^ +\**{each}:", text)] == []
     assert "```python" in text
     assert f"::: quantcheck.{name}\n" in (DOCS / "reference/api.md").read_text("utf-8")

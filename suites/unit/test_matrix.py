@@ -6,10 +6,11 @@ import sys
 import pytest
 
 from quantcheck.harness.cli.list import listing
-from quantcheck.harness.ops import OPS, VARIANTS
+from quantcheck.harness.ops import OPS
 from quantcheck.harness.results.records import Request
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.plan.subjects import DEFAULT_SUBJECTS
+from quantcheck.harness.runner.plan.tiers import axis_values
 from quantcheck.harness.spec.axes import DYNAMO_MODES, SHAPES, Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.fallbacks import FALLBACKS
@@ -104,7 +105,9 @@ def test_a_fallback_runs_alone_in_the_ops_that_have_it():
 
 def test_the_reference_has_every_variant_and_fallback_and_the_quick_tier_every_fallback():
     full = planned(tier="full", subject=["reference"])
-    assert {e.cell.variant for e in full if not e.skip} == set(VARIANTS) - {"past_int32"}
+    assert {e.cell.variant for e in full if not e.skip} == set(axis_values([])["variant"]) - {
+        "past_int32"
+    }
     left_out = Planner(Request(tier="full"), ["reference"]).undeclared_cells(GENERATIONS["cpu"])
     # Its layer for inference has `merged`, and only the op `linear`.
     lacking = {(cell.op, cell.recipe) for cell in left_out if cell.variant != "merged"}

@@ -74,7 +74,7 @@ def test_it_is_planned_like_any_other():
         assert ("mine", "sm90 has no MXFP4 GEMM") in skips
         assert ("torch", None) not in skips
     assert "mxfp4" in {c.recipe for c in planner("gemm").cells(GENERATIONS["sm100"])}
-    with pytest.raises(UsageError, match="attention takes only built-in recipes"):
+    with pytest.raises(UsageError, match="attention cannot take the recipe"):
         planner("attention")
 
 

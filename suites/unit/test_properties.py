@@ -18,7 +18,7 @@ from quantcheck.harness.results import records
 from quantcheck.harness.results.records import CheckRecord, Diagnosis, Request, Row
 from quantcheck.harness.results.store import RunWriter, load_run
 from quantcheck.harness.runner.plan.planner import Planner
-from quantcheck.harness.runner.plan.tiers import AXIS_VALUES
+from quantcheck.harness.runner.plan.tiers import axis_values
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.recipes import RECIPES
@@ -85,6 +85,7 @@ def subjects(draw):
     return subject
 
 
+AXIS_VALUES = axis_values([])
 named = st.fixed_dictionaries({}, optional={a: some(values) for a, values in AXIS_VALUES.items()})
 tiers, generations = st.sampled_from(["quick", "full"]), st.sampled_from(list(GENERATIONS.values()))
 

@@ -1,4 +1,4 @@
-"""The tutorial's own commands, in order, and the code and output that it shows."""
+"""The manual's own commands, in order, and the code and output that it shows."""
 
 import os
 import re
@@ -10,7 +10,12 @@ import pytest
 
 from suites.unit.helpers import ROOT
 
-BLOCKS = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text("utf-8"))
+
+def blocks_of(page):
+    return re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"))
+
+
+BLOCKS = blocks_of("tutorial.md")
 INSTALL = "sh", "pip install .\n"  # test_packaging.py covers what this installs
 
 
@@ -60,3 +65,13 @@ def test_the_tutorial(tmp_path):
     assert "1 xfailed" in output
     before, after = (line[1:] for line in dict(BLOCKS)["diff"].splitlines())
     assert subject.with_suffix(".py.bak").read_text().replace(before, after) == subject.read_text()
+
+
+@pytest.mark.slow
+def test_an_op_of_ones_own_gets_a_verdict_in_under_25_lines(tmp_path):
+    blocks = dict(blocks_of("how-to/add-an-op.md"))
+    assert len((blocks["python"] + blocks["sh"]).splitlines()) < 25
+    (tmp_path / "gated.py").write_text(blocks["python"])
+    done = shell(blocks["sh"], tmp_path)
+    assert done.returncode == 0, done.stdout
+    assert_shows(blocks["text"], done.stdout)

@@ -21,7 +21,7 @@ from quantcheck.harness.ops.inputs.families import STEPS
 from quantcheck.harness.ops.inputs.layouts import TRANSPOSED
 from quantcheck.harness.ops.module import RETURNED_BIAS
 from quantcheck.harness.ops.signature import OUTPUT
-from quantcheck.harness.spec.subject import Quantized
+from quantcheck.harness.oracle.verdict import Encoded
 
 _PASSED_THROUGH = re.compile(rf"({RETURNED_BIAS}|grad_bias|grad_fc2_bias)\d*")
 
@@ -98,7 +98,9 @@ def _boundary(config: CellConfig, instances: Instances) -> Iterator[str]:
 
 
 def _metadata(config: CellConfig, output: Any) -> Iterator[str]:
-    if isinstance(output, Quantized) and not config.op.has_gemm:
+    if isinstance(output, Encoded) and (
+        config.inputs.signature.results[OUTPUT].cast or not config.op.has_gemm
+    ):
         return  # the oracle reads its layout
     shape, dtype = config.inputs.output
     expected = f"{dtype} {tuple(shape)} on {config.device.type}"

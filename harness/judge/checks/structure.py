@@ -43,7 +43,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
 def _has_a_pass(config: CellConfig, instances: Instances) -> bool:
     if config.mode.traces or not config.mode.inductor:
         return False
-    return config.op.graph_pass is not None or (
+    return config.op.needs_a_pass or (
         instances.policy.compiles and instances.main.hooks.rewrite is not None
     )
 

@@ -45,8 +45,6 @@ class Declared(NamedTuple):
 def declared(calls: Sequence[Judged], instances: Instances, deadline: float) -> Declared | None:
     """The search only proposes. What the checks then say of the subject decides."""
     config = instances.config
-    if config.op.recipes is not None:  # it takes no declared recipe
-        return None
     search = _Search(calls, instances, Budget(deadline))
     with dispatch.unwatched():
         departures = search.fitting()
@@ -54,7 +52,8 @@ def declared(calls: Sequence[Judged], instances: Instances, deadline: float) -> 
         # Every floor above some value turns the small inputs into the same zeros.
         tried = (each for each in with_other_floors(departures) if search.explains(each))
         departures = next((each for each in tried if _has_floors(each, instances)), ())
-    if not departures or not (recipe := departing(config.recipe, departures)):
+    recipe = departing(config.recipe, departures) if departures else None
+    if not recipe or config.op.refusal(recipe):
         return None
     again = replace(
         instances.afresh(replace(config, recipe=recipe), instances.policy),
@@ -72,7 +71,8 @@ def declared(calls: Sequence[Judged], instances: Instances, deadline: float) -> 
 
 def _has_floors(departures: Departures, instances: Instances) -> bool:
     recipe = departing(instances.config.recipe, departures)
-    assert recipe is not None
+    if not recipe or instances.config.op.refusal(recipe):
+        return False
     config = replace(instances.config, recipe=recipe)
     again = instances.afresh(config, instances.policy)
     inputs = replace(config.inputs, family=FLOORS, rebuilt=True)
@@ -189,7 +189,9 @@ class _Search:
 
     def _expectation(self, departures: Departures, witness: Witness) -> Showable | None:
         recipe = departing(self._config.recipe, departures)
-        return witness.expectation(recipe=self._in_this_cell(recipe)) if recipe else None
+        if not recipe or self._config.op.refusal(recipe):
+            return None
+        return witness.expectation(recipe=self._in_this_cell(recipe))
 
     def _in_this_cell(self, recipe: Recipe) -> Recipe:
         return replace(self._config, recipe=recipe).setting.recipe

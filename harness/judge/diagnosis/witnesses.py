@@ -8,11 +8,9 @@ from torch import Tensor
 
 from quantcheck.harness.execution.instance import Observation
 from quantcheck.harness.judge.verdicts import Draws, Judged, expected_of
-from quantcheck.harness.oracle.cast import CastExpectation, MalformedError
 from quantcheck.harness.oracle.operand import Operand, Suppose, as_written
-from quantcheck.harness.oracle.verdict import Result, Showable, average
+from quantcheck.harness.oracle.verdict import Decoding, MalformedError, Result, Showable, average
 from quantcheck.harness.spec.recipes import Recipe
-from quantcheck.harness.spec.subject import Quantized
 
 _MOST_WRONG, _MOST_RIGHT = 6, 3
 
@@ -42,7 +40,7 @@ class Witness:
     def got(self) -> Tensor:
         expectation, values = self.expectation(), []
         for result in self.results:
-            if isinstance(result, Quantized) and isinstance(expectation, CastExpectation):
+            if isinstance(expectation, Decoding):
                 result = expectation.decoded(result)
             if not isinstance(result, Tensor) or result.shape != self.written.shape:
                 raise MalformedError("it is no tensor of the right shape")

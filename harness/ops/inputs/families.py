@@ -195,6 +195,7 @@ _FAINT_ALONG_SUMS = (
         bias=False,
     ),
 )
+_NEAR_EPS = Family("variance_near_eps", input=Fill(patterns.gaussian, 2.0**-8.4))
 FOR_CHAINS = (
     GAUSSIAN,
     UNLIKE_BLOCKS,
@@ -206,7 +207,7 @@ FOR_CHAINS = (
     _ZERO_INPUT,
     _ZERO_WEIGHT,
     _SAME_SIGN,
-    Family("variance_near_eps", input=Fill(patterns.gaussian, 2.0**-8.4)),
+    _NEAR_EPS,
     replace(_gains("tiny", -9.3, -8.6, -18.1), input=GAUSSIAN.input),
     _gains("huge", 3.3, -1.6, 30.1),
     # The cube that a gated square makes of these is still a normal number.
@@ -222,6 +223,15 @@ FOR_ACTIVATIONS = (
     Family(
         "negative_tail", weight=Fill(patterns.gaussian, 0.015), bias=False, preactivation_shift=-3.0
     ),
+)
+# For a declared op, which leaves out those that take its maths out of range.
+FOR_ANY_MATHS = (
+    *COMMON,
+    _FAINT,
+    _SAME_SIGN,
+    _NEAR_EPS,
+    Family("saturating", input=Fill(patterns.gaussian, 7.3)),
+    Family("negative_tail", input=Fill(patterns.around_one, -3.0)),
 )
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from quantcheck.harness.oracle.chain.descent import EDGES, Descent
 from quantcheck.harness.oracle.chain.graph import SIGNS, Choice, Node, Picks, Reading, Use
 from quantcheck.harness.oracle.operand import finite_amax
+from quantcheck.harness.oracle.prequantized import dequantised
 from quantcheck.harness.oracle.rounding import single, spacing
 from quantcheck.harness.oracle.stochastic import compare_draws
 from quantcheck.harness.oracle.verdict import (
+    MalformedError,
     Result,
     Verdict,
     fallback_hint,
@@ -24,6 +26,7 @@ from quantcheck.harness.oracle.verdict import (
     too_far,
 )
 from quantcheck.harness.spec.formats import Format
+from quantcheck.harness.spec.recipes import Cast
 
 # Two quantisations with independent errors lie √2 units apart, so no freedom explains more.
 _BEYOND_ANY_FREEDOM = 2.0
@@ -48,8 +51,10 @@ class Chain:
     def start_from(self, picks: Picks) -> None:
         self.picks = self.matched = picks
 
-    def expect(self, name: str, node: Node, shape: torch.Size) -> "ChainExpectation":
-        return ChainExpectation(self, Use(name, node), shape)
+    def expect(
+        self, name: str, node: Node, shape: torch.Size, cast: Cast | None = None
+    ) -> "ChainExpectation":
+        return ChainExpectation(self, Use(name, node), shape, cast)
 
     def settle(self, picks: Picks, *, passed: bool) -> None:
         self.picks = picks
@@ -71,8 +76,16 @@ class ChainExpectation:
     chain: Chain
     node: Node
     shape: torch.Size
+    cast: Cast | None = None  # by which the result may come quantised
+
+    def decoded(self, draw: Result) -> Result:
+        return draw if self.cast is None else dequantised(draw, self.cast, self.shape)
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
+        try:
+            draws = list(map(self.decoded, draws))
+        except MalformedError as error:
+            return Verdict(None, None, str(error))
         legal = self.node.at(Reading(self.chain.picks))
         if not legal.isfinite().all():
             edges = _edges(self.chain.picks)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from quantcheck.harness.ops import OPS
 from quantcheck.harness.ops.base import Op
 from quantcheck.harness.spec.axes import BASE, NO_FALLBACK, Cell
 from quantcheck.harness.spec.fallbacks import FALLBACKS
@@ -24,13 +23,12 @@ class Gap(NamedTuple):
     axes: tuple[str, ...] = ()  # whose values the subject lacks. Empty if the op has no such cell
 
 
-def find_gap(cell: Cell, subject: Subject, recipes: Mapping[str, Recipe]) -> Gap | None:
-    op, recipe = OPS[cell.op], recipes[cell.recipe]
+def find_gap(cell: Cell, subject: Subject, op: Op, recipe: Recipe) -> Gap | None:
     found, variant = (
         find_implementation(subject, cell.op, cell.recipe),
         op.variants.get(cell.variant),
     )
-    if cell.recipe not in op.recipes_among(recipes):
+    if not op.recipes_among({cell.recipe: recipe}):
         return Gap(f"{cell.op} has no recipe {cell.recipe}")
     if cell.mode not in op.modes:
         return Gap(f"{cell.op} has no mode {cell.mode}")
@@ -77,10 +75,15 @@ def lacking(subject: Subject, op: Op) -> dict[str, list[str]] | None:
     own = [each for each in implementations(subject) if each.op == op.name]
     if not own:
         return None
-    variants = dict.fromkeys(variant.declared_as for variant in op.variants.values())
     recipes = op.recipes_among(recipes_of(subject))
+    trains = any(not each.fixed_weights for each in own)
+    variants = dict.fromkeys(
+        variant.declared_as
+        for variant in op.variants.values()
+        if trains or not variant.is_for_training
+    )
     return {
         "recipe": [name for name in recipes if not any(name in each.recipes for each in own)],
         "variant": [name for name in variants if not any(name in each.variants for each in own)],
-        "fallback": [name for name in op.fallbacks if not any(name in e.fallbacks for e in own)],
+        "fallback": [n for n in op.fallbacks if trains and not any(n in e.fallbacks for e in own)],
     }

@@ -9,7 +9,8 @@ import torch
 
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.judge.checks import CHECK_NAMES
-from quantcheck.harness.ops import OPS
+from quantcheck.harness.ops import ops_of
+from quantcheck.harness.ops.base import Op
 from quantcheck.harness.ops.variants import PAST_INT32
 from quantcheck.harness.results.expectations import Entry, load_expectations
 from quantcheck.harness.results.limits import CELLS
@@ -23,8 +24,8 @@ from quantcheck.harness.runner.plan.subjects import (
     load_subject,
     read_declarations,
 )
-from quantcheck.harness.runner.plan.tiers import AXIS_VALUES, Named, full_tier, quick_tier
-from quantcheck.harness.spec.axes import TIERS, Cell
+from quantcheck.harness.runner.plan.tiers import Named, axis_values, full_tier, quick_tier
+from quantcheck.harness.spec.axes import AXES, TIERS, Cell
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import (
     DEFAULT_TARGET,
@@ -68,7 +69,7 @@ class Planner:
         self.request, self._imported = request, imports and not declared
         self.named = {
             axis: tuple(dict.fromkeys(request.axes[axis]))
-            for axis in AXIS_VALUES
+            for axis in AXES[1:]
             if request.axes.get(axis)
         }
         self._listed = list(dict.fromkeys(map(Cell.from_id, request.cells)))
@@ -91,7 +92,7 @@ class Planner:
         # A default subject need not have the ops or the recipes that were asked for.
         self._all_must_run = bool(named or not self.named)
         self.recipes = _all_recipes(self.subjects)
-        values = {**AXIS_VALUES, "recipe": tuple(self.recipes)}
+        values = axis_values(self._all)
         self._check_selection(values)
         load = functools.partial(load_expectations, vocabulary={**values, "check": CHECK_NAMES})
         self._given = [entry for path in request.expect for entry in load(Path(path))]
@@ -100,6 +101,14 @@ class Planner:
             for name, loaded in self.subjects.items()
         }
         self._versions: dict[str, str | None] = {}
+
+    @property
+    def _all(self) -> list[Subject]:
+        return [loaded.subject for loaded in self.subjects.values()]
+
+    def op(self, subject: str, name: str) -> Op:
+        """The subject's own of that name, or else any other's."""
+        return ops_of(*self._all, self.subjects[subject].subject)[name]
 
     def load(self, name: str) -> None:
         if self._imported:
@@ -155,12 +164,12 @@ class Planner:
         cells = self._listed[:] or [
             cell
             for loaded in self.subjects.values()
-            for cell in tier(loaded.subject, self.named, on_gpu=generation.is_gpu)
+            for cell in tier(loaded.subject, self.named, on_gpu=generation.is_gpu, others=self._all)
         ]
         if len(cells) > CELLS:
             raise UsageError(f"the selection has {len(cells)} cells, and the limit is {CELLS}")
         # Neighbours then share inputs and verdicts, which a worker caches.
-        ops, recipes = list(OPS), list(self.recipes)
+        ops, recipes = list(ops_of(*self._all)), list(self.recipes)
         cells.sort(key=lambda cell: (ops.index(cell.op), recipes.index(cell.recipe)))
         gaps = {cell: self._gap(cell) for cell in cells}
         left_out = set() if self._listed else unasked_for(gaps, self.named)
@@ -180,7 +189,8 @@ class Planner:
         return self._gap(cell) is None
 
     def _gap(self, cell: Cell) -> Gap | None:
-        return find_gap(cell, self.subjects[cell.subject].subject, self.recipes)
+        subject, op = self.subjects[cell.subject].subject, self.op(cell.subject, cell.op)
+        return find_gap(cell, subject, op, self.recipes[cell.recipe])
 
     def plan(self, cell: Cell, generation: Generation) -> PlannedCell:
         loaded = self.subjects[cell.subject]
@@ -192,7 +202,7 @@ class Planner:
             if entry.names(cell) and entry.holds_on(generation.name, version_of)
         ]
         recipe = self.recipes[cell.recipe]
-        emulated = OPS[cell.op].has_gemm and not generation.has_gemm(recipe)
+        emulated = self.op(cell.subject, cell.op).has_gemm and not generation.has_gemm(recipe)
         skips = (entry.reason for entry in entries if entry.kind == "skip" and not entry.checks)
         skip = gap.reason if (gap := self._gap(cell)) else next(skips, None)
         if loaded.absent:
@@ -209,6 +219,7 @@ class Planner:
         recipe, targets = self.recipes[cell.recipe], self.targets(generation)
         return CellConfig(
             cell,
+            self.op(cell.subject, cell.op),
             recipe,
             found.build,
             device,

@@ -19,15 +19,15 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from quantcheck.harness.ops import OPS
-from quantcheck.harness.ops.variants import WEIGHT_CACHING
+from quantcheck.harness.ops import OPS, ops_of, own_ops
+from quantcheck.harness.ops.base import Op
 from quantcheck.harness.results.cache import cache_root
 from quantcheck.harness.runner.machine import library_version
 from quantcheck.harness.runner.processes import EndedError, Send, can_fork, messages_from
 from quantcheck.harness.runner.reads import watch_reads
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.errors import UsageError, describe, unknown
-from quantcheck.harness.spec.recipes import RECIPES, Recipe
+from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.harness.spec.subject import (
     Implementation,
     Subject,
@@ -270,40 +270,45 @@ def _refuse_a_distribution(name: str) -> None:
 def _validate(subject: Subject) -> None:
     if not implementations(subject):
         raise UsageError("it implements nothing: decorate a builder with @subject.implements(...)")
-    seen = set()
+    for name, own in own_ops(subject).items():
+        if name in OPS:
+            raise UsageError(f"op {name!r} is built in: choose another `name`")
+        own.check()
+    seen, ops, recipes = set(), ops_of(subject), recipes_of(subject)
     for found in implementations(subject):
-        if found.op not in OPS:
-            raise unknown("op", found.op, OPS)
+        if (op := ops.get(found.op)) is None:
+            raise unknown("op", found.op, ops)
         if not found.recipes:
             raise UsageError(f"its {found.op} names no recipe")
+        for name in recipes.keys() & found.recipes:
+            if refusal := op.refusal(recipes[name]):
+                raise UsageError(f"{found.op} cannot take the recipe {name}: {refusal}")
         for kind, names, legal in (
-            ("recipe", found.recipes, OPS[found.op].recipes_among(recipes_of(subject))),
-            ("variant", found.variants, list(OPS[found.op].variants)),
-            ("fallback", found.fallbacks, [NO_FALLBACK, *OPS[found.op].fallbacks]),
+            ("recipe", found.recipes, op.recipes_among(recipes)),
+            ("variant", found.variants, list(op.variants)),
+            ("fallback", found.fallbacks, [NO_FALLBACK, *op.fallbacks]),
         ):
             for name in names:
-                if name not in legal and name in recipes_of(subject).keys() - RECIPES.keys():
-                    raise UsageError(f"{found.op} takes only built-in recipes, and not {name}")
                 if name not in legal:
                     raise unknown(kind, name, legal)
-        _validate_weights(found, recipes_of(subject))
+        _validate_weights(found, op, recipes)
         for recipe in found.recipes:
             if (found.op, recipe) in seen:
                 raise UsageError(f"it implements {found.op} in {recipe} twice")
             seen.add((found.op, recipe))
 
 
-def _validate_weights(found: Implementation, recipes: Mapping[str, Recipe]) -> None:
-    op, fixed = OPS[found.op], 'weights="fixed"'
+def _validate_weights(found: Implementation, op: Op, recipes: Mapping[str, Recipe]) -> None:
+    fixed = 'weights="fixed"'
     variants = [op.variants[name] for name in found.variants]
     if not found.fixed_weights:
         if needy := [each.name for each in variants if each.needs_fixed_weights]:
             raise UsageError(f"the variant {needy[0]} needs {fixed}")
         return
     if not op.takes_fixed_weights:
-        raise UsageError(f"{found.op} does not take {fixed}, which is for the module ops")
+        raise UsageError(f"{found.op} does not take {fixed}, which is for ops with weights")
     for_training = [
-        *(f"variant {v.name}" for v in variants if v.needs_backward or v == WEIGHT_CACHING),
+        *(f"variant {v.name}" for v in variants if v.is_for_training),
         *(f"recipe {name}" for name in found.recipes if recipes[name].stateful),
         *(f"fallback {name}" for name in found.fallbacks if name != NO_FALLBACK),
     ]

@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
 
-from quantcheck.harness.ops import OPS, VARIANTS
+from quantcheck.harness.ops import OPS, ops_of
 from quantcheck.harness.ops.base import Op
 from quantcheck.harness.ops.variants import Variant
 from quantcheck.harness.spec.axes import (
@@ -23,16 +22,6 @@ from quantcheck.harness.spec.subject import Subject, find_implementation, recipe
 
 Named = Mapping[str, Sequence[str]]
 
-AXIS_VALUES: Named = MappingProxyType(
-    {
-        "op": tuple(OPS),
-        "recipe": tuple(RECIPES),
-        "mode": tuple(MODES),
-        "shapes": tuple(SHAPES),
-        "fallback": tuple(FALLBACKS),
-        "variant": VARIANTS,
-    }
-)
 # The quick tier deals these out to an op's recipes.
 _QUICK_COMPILES = (
     ("reduce-overhead", "static"),
@@ -45,10 +34,27 @@ _QUICK_COMPILES = (
 _PLAIN = NO_FALLBACK, BASE
 
 
-def full_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
-    """A named axis takes exactly its values, whether or not the tier would pair them."""
-    cells = []
-    for op in (OPS[name] for name in named.get("op", OPS)):
+def axis_values(subjects: Sequence[Subject]) -> Named:
+    ops = [op for subject in subjects for op in ops_of(subject).values()] or list(OPS.values())
+    return {
+        "op": tuple(dict.fromkeys(op.name for op in ops)),
+        "recipe": tuple(RECIPES | {n: r for each in subjects for n, r in recipes_of(each).items()}),
+        "mode": tuple(MODES),
+        "shapes": tuple(SHAPES),
+        "fallback": tuple(FALLBACKS),
+        "variant": tuple(dict.fromkeys(name for op in ops for name in op.variants)),
+    }
+
+
+def full_tier(
+    subject: Subject, named: Named, *, on_gpu: bool, others: Sequence[Subject] = ()
+) -> list[Cell]:
+    """A named axis takes exactly its values, whether or not the tier would pair them.
+
+    It may name an op of one of the `others`.
+    """
+    cells, ops = [], ops_of(*others, subject)
+    for op in (ops[name] for name in named.get("op", ops_of(subject))):
         for change in _changes(op, named):
             if change == _PLAIN:
                 triples = _base(subject, op, named, on_gpu=on_gpu)
@@ -62,17 +68,19 @@ def full_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
     return cells
 
 
-def quick_tier(subject: Subject, named: Named, *, on_gpu: bool) -> list[Cell]:
+def quick_tier(
+    subject: Subject, named: Named, *, on_gpu: bool, others: Sequence[Subject] = ()
+) -> list[Cell]:
     def key(cell: Cell) -> tuple[str, ...]:
         return tuple(getattr(cell, axis) for axis in named)
 
     wanted = set(itertools.product(*named.values()))
-    sample = [cell for op in OPS.values() for cell in _quick_base(subject, op)]
+    sample = [cell for op in ops_of(subject).values() for cell in _quick_base(subject, op)]
     cells = [cell for cell in (*sample, *_quick_changes(subject)) if key(cell) in wanted]
     covered = set(map(key, cells))
     # What is named always runs, in a recipe that the subject has where there is a choice.
     for cell in sorted(
-        full_tier(subject, named, on_gpu=on_gpu),
+        full_tier(subject, named, on_gpu=on_gpu, others=others),
         key=lambda cell: find_implementation(subject, cell.op, cell.recipe) is None,
     ):
         if key(cell) not in covered:
@@ -145,14 +153,14 @@ def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
 def _quick_changes(subject: Subject) -> Iterator[Cell]:
     """Each variant and fallback once, dealt out to the ops in which the subject has it."""
     candidates: dict[tuple[str, str], list[Cell]] = {}
-    for op in OPS.values():
+    for op in ops_of(subject).values():
         for fallback, name in _changes(op, {}):
             variant = op.variants[name]
             usual = _usual_recipes(subject, op, fallback, variant)
             recipes = _declaring(subject, op, fallback, variant, usual)
             if recipes and variant.quick and (fallback, name) != _PLAIN:
                 mode = EAGER if fallback == NO_FALLBACK else AOT_EAGER
-                mode = MODES["default"] if op.graph_pass else mode
+                mode = MODES["default"] if op.needs_a_pass or _must_not_fuse(op, variant) else mode
                 candidates.setdefault((fallback, name), []).append(
                     Cell(
                         subject.name,
@@ -165,6 +173,10 @@ def _quick_changes(subject: Subject) -> Iterator[Cell]:
                     )
                 )
     return (cells[turn % len(cells)] for turn, cells in enumerate(candidates.values()))
+
+
+def _must_not_fuse(op: Op, variant: Variant) -> bool:
+    return bool(op.graph_pass and not op.graph_pass.matches(op.defaults | dict(variant.options)))
 
 
 def _implemented(subject: Subject, op: Op) -> list[str]:
