@@ -19,7 +19,7 @@ from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.oracle.verdict import Encoded
 from quantcheck.harness.spec.errors import Unsupported
-from quantcheck.harness.spec.subject import Case, Hooked
+from quantcheck.harness.spec.subject import Case, Hooked, Scaled
 
 # Each output and gradient by name. A subject may return anything, or leave a gradient unset.
 Results = dict[str, Any]
@@ -163,7 +163,9 @@ class Instance:
 
     def observe(self, inputs: Inputs, results: Results) -> Observation:
         """Copy a call's results before a graph replay overwrites them, and count it as a step."""
-        real = inputs.real_size
+        real, params = inputs.real_size, self.case.params
+        caches = inputs.signature.caches.items()
+        results = results | {name: Scaled(*(params[n] for n in held)) for name, held in caches}
         results, places = sampled(real, inputs.signature, results) if real else (results, "")
         copies, earlier = copy_to_cpu(results), tuple(self._calls)
         observation = Observation(inputs, copies, self._last_step, earlier, self._fit, places)

@@ -211,8 +211,9 @@ class Instances:
 def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
     recipe, options = config.setting.recipe, inputs.given_options
     device = torch.device("cuda", 0) if config.simulated else config.device
+    written = inputs.signature.written
     params = {
-        name: torch.nn.Parameter(value.to(config.device, copy=True))
+        name: torch.nn.Parameter(value.to(config.device, copy=True), name not in written)
         for name, value in inputs.given_params.items()
     }
     for weight in map(params.__getitem__, inputs.signature.weights):

@@ -151,7 +151,7 @@ def expected_of(
 ) -> Expected:
     """Under another `recipe`, the values stay those that were drawn for the cell's own."""
     setting = seen.inputs.setting
-    supposed = replace(setting, suppose=suppose, recipe=recipe or setting.recipe)
+    supposed = replace(setting, suppose=suppose, recipe=recipe or setting.recipe, drawn=setting)
     return _expected(seen, supposed, {} if recipe else seen.fit.picks)
 
 
@@ -178,14 +178,14 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
     results = {name: [draw.results[name] for draw in draws] for name in seen.results}
     digests = {name: memo.digest(name, tensors) for name, tensors in results.items()}
     judged = list(results) if _AMAXES in names else names
-    # With probes, what is expected of one result depends on the others.
+    # With probes or caches, what is expected of one result depends on the others.
     context = memo.digest(
         inputs.op.identity,
         {name: value for name, value in vars(inputs.setting).items() if name != "suppose"},
         vars(inputs.sample),
         seen.fit.spelling,
         sorted(_in_force(seen).items()),
-        [digests[name] for name in _probes(seen)],
+        [digests[name] for name in (*_probes(seen), *inputs.signature.caches)],
     )
     # A chain's search goes from one result to the next, so its verdicts share one entry.
     search = memo.digest(context, sorted(start.items()), hasty, [digests[name] for name in judged])
@@ -215,7 +215,10 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
 
 def _expected(seen: Observation, setting: Setting, start: Picks) -> Expected:
     inputs = seen.inputs
-    sample = replace(inputs.sample, probes=_probes(seen), spelling=seen.fit.spelling)
+    written = {name: seen.results[name] for name in inputs.signature.caches}
+    sample = replace(
+        inputs.sample, probes=_probes(seen), written=written, spelling=seen.fit.spelling
+    )
     expected = inputs.op.expect(setting, sample, _in_force(seen))
     for expectation in expected.tensors.values():
         if isinstance(expectation, ChainExpectation):

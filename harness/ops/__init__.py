@@ -14,6 +14,8 @@ from quantcheck.harness.ops.grouped_gemm import GroupedGemm
 from quantcheck.harness.ops.grouped_linear import GroupedLinear
 from quantcheck.harness.ops.layernorm import LayerNormLinear, LayerNormMLP
 from quantcheck.harness.ops.linear import Linear
+from quantcheck.harness.ops.moe import Moe
+from quantcheck.harness.ops.paged_attention import PagedAttention
 from quantcheck.harness.ops.quantize import Quantize
 from quantcheck.harness.ops.train_step import TrainStep
 from quantcheck.harness.spec.subject import Subject, declared_ops
@@ -22,6 +24,7 @@ _BUILT_IN: tuple[Op, ...] = (
     *(Quantize(), Linear(), LayerNormLinear(), LayerNormMLP(), GroupedLinear()),
     *(Gemm(), GroupedGemm(), Attention(), TrainStep(), AttentionQuant()),
     *(DeclaredOp(replace(each, identity=each.name)) for each in (NORM_QUANT, ACTIVATION_QUANT)),
+    *(PagedAttention(), Moe()),
 )
 OPS = MappingProxyType({op.name: op for op in _BUILT_IN})
 _declared = functools.cache(DeclaredOp)  # the same one each time, since inputs are cached by op

@@ -21,7 +21,7 @@ from quantcheck.harness.spec.formats import FLOAT16
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 
 # Decode factors: unlike, and no powers of two.
-_CACHE_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18}
+CACHE_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18}
 _BOTH = ("bf16", "fp8_static")
 _TOKENS_FOR_EACH_DECODING_SEQUENCE = 32
 
@@ -33,14 +33,14 @@ def _repelling(keys: Tensor) -> Tensor:
 
 
 _BLOCK = 64
-_GROUP = 3  # the heads that share a key head
+HEADS_IN_A_GROUP = 3  # which shares a key head
 # The fillers are queries that come before their sequence's first key.
 _QUERIES = replace(TOKENS, tail=_BLOCK, block=_BLOCK)
 _SLOTS = Dimension("slots", "slots", TOKENS.threshold, _BLOCK, _BLOCK)
 _SEQUENCES = Dimension("sequences", "tokens", 1024)
-_HEADS = Dimension("heads", "heads", MANY_FEATURES // _BLOCK, tail=2)
+HEADS = Dimension("heads", "heads", MANY_FEATURES // _BLOCK, tail=2)
 _USUAL = FOR_ATTENTION[0]
-_POSITIVE = replace(_USUAL, input=replace(_USUAL.input, pattern=patterns.around_one))
+POSITIVE = replace(_USUAL, input=replace(_USUAL.input, pattern=patterns.around_one))
 
 
 def _variant(name: str, *, quick: bool = False, **options: object) -> Variant:
@@ -55,7 +55,7 @@ def _fused(name: str, *, quick: bool, **options: object) -> Variant:
 class Attention(Op):
     name = "attention"
     families = FOR_ATTENTION
-    dims = _QUERIES, _SLOTS, _HEADS
+    dims = _QUERIES, _SLOTS, HEADS
     layouts: tuple[Layout, ...] = (TRANSPOSED,)
     recipes: tuple[str, ...] | None = _BOTH
     output_scale = 71 * 2.0**-19  # which clips a few of the usual values
@@ -92,14 +92,14 @@ class Attention(Op):
 
     def options(self, setting: Setting) -> dict[str, Any]:
         options = super().options(setting)
-        if setting.real_size and setting.real_size.dimensions[0].key == _HEADS.key:
-            options["key_value_heads"] = options["heads"] // _GROUP
+        if setting.real_size and setting.real_size.dimensions[0].key == HEADS.key:
+            options["key_value_heads"] = options["heads"] // HEADS_IN_A_GROUP
         return options | {"fp8_cache": options["fp8_cache"] and setting.recipe.quantizes}
 
     def scales(self, setting: Setting) -> dict[str, float]:
         options = self.options(setting)
         output = {"output": self.output_scale} if options["output_scale"] else {}
-        return (_CACHE_SCALES if options["fp8_cache"] else {}) | output
+        return (CACHE_SCALES if options["fp8_cache"] else {}) | output
 
     def signature(self, setting: Setting) -> Signature:
         sequences = "tokens" if self.options(setting)["decode"] else "sequences"
@@ -124,18 +124,18 @@ class Attention(Op):
 
     def real_sizes(self, setting: Setting) -> list[RealSize]:
         def call(dimension: Dimension, tokens: int, family: Family, **options: int) -> RealSize:
-            heads = {} if dimension is _HEADS else {"heads": 2, "key_value_heads": 1}
+            heads = {} if dimension is HEADS else {"heads": 2, "key_value_heads": 1}
             others = heads | {"slots": _BLOCK} | options
             return RealSize((dimension,), {"tokens": tokens}, tuple(others.items()), family)
 
         if setting.variant.past_int32:  # in each of the two caches
             slots = replace(_SLOTS, threshold=2**20)
-            return [call(slots, 4, _POSITIVE, heads=8, key_value_heads=8)]
+            return [call(slots, 4, POSITIVE, heads=8, key_value_heads=8)]
         decodes = self.options(setting)["decode"]
         return [
             call(_SEQUENCES, 0, _USUAL, slots=16) if decodes else call(_QUERIES, 0, _USUAL),
-            call(_SLOTS, 4 if decodes else 8, _POSITIVE),
-            call(_HEADS, 4 if decodes else 8, _USUAL, slots=16),
+            call(_SLOTS, 4 if decodes else 8, POSITIVE),
+            call(HEADS, 4 if decodes else 8, _USUAL, slots=16),
         ]
 
     def draw(self, drawing: Drawing) -> Sample:

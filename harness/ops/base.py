@@ -40,6 +40,7 @@ class Setting:
     suppose: Suppose = as_written
     real_size: RealSize | None = None  # the call that this setting's short problem stands for
     fixed_weights: bool = False  # the subject reads them once, when it is built
+    drawn: "Setting | None" = None  # for which the inputs were drawn, if that is another
 
     @classmethod
     def on(

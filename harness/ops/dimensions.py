@@ -156,10 +156,11 @@ def each_in_turn(recipe: Recipe, dims: Sequence[Dimension], *, ragged: bool) -> 
     # One block of tokens is a variant of its own.
     others = {each.key: block for each in dims if each.usual} | {TOKENS.key: 2 * block}
     calls = [RealSize((replace(d, block=block, tail=tail),), others) for d in dims if d.usual]
-    if EXPERTS in dims:  # every 32nd gets rows, the first and the last among them
-        sizes = others | {TOKENS.key: (EXPERTS.threshold // 32 + 1) * block}
+    for experts in (each for each in dims if each.name == EXPERTS.name):
+        # Every 32nd gets rows, the first and the last among them.
+        sizes = others | {TOKENS.key: (experts.threshold // 32 + 1) * block}
         family = replace(REAL_SIZES, experts=(0, None, 32))
-        calls.append(RealSize((EXPERTS,), sizes, family=family, compiled=False))
+        calls.append(RealSize((experts,), sizes, family=family, compiled=False))
     return calls
 
 

@@ -11,9 +11,9 @@ from quantcheck.harness.ops.gemm_base import (
     PADDED,
     WEIGHT_GRADIENT,
     GemmOp,
-    draw_operand,
 )
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
+from quantcheck.harness.ops.stored import draw_operand
 from quantcheck.harness.ops.variants import COMMON, Variant, by_name
 
 _LONG = ("sizes", (64, 4096, 96))

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck.harness.ops.base import Drawing, Op, Sample, Setting, Work
+from quantcheck.harness.ops.base import Op, Sample, Setting, Work
 from quantcheck.harness.ops.dimensions import (
     INPUT_FEATURES,
     OUTPUT_FEATURES,
     TOKENS,
     Dimension,
-    zero,
 )
-from quantcheck.harness.ops.inputs.families import FOR_KERNELS, Family, Fill
+from quantcheck.harness.ops.inputs.families import FOR_KERNELS, Family
 from quantcheck.harness.ops.inputs.layouts import TALL, TRANSPOSED, Layout, framed
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Sizes
+from quantcheck.harness.ops.stored import for_fillers, next_stored, stored_args
 from quantcheck.harness.ops.variants import Variant
 from quantcheck.harness.oracle.gemm import GemmExpectation
-from quantcheck.harness.oracle.prequantized import GivenOperand, store
-from quantcheck.harness.spec.recipes import WHOLE, Cast, ScaleRule
-from quantcheck.harness.spec.subject import Scaled, Shifted, Stored
+from quantcheck.harness.oracle.prequantized import GivenOperand
+from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.subject import Stored
 
 # CUTLASS and DeepGEMM promote every 128 products. cuBLAS does not say, so this leaves it room.
 _PROMOTED_EVERY = 512
@@ -80,16 +80,9 @@ class GemmOp(Op):
         return "tokens", "inner", "outer"
 
     def operand_args(self, setting: Setting, groups: str = "") -> dict[str, Arg]:
-        """The fields of both. Scales have their codes' axes, with fewer entries."""
         (m, k, n), casts = self.axes(setting), self.casts(setting)
-        args = {
-            f"{name}.{field}": Arg("..." if field == "tensor_scale" else axes)
-            for name, axes, cast in zip("ab", (f"{m} {k}", f"{groups} {n} {k}"), casts, strict=True)
-            for field in _fields_of(cast)
-        }
-        # Beside a zero point, a code of zero is no zero. `flatten` sees to one for the whole sum.
-        zeroed = "b.scales" if casts[1].zero_point and casts[1].block[1] != WHOLE else "b.data"
-        return args | {zeroed: replace(args[zeroed], fillers={k: zero})}
+        first = stored_args("a", f"{m} {k}", casts[0])
+        return first | stored_args("b", f"{groups} {n} {k}", casts[1], zeroed=True)
 
     def arguments(
         self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
@@ -104,16 +97,12 @@ class GemmOp(Op):
     def operands(self, setting: Setting, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """From a sample's flat arguments: the two operands, then whatever follows them."""
         rest = iter(tensors)
-        both = [
-            (Shifted if cast.zero_point else Scaled)(*(next(rest) for _ in _fields_of(cast)))
-            for cast in self.casts(setting)
-        ]
+        both = [next_stored(rest, cast) for cast in self.casts(setting)]
         return *both, *rest
 
     def flatten(self, setting: Setting, a: Stored, b: Stored) -> tuple[Tensor, ...]:
-        is_whole = self.casts(setting)[1].block[1] == WHOLE
-        if isinstance(b, Shifted) and is_whole and setting.stretched(self.axes(setting)[1]):
-            b = b._replace(zero_points=zero(b.zero_points))
+        if setting.stretched(self.axes(setting)[1]):
+            b = for_fillers(b, self.casts(setting)[1])
         tensors = [tensor for tensor in (*a, *b) if tensor is not None]
         return tuple(map(framed, tensors) if self.options(setting).get("padded") else tensors)
 
@@ -127,13 +116,3 @@ class GemmOp(Op):
             torch.Size((len(a.data), len(b.data))),
             bias,
         )
-
-
-def _fields_of(cast: Cast) -> tuple[str, ...]:
-    count = 1 + (cast.rule is not ScaleRule.NONE) + cast.rule.two_level
-    return Shifted._fields if cast.zero_point else Scaled._fields[:count]
-
-
-def draw_operand(drawing: Drawing, role: str, fill: Fill, shape: tuple[int, int]) -> Stored:
-    cast = drawing.setting.recipe.casts[role]
-    return store(fill(drawing.canvas(shape, cast)).float(), cast)

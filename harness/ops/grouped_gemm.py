@@ -5,7 +5,6 @@ groups lie along the summed dimension: [N, M] and [K, M] give [G, N, K].
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,12 +18,12 @@ from quantcheck.harness.ops.gemm_base import (
     PADDED,
     WEIGHT_GRADIENT,
     GemmOp,
-    draw_operand,
 )
 from quantcheck.harness.ops.inputs.families import FOR_EXPERTS, FOR_KERNELS
 from quantcheck.harness.ops.inputs.layouts import TALL, poisoned
 from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
+from quantcheck.harness.ops.stored import cat, draw_unlike, one_of, stack, stacked
 from quantcheck.harness.ops.variants import COMMON, Variant, by_name
 from quantcheck.harness.oracle.exact import Exactly, Grouped, Stacked
 from quantcheck.harness.oracle.verdict import Expectation
@@ -78,13 +77,8 @@ class GroupedGemm(GemmOp):
             counts, spare = rows.groups, 0
 
         def parts(second: bool, shapes: Sequence[tuple[int, int]]) -> list[Stored]:
-            # Neighbours differ by no power of two, so that another group's scale shows.
             role, fill = self.roles(setting)[second], (family.input, family.weight)[second]
-            gains = (fill.gain * 2.0 ** (0.7 * (group % 3 - 1)) for group in range(len(shapes)))
-            return [
-                draw_operand(drawing, role, replace(fill, gain=gain), shape)
-                for gain, shape in zip(gains, shapes, strict=True)
-            ]
+            return draw_unlike(drawing, role, fill, shapes)
 
         def joined(second: bool, width: int) -> Stored:
             # An empty group has scales too, and the spare rows are drawn only for their shape.
@@ -95,10 +89,7 @@ class GroupedGemm(GemmOp):
         if axis:
             a, b = joined(False, outer), joined(True, inner)
         else:
-            a, weights = joined(False, inner), parts(True, [(outer, inner)] * len(counts))
-            b = type(weights[0])(
-                *(_stack(field) for field in zip(*weights, strict=True) if field[0] is not None)
-            )
+            a, b = joined(False, inner), stacked(parts(True, [(outer, inner)] * len(counts)))
         if not setting.recipe.quantizes and options["product"] != "forward":
             # With no quantiser to make a column-wise copy, a backward pass has transposed views.
             b = Scaled(b.data.mT.contiguous().mT)
@@ -114,7 +105,7 @@ class GroupedGemm(GemmOp):
         parts: dict[int, Expectation] = {}
         for group, span in enumerate(spans):
             if span:
-                second = type(b)(*(t[group] for t in b if t is not None)) if not axis else None
+                second = one_of(b, group) if not axis else None
                 parts[group] = self.product(
                     setting,
                     _part(a, casts[0], group, span, axis),
@@ -122,8 +113,8 @@ class GroupedGemm(GemmOp):
                 )
         if axis:
             zeros = Exactly(torch.zeros(shape[1:]))
-            stack = [parts.get(group, zeros) for group in range(len(spans))]
-            return Expected({OUTPUT: Stacked(stack, shape)})
+            each = [parts.get(group, zeros) for group in range(len(spans))]
+            return Expected({OUTPUT: Stacked(each, shape)})
         counts = [*map(len, spans), shape[0] - ends[-1]]
         return Expected({OUTPUT: Grouped(parts, counts, shape)})
 
@@ -142,11 +133,11 @@ def _join(parts: Sequence[Stored], counts: Sequence[int], cast: Cast, axis: int)
 
     def joined(field: str, pieces: list[Tensor]) -> Tensor:
         if field == "tensor_scale":
-            return _stack(pieces[:-1])
+            return stack(pieces[:-1])
         if field != "data" and cast.block[axis] == WHOLE:
-            return _cat(pieces[:-1], axis)
+            return cat(pieces[:-1], axis)
         pieces[-1] = poisoned(pieces[-1], pieces[-1].shape)
-        return _cat([piece for piece, count in zip(pieces, counts, strict=True) if count], axis)
+        return cat([piece for piece, count in zip(pieces, counts, strict=True) if count], axis)
 
     fields = [field for field, tensor in parts[0]._asdict().items() if tensor is not None]
     return type(parts[0])(*(joined(f, [getattr(part, f) for part in parts]) for f in fields))
@@ -163,13 +154,3 @@ def _part(joined: Stored, cast: Cast, group: int, span: range, axis: int) -> Sto
         return tensor.narrow(axis, span.start // each, len(span) // each)
 
     return type(joined)(*(cut(f, t) for f, t in joined._asdict().items() if t is not None))
-
-
-def _cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    if tensors[0].itemsize > 1:
-        return torch.cat(list(tensors), axis)
-    return torch.cat([t.view(torch.uint8) for t in tensors], axis).view(tensors[0].dtype)
-
-
-def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    return _cat([tensor[None] for tensor in tensors], 0)

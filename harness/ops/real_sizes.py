@@ -86,7 +86,8 @@ def stretched(real: RealSize, signature: Signature, judged: Named) -> dict[str, 
     for dimension, name in pairs:
         arg, tensor = signature.find(name), tensors[name]
         if arg.positions == dimension.key:
-            tensors[name] = dimension.in_call(tensor)
+            parts = arg.per_position
+            tensors[name] = dimension.in_call(tensor // parts) * parts + tensor % parts
         elif arg.counts == dimension.key:
             ends = dimension.in_call(tensor.cumsum(0))
             tensors[name] = ends.diff(prepend=ends.new_zeros(1))

@@ -162,4 +162,6 @@ def _nudged(drawing: Drawing, sample: Sample, rng: torch.Generator) -> Sample:
         return (values * gain).to(drawing.setting.dtype).to(values.dtype)
 
     params, grads = ({n: nudged(v) for n, v in d.items()} for d in (sample.params, sample.grads))
-    return Sample(tuple(map(nudged, sample.args)), params, grads)
+    # The fields of an operand that is quantised already are exact, and have no luck to lose.
+    given = zip(drawing.signature.args, sample.args, strict=True)
+    return Sample(tuple(arg if "." in name else nudged(arg) for name, arg in given), params, grads)

@@ -30,7 +30,8 @@ class Arg:
     # By dimension: what its filler blocks hold at a real size, or those of a result's gradient.
     fillers: Mapping[str, Filler] = field(default_factory=dict)
     positions: str | None = None  # the dimension, if its values are positions along one
-    counts: str | None = None  # or the lengths of consecutive runs, each with weights of its own
+    per_position: int = 1  # such values count in this many parts of one, as a page's slots do
+    counts: str | None = None  # or if they are the lengths of runs, each with weights of its own
     dtype: Format | None = None  # of a result that is not in the activations'
     view: bool = False  # a result that is None where the library refuses it
     cast: Cast | None = None  # of a result that may come as `Quantized`, in its own orientation
@@ -55,6 +56,12 @@ class Signature:
     params: Mapping[str, Arg] = field(default_factory=dict)
     results: Mapping[str, Arg]  # in the order in which a call returns them, from OUTPUT
     probes: Mapping[str, Arg] = field(default_factory=dict)  # what is seen inside a whole model
+    # What a call writes to, and is judged on: the parameters with each one's codes and scales.
+    caches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def written(self) -> set[str]:
+        return {name for names in self.caches.values() for name in names}
 
     @property
     def weights(self) -> list[str]:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from quantcheck.harness.oracle.limits import Limits
 from quantcheck.harness.oracle.rounding import round_nearest, spacing
-from quantcheck.harness.oracle.verdict import Result, Verdict, norm, shape_problem
+from quantcheck.harness.oracle.verdict import Result, Verdict, average, norm, shape_problem
 from quantcheck.harness.spec.formats import FLOAT32, Format
 from quantcheck.harness.spec.recipes import Cast
 
 _FLOAT32_ERROR = 2.0**-FLOAT32.mantissa_bits
+_TANH_ERROR = 2.0**-11  # relative, of PTX's tanh.approx.f32
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ class AttentionExpectation:
     dtype: Format  # of the queries, and of the softmax's weights where they meet the values
     output: Encoding | None = None  # the quantisation that follows
     rows: int | None = None  # only so many tokens are returned
+    padding: int = 0  # so many more are returned, which may hold anything
+    window: int | None = None  # a query sees only so many keys, the last of which is its own
+    sinks: Tensor | None = None  # for each head, one more score, which has no value
+    soft_cap: float | None = None
+    weights: Format | None = None  # of the softmax's weights, if that is narrower than `dtype`
 
     @property
     def shape(self) -> torch.Size:
         heads, _, size = self.segments[0].query.shape
         tokens = self.rows or sum(part.query.shape[1] for part in self.segments)
-        return torch.Size((tokens, heads, size))
+        return torch.Size((tokens + self.padding, heads, size))
 
     def magnitudes(self) -> tuple[Tensor, Tensor]:
         """The least and the most that each value's may be, once it is rounded."""
@@ -59,7 +65,7 @@ class AttentionExpectation:
             return Verdict(None, None, problem)
         assert isinstance(draw, Tensor)
         got = draw.double().flatten(1)
-        failures = []
+        got, failures = got[: len(got) - self.padding], []
         for exact, typical, worst in self._forms():
             limits = self._limits(exact, typical, worst)
             grid = self.output.cast.format if self.output else self.dtype
@@ -70,7 +76,9 @@ class AttentionExpectation:
         return min(failures, key=lambda failure: failure[0])[1]
 
     def legal(self, near: Sequence[Result] = ()) -> Tensor:
-        return self._written(next(self._forms())[0]).view(self.shape)
+        legal = self._written(next(self._forms())[0]).view(-1, *self.shape[1:])
+        rest = average(near) if near else torch.zeros(self.shape)
+        return torch.cat([legal, rest[len(legal) :]]) if self.padding else legal
 
     def _limits(self, exact: Tensor, typical: Tensor, worst: Tensor) -> Limits:
         def bracket(error: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,16 +125,26 @@ class AttentionExpectation:
         visible = torch.ones(rows, length, dtype=torch.bool)
         if self.causal:
             visible = visible.tril(length - rows)
-        scores = (query @ keys.mT).masked_fill(~visible, -torch.inf)
-        weights = scores.softmax(dim=-1).nan_to_num(0.0)
-        exact = weights @ values
-
+        if self.window:
+            visible = visible.triu(length - rows - self.window + 1)
         # A weight is off by the error of its score: a float32 sum, scaled, less the largest.
-        magnitudes = query.abs() @ keys.abs().mT
-        drift = weights * _FLOAT32_ERROR * ((size + 8) * magnitudes + 4)
-        # It is then rounded, and perhaps summed in that form. A subnormal loses more.
-        rounding = (weights * 2.0**-self.dtype.mantissa_bits / 2).maximum(
-            visible * 2.0 ** (self.dtype.min_exponent - self.dtype.mantissa_bits) / 2
+        scores = query @ keys.mT
+        errors = _FLOAT32_ERROR * ((size + 8) * (query.abs() @ keys.abs().mT) + 4)
+        if self.soft_cap:
+            scores = self.soft_cap * (scores / self.soft_cap).tanh()
+            errors += _TANH_ERROR * scores.abs() + 4 * _FLOAT32_ERROR * self.soft_cap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks[:, None, None].expand(-1, rows, 1)], dim=-1)
+        weights = scores.softmax(dim=-1).nan_to_num(0.0)
+        # It is then rounded, and perhaps summed in that form. A subnormal loses more. In FP8 that
+        # is of use only before the division by the sum, while the largest weight is still 1.
+        fmt = self.weights or self.dtype
+        one = weights.amax(dim=-1, keepdim=True) if self.weights else 1.0
+        weights = weights[..., :length]
+        exact, drift = weights @ values, weights * errors
+        rounding = (weights * 2.0**-fmt.mantissa_bits / 2).maximum(
+            visible * one * 2.0 ** (fmt.min_exponent - fmt.mantissa_bits) / 2
         )
         summing = _FLOAT32_ERROR * (length + 8) * (weights @ values.abs())
 

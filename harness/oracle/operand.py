@@ -67,6 +67,11 @@ class Quantization:
             return [values]
         return [values + self.shift * self.decode, self.shift * self.decode]
 
+    def rows(self, index: Tensor) -> "Quantization":
+        """For a GEMM, which does not read `scales`."""
+        shift = None if self.shift is None else self.shift[index]
+        return replace(self, scaled=self.scaled[index], decode=self.decode[index], shift=shift)
+
     def neighbours(self) -> tuple[Tensor, Tensor]:
         gap = spacing(self.scaled, self.cast.format)
         return (self.scaled / gap).floor() * gap, (self.scaled / gap).ceil() * gap

@@ -48,7 +48,8 @@ def _given(instance: Instance, staged: Staged, sample: Sample) -> dict[str, tupl
         f"argument {index}" if index else "the input": pair
         for index, pair in enumerate(zip(staged.tensors, sample.args, strict=True))
     }
-    given |= {name: (instance.case.params[name], value) for name, value in sample.params.items()}
+    kept = [name for name in sample.params if name not in staged.inputs.signature.written]
+    given |= {name: (instance.case.params[name], sample.params[name]) for name in kept}
     return given | {
         f"the {name} gradient": (staged.grads[name], g) for name, g in sample.grads.items()
     }

@@ -224,6 +224,21 @@ FOR_ACTIVATIONS = (
         "negative_tail", weight=Fill(patterns.gaussian, 0.015), bias=False, preactivation_shift=-3.0
     ),
 )
+FOR_MIXTURES = (
+    GAUSSIAN,
+    UNLIKE_BLOCKS,
+    _FAINT,
+    _PEAKS[0],
+    _PEAKS[-1],
+    _HOLES,
+    _ZERO_INPUT,
+    _SAME_SIGN,
+    _gains("tiny", -9.3, -4.6, 0),
+    _gains("vanishing", -18.4, -4.6, 0),  # after the activation, below torchao's floor
+    _NAN,
+    FOR_ACTIVATIONS[0],
+    *FOR_EXPERTS,
+)
 # For a declared op, which leaves out those that take its maths out of range.
 FOR_ANY_MATHS = (
     *COMMON,
@@ -254,6 +269,11 @@ FOR_ATTENTION = (
     _attending("same_sign", Fill(patterns.gaussian, 0.3), value=patterns.positive),
     _attending("sequences_without_queries", _QUERY, experts=(1, None, 2), leaves_gaps=True),
     _attending("empty_caches", _QUERY, empty_caches=True, leaves_gaps=True),
+)
+FOR_PAGES = (
+    *(family for family in FOR_ATTENTION if not family.empty_caches),
+    Family("ties", _QUERY, Fill(patterns.ties, 1.0), Fill(patterns.ties, 2.0**-5)),
+    _attending("holes", _QUERY, patterns.holes, value=patterns.holes),
 )
 
 # Training steps whose magnitudes rise and then fall, so that no stale weight or scale can pass.

@@ -91,7 +91,14 @@ def _edges(
     return bottom | nan if nan != _AS_WRITTEN and matrix.isnan().any() else bottom
 
 
-class _Quantised(Step):
+class Copy(Step):
+    """Its results are `Quantization`s."""
+
+    def _equal(self, first: Any, second: Any) -> bool:
+        return torch.equal(first.values, second.values)
+
+
+class _Quantised(Copy):
     """Its inputs are `_edges`, the matrix, then an earlier amax or the measured ones."""
 
     def __init__(self, name: str, cast: Cast, suppose: Suppose, *inputs: Node) -> None:
@@ -130,9 +137,6 @@ class _Quantised(Step):
 
     def _nudge(self, reading: Reading) -> int:
         return 4 * reading.sign if reading.loose_ties and rounds_by_block(self._cast) else 0
-
-    def _equal(self, first: Any, second: Any) -> bool:
-        return torch.equal(first.values, second.values)
 
 
 @dataclass(frozen=True)
