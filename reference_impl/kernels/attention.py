@@ -5,6 +5,8 @@ caches are [sequences, slots, key-value heads, size], of which `lengths[i]` slot
 Under `causal`, a sequence's last query sees its last key. A query that sees no key gives zeros.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,20 @@ from quantcheck.reference_impl.kernels.static import static_nvfp4
 from quantcheck.reference_impl.kernels.tuning import tuning_for
 from quantcheck.reference_impl.quantizers.nvfp4 import RUN
 
-_LARGEST_KERNEL_HEAD = 128
+LARGEST_KERNEL_HEAD = 128
+
+
+class Extras(NamedTuple):
+    """What only paged attention has."""
+
+    block_table: Tensor | None = None
+    query_scale: Tensor | None = None
+    window: int | None = None  # a query sees so many keys, the last of which is its own
+    sinks: Tensor | None = None  # for each head, one more score, which has no value
+    soft_cap: float | None = None
+
+
+_PLAIN = Extras()
 
 
 def attention(
@@ -46,14 +61,15 @@ def attention(
         _require_scale(name, tensor, scale, query.dtype)
     rounded = output if output_block_scale is None else output_block_scale
     top = output_max or torch.finfo(rounded.dtype).max
-    arguments = query, keys, values, starts, lengths, causal, key_scale, value_scale
+    arguments = starts, lengths, causal, key_scale, value_scale
     tuning = tuning_for(query, query.dtype, keys.dtype, values.dtype, rounded.dtype)
-    if tuning is not None and query.shape[2] <= _LARGEST_KERNEL_HEAD:
+    if tuning is not None and query.shape[2] <= LARGEST_KERNEL_HEAD:
         from quantcheck.reference_impl.kernels.attention_triton import launch
 
-        launch(*arguments, output, output_scale, output_block_scale, top, tuning)
+        written = output, output_scale, output_block_scale, top
+        launch(query, [keys], [values], *arguments, *written, tuning, _PLAIN)
         return
-    result = twin(*arguments).to(query.dtype)
+    result = twin(query, keys, values, *arguments).to(query.dtype)
     if output_scale is None:
         output.copy_(result)
     elif output_block_scale is None:
@@ -78,6 +94,7 @@ def twin(
     causal: bool,
     key_scale: Tensor | None,
     value_scale: Tensor | None,
+    extras: Extras = _PLAIN,
 ) -> Tensor:
     """In float32. Every query meets every sequence's cache, and keeps its own result."""
     tokens, heads, size = query.shape
@@ -85,10 +102,13 @@ def twin(
     token = torch.arange(tokens, device=query.device)[:, None]
     slot = torch.arange(slots, device=query.device)
     # [key-value heads, queries of each, tokens, size]
-    grouped = (query.float() * size**-0.5).unflatten(1, (key_heads, -1)).permute(1, 2, 0, 3)
+    gain = size**-0.5 * (1.0 if extras.query_scale is None else extras.query_scale)
+    grouped = (query.float() * gain).unflatten(1, (key_heads, -1)).permute(1, 2, 0, 3)
     output = torch.zeros_like(grouped)
     for index, length in enumerate(lengths):
         filled, stop = slot < length, starts[index + 1]
+        if extras.window:  # the pages that no query sees may have been freed
+            filled = filled & (length - slot < stop - starts[index] + extras.window)
         key, value = (
             _filled(cache[index], scale, filled)
             for cache, scale in ((keys, key_scale), (values, value_scale))
@@ -96,10 +116,22 @@ def twin(
         visible = filled & (token >= starts[index]) & (token < stop)
         if causal:
             visible = visible & (length - slot >= stop - token)
-        weights = float32_product(grouped, key).masked_fill_(~visible, -torch.inf).softmax(dim=-1)
+        if extras.window:
+            visible = visible & (length - slot < stop - token + extras.window)
+        weights = _weights(float32_product(grouped, key), visible, extras)
         attended = float32_product(weights, value.mT)
         output = torch.where(visible.any(dim=1, keepdim=True), attended, output)
     return output.permute(2, 0, 1, 3).reshape(tokens, heads, size)
+
+
+def _weights(scores: Tensor, visible: Tensor, extras: Extras) -> Tensor:
+    if extras.soft_cap:
+        scores = extras.soft_cap * (scores / extras.soft_cap).tanh()
+    scores = scores.masked_fill_(~visible, -torch.inf)
+    if extras.sinks is None:
+        return scores.softmax(dim=-1)
+    sinks = extras.sinks.float().view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
 def _filled(cache: Tensor, scale: Tensor | None, filled: Tensor) -> Tensor:
@@ -120,7 +152,11 @@ def require_shapes(
         )
     if not keys.shape[2] or query.shape[1] % keys.shape[2]:
         raise ValueError(f"{keys.shape[2]} key-value heads cannot serve {query.shape[1]} heads")
-    for name, vector, size in (("starts", starts, len(keys) + 1), ("lengths", lengths, len(keys))):
+    require_sequences(starts, lengths, len(keys))
+
+
+def require_sequences(starts: Tensor, lengths: Tensor, count: int) -> None:
+    for name, vector, size in (("starts", starts, count + 1), ("lengths", lengths, count)):
         if vector.shape != (size,) or vector.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"{name} must hold {size} integers, not {vector.dtype} {tuple(vector.shape)}"

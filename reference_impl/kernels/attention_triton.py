@@ -5,6 +5,7 @@ the whole group, and a decoding step still fills several rows.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from quantcheck.reference_impl.kernels.casts_triton import (
     divide,
+    from_e2m1,
     nvfp4_block_scales,
     to_e2m1,
     to_fp8,
@@ -21,6 +23,7 @@ from quantcheck.reference_impl.kernels.launch_triton import FUSED, autotuned, bu
 from quantcheck.reference_impl.kernels.tuning import Tuning
 
 _SMALLEST_DOT = 16
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Heads(NamedTuple):
@@ -32,10 +35,23 @@ class Heads(NamedTuple):
     stride: int
 
 
+class Cache(NamedTuple):
+    """Its first axis is the sequence or, where there is a block table, the page."""
+
+    codes: Heads
+    scales: Heads  # of each row, or of each run of 16 in NVFP4
+
+
+class Paging(NamedTuple):
+    table: Any
+    stride: int
+    page_size: Any
+
+
 def launch(
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
     starts: Tensor,
     lengths: Tensor,
     causal: bool,
@@ -46,10 +62,19 @@ def launch(
     block_scale: Tensor | None,
     output_max: float,
     tuning: Tuning,
+    extras: Any,
 ) -> None:
-    (tokens, heads, size), (sequences, slots, key_heads, _) = query.shape, keys.shape
-    group = heads // key_heads
+    """A cache is its codes, and then any scales. `extras` is an `Extras`."""
+    (tokens, heads, size), (sequences, slots, key_heads, _) = query.shape, keys[0].shape
+    group, paging = heads // key_heads, Paging(None, 0, None)
+    if (table := extras.block_table) is not None:
+        paging = Paging(table.contiguous(), table.shape[1], tl.constexpr(slots))
+        sequences, slots = len(table), table.shape[1] * slots
     kernel = autotuned(attention_kernel, tuning.attention, ("rows_bucket", "SIZE", "CAUSAL", "FP8"))
+
+    def cache(held: Sequence[Tensor], scale: Tensor | None) -> Cache:
+        scales = Heads(held[1] if len(held) > 1 else None, None, *held[-1].stride())
+        return Cache(Heads(held[0], scale, *held[0].stride()), scales)
 
     def grid(chosen: dict[str, int]) -> tuple[int, int]:
         # Each sequence may end in a partial tile, and so may the tokens after the last.
@@ -57,9 +82,11 @@ def launch(
 
     with on_device_of(output):
         kernel[grid](
-            Heads(query, None, 0, *query.stride()),
-            Heads(keys, key_scale, *keys.stride()),
-            Heads(values, value_scale, *values.stride()),
+            Heads(query, extras.query_scale, 0, *query.stride()),
+            cache(keys, key_scale),
+            cache(values, value_scale),
+            paging,
+            None if extras.sinks is None else extras.sinks.contiguous(),
             Heads(output, output_scale, 0, *output.stride()),
             Heads(block_scale, None, 0, *(output if block_scale is None else block_scale).stride()),
             starts.contiguous(),
@@ -74,7 +101,9 @@ def launch(
             PADDED_SIZE=max(triton.next_power_of_2(size), _SMALLEST_DOT),
             SCORE_SCALE=math.log2(math.e) / math.sqrt(size),
             CAUSAL=causal,
-            FP8=key_scale is not None,
+            FP8=keys[0].itemsize == 1,
+            WINDOW=extras.window,
+            SOFT_CAP=extras.soft_cap and extras.soft_cap * math.log2(math.e),
             OUTPUT_MAX=output_max,
             ROUND_FIRST=tuning.casts_through_float16,
         )
@@ -83,8 +112,10 @@ def launch(
 @triton.jit(do_not_specialize=["tokens", "sequences", "slots", "rows_bucket"])
 def attention_kernel(
     query: Heads,
-    keys: Heads,
-    values: Heads,
+    keys: Cache,
+    values: Cache,
+    paging: Paging,
+    sinks: tl.tensor,
     output: Heads,
     block_scale: Heads,
     starts: tl.tensor,
@@ -99,6 +130,8 @@ def attention_kernel(
     SCORE_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
     FP8: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     OUTPUT_MAX: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -121,43 +154,61 @@ def attention_kernel(
     head = key_head * GROUP + rows % GROUP
     inside = (token < count)[:, None] & (tl.arange(0, PADDED_SIZE) < SIZE)[None, :]
     q = tl.load(_pointers(query, 0, start + token, head, PADDED_SIZE), inside, 0.0)
+    if query.scale is not None:
+        q = q.to(output.data.dtype.element_ty)
 
     # How many keys each row sees. Tiles that every row sees whole need no mask.
     visible = tl.zeros((BLOCK_M,), tl.int32) + length
     if CAUSAL:
         visible = tl.minimum(tl.maximum(length - count + token + 1, 0), length)
-    unmasked = tl.min(visible) // BLOCK_N * BLOCK_N
-    scale = tl.full((), SCORE_SCALE, tl.float32)
-    if keys.scale is not None:
-        scale *= tl.load(keys.scale)
+    if WINDOW is None:
+        earliest = 0
+        unmasked = tl.min(visible) // BLOCK_N * BLOCK_N
+    else:
+        earliest = tl.maximum(tl.min(visible) - WINDOW, 0)  # pages before it may have been freed
+        unmasked = earliest // BLOCK_N * BLOCK_N
+    scale = tl.full((), SCORE_SCALE, tl.float32) * _factor(keys)
+    if query.scale is not None:
+        scale *= tl.load(query.scale)
 
     largest = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     weight_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        largest = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        weight_sum += 1.0
     total = tl.zeros((BLOCK_M, PADDED_SIZE), tl.float32)
-    for MASKED in tl.static_range(2):
+    for MASKED in tl.static_range(0 if WINDOW is None else 1, 2):
         for first in tl.range(
             unmasked if MASKED else 0, tl.max(visible) if MASKED else unmasked, BLOCK_N
         ):
             slot = first + tl.arange(0, BLOCK_N)
-            filled = (tl.arange(0, PADDED_SIZE) < SIZE)[None, :]
+            filled = tl.full((BLOCK_N,), True, tl.int1)
             if MASKED:
-                filled = filled & (slot < length)[:, None]
-            k = tl.load(_pointers(keys, sequence, slot, key_head, PADDED_SIZE), filled, 0.0)
-            scores = tl.dot(q, k.to(q.dtype).T) * scale
+                filled = (slot >= earliest) & (slot < length)
+            if paging.table is None:
+                place = sequence, slot, key_head
+            else:
+                entries = paging.table + sequence.to(tl.int64) * paging.stride
+                page = tl.load(entries + slot // paging.page_size, filled, 0)
+                place = page, slot % paging.page_size, key_head
+            scores = tl.dot(q, _cached(keys, place, filled, q, SIZE).T) * scale
+            if SOFT_CAP is not None:  # cap * tanh(score / cap), in a form that cannot overflow
+                scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
             if MASKED:
-                scores = tl.where(slot[None, :] < visible[:, None], scores, float("-inf"))
+                seen = slot[None, :] < visible[:, None]
+                if WINDOW is not None:
+                    seen = seen & (slot[None, :] >= visible[:, None] - WINDOW)
+                scores = tl.where(seen, scores, float("-inf"))
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             shift = tl.where(new_largest == float("-inf"), 0.0, new_largest)  # no key seen yet
             weights = tl.exp2(scores - shift[:, None])
             decay = tl.exp2(largest - shift)
             largest = new_largest
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
-            v = tl.load(_pointers(values, sequence, slot, key_head, PADDED_SIZE), filled, 0.0)
-            total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total * decay[:, None])
+            v = _cached(values, place, filled, q, SIZE)
+            total = tl.dot(weights.to(q.dtype), v, total * decay[:, None])
 
-    factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0)
-    if values.scale is not None:
-        factor *= tl.load(values.scale)
+    factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0) * _factor(values)
     result = (total * factor[:, None]).to(q.dtype)
     if output.scale is not None:
         encode = divide(1.0, tl.load(output.scale))
@@ -172,6 +223,47 @@ def attention_kernel(
             result = to_e2m1(tl.reshape(runs * encode[:, :, None], result.shape), None)
     WIDTH: tl.constexpr = SIZE if block_scale.data is None else SIZE // 2
     _store(output, start + token, head, result, token < count, WIDTH)
+
+
+@triton.jit
+def _cached(
+    cache: Cache, place: tl.tuple, filled: tl.tensor, q: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """A tile in the queries' dtype, which `_factor` is still to multiply."""
+    PADDED_SIZE: tl.constexpr = q.shape[1]
+    if cache.scales.data is None:
+        tile = _load(cache.codes, place, filled, SIZE, PADDED_SIZE)
+    elif cache.codes.scale is None:
+        tile = _load(cache.codes, place, filled, SIZE, PADDED_SIZE).to(tl.float32)
+        tile *= _load(cache.scales, place, filled, 1, 1)
+    else:
+        codes = _load(cache.codes, place, filled, SIZE // 2, PADDED_SIZE // 2)
+        scales = _load(cache.scales, place, filled, SIZE // 16, PADDED_SIZE // 16).to(tl.float32)
+        runs = tl.join(from_e2m1(codes), from_e2m1(codes >> 4))
+        runs = tl.reshape(runs, (filled.shape[0], PADDED_SIZE // 16, 16))
+        runs *= scales[:, :, None] * tl.load(cache.codes.scale)
+        tile = tl.reshape(runs, (filled.shape[0], PADDED_SIZE))
+    return tile.to(q.dtype)
+
+
+@triton.jit
+def _factor(cache: Cache) -> tl.tensor:
+    factor = tl.full((), 1.0, tl.float32)
+    if cache.scales.data is None and cache.codes.scale is not None:
+        factor = tl.load(cache.codes.scale)
+    return factor
+
+
+@triton.jit
+def _load(
+    heads: Heads,
+    place: tl.tuple,
+    filled: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> tl.tensor:
+    inside = filled[:, None] & (tl.arange(0, PADDED_WIDTH) < WIDTH)[None, :]
+    return tl.load(_pointers(heads, place[0], place[1], place[2], PADDED_WIDTH), inside, 0.0)
 
 
 @triton.jit

@@ -27,6 +27,13 @@ def to_fp8(
 
 
 @triton.jit
+def to_int8(values: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
+    """Round to nearest even. Overflow saturates, and NaN gives 0."""
+    values = tl.clamp(tl.where(values == values, values, 0.0), -MAX, MAX)
+    return (values + _ROUNDER - _ROUNDER).to(tl.int8)
+
+
+@triton.jit
 def to_e2m1(values: tl.tensor, chances: tl.tensor) -> tl.tensor:
     """Two codes to a byte. With uniform `chances`, rounding is stochastic. NaN saturates."""
     magnitude = tl.minimum(tl.abs(values), 6.0)

@@ -62,7 +62,7 @@ class Rule(NamedTuple):
 def launch(
     quantizer: Quantizer, matrix: Tensor, rowwise: bool, columnwise: bool, tuning: Tuning
 ) -> list[QuantizedMatrix]:
-    rule = _rule(quantizer, matrix.dtype, tuning)
+    rule = rule_of(quantizer, matrix.dtype, tuning)
     if rule.kind == "nvfp4":
         nvfp4.require_whole_runs(matrix, rowwise=rowwise, columnwise=columnwise)
     if rule.hadamard and columnwise:
@@ -92,7 +92,7 @@ def launch(
     return [copy for copy in made if copy is not None]
 
 
-def _rule(quantizer: Quantizer, dtype: torch.dtype, tuning: Tuning) -> Rule:
+def rule_of(quantizer: Quantizer, dtype: torch.dtype, tuning: Tuning) -> Rule:
     element = formats.FP8_FORMATS[getattr(quantizer, "format", "e4m3")]
     common = *quantizer.block, element.max, tuning.casts_through_float16
     if isinstance(quantizer, Float8Quantizer):
@@ -161,7 +161,7 @@ def quantize_kernel(
 ) -> None:
     tile, row, column = _load(source, rows, columns, TILE)
     if history is not None:
-        tl.atomic_max(history, tl.max(_magnitude_bits(tile, rule)), sem="relaxed")
+        tl.atomic_max(history, tl.max(magnitude_bits(tile, rule)), sem="relaxed")
     if rowwise.data is not None:
         _write(tile, row, tl.program_id(1), rows, columns, rowwise, rule, state, 0)
     if columnwise.data is not None:
@@ -192,7 +192,7 @@ def _transposed(tile: tl.tensor, rule: Rule) -> tl.tensor:
 
 
 @triton.jit
-def _magnitude_bits(tile: tl.tensor, rule: Rule) -> tl.tensor:
+def magnitude_bits(tile: tl.tensor, rule: Rule) -> tl.tensor:
     """Ordered as magnitudes are, with NaN above infinity. Float32 scales pass over a NaN."""
     bits = tile.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     if rule.kind == "amax" or rule.kind == "delayed":
@@ -202,7 +202,7 @@ def _magnitude_bits(tile: tl.tensor, rule: Rule) -> tl.tensor:
 
 @triton.jit
 def _measure(tile: tl.tensor, row: tl.tensor, rows: tl.tensor, copy: Copy, rule: Rule) -> None:
-    amax = tl.max(_magnitude_bits(tile, rule), 1)
+    amax = tl.max(magnitude_bits(tile, rule), 1)
     if rule.kind == "amax" and rule.height == 1:
         tl.atomic_max(copy.amax + row, amax, row < rows, sem="relaxed")
     else:
@@ -226,7 +226,7 @@ def _write(
     RUNS: tl.constexpr = TILE // rule.width if rule.width else 1
     runs = tl.reshape(tile.to(tl.float32), (TILE, RUNS, TILE // RUNS))
     if rule.width:
-        amax = tl.max(_magnitude_bits(runs, rule), 2)
+        amax = tl.max(magnitude_bits(runs, rule), 2)
         if rule.height > 1:
             squares = tl.reshape(amax, (TILE // rule.height, rule.height, RUNS))
             amax = tl.reshape(
@@ -236,7 +236,7 @@ def _write(
         amax = tl.load(copy.amax + row * rule.height, row < rows, 0)[:, None]
     else:
         amax = tl.zeros((TILE, 1), tl.int32)
-    encode, stored = _scales(amax.to(tl.float32, bitcast=True), copy, rule, state)
+    encode, stored = block_scales(amax.to(tl.float32, bitcast=True), copy, rule, state)
     _store_scales(stored, row, across, rows, columns, copy, rule)
 
     scaled = tl.reshape(runs * encode[:, :, None], tile.shape)
@@ -254,10 +254,10 @@ def _write(
 
 
 @triton.jit
-def _scales(amax: tl.tensor, copy: Copy, rule: Rule, state: tl.tensor) -> Any:
+def block_scales(amax: tl.tensor, copy: Copy, rule: Rule, state: tl.tensor) -> Any:
     """Each block's encode factor, and the scale that is stored for it."""
     if rule.kind == "amax":
-        encode = _fit(tl.maximum(amax, rule.amax_floor), rule.max, rule.largest_scale)
+        encode = fit(tl.maximum(amax, rule.amax_floor), rule.max, rule.largest_scale)
         if rule.power_of_two:
             encode = (encode.to(tl.int32, bitcast=True) & _INFINITY_BITS).to(
                 tl.float32, bitcast=True
@@ -271,7 +271,7 @@ def _scales(amax: tl.tensor, copy: Copy, rule: Rule, state: tl.tensor) -> Any:
         encode = divide(1.0, stored)
     elif rule.kind == "nvfp4":
         tensor_amax = tl.load(copy.amax).to(tl.float32, bitcast=True)
-        tensor_encode = _fit(tensor_amax, rule.max * 6, FLOAT32_MAX)
+        tensor_encode = fit(tensor_amax, rule.max * 6, FLOAT32_MAX)
         decode = divide(1.0, tensor_encode)
         first = (tl.program_id(0) == 0) & (tl.program_id(1) == 0)
         tl.store(
@@ -315,7 +315,7 @@ def _store_scales(
 
 
 @triton.jit
-def _fit(amax: tl.tensor, TARGET: tl.constexpr, ON_OVERFLOW: tl.constexpr) -> tl.tensor:
+def fit(amax: tl.tensor, TARGET: tl.constexpr, ON_OVERFLOW: tl.constexpr) -> tl.tensor:
     """The factor that takes `amax` to the target. It is 1 for zero and for infinity."""
     factor = divide(TARGET, amax)
     factor = tl.where(factor == float("inf"), ON_OVERFLOW, factor)

@@ -11,8 +11,8 @@ from torch import Tensor
 from quantcheck.reference_impl.values import Value
 
 # GELU's tanh form, u * (1 + tanh(z)) / 2, is u * sigmoid(2z), which does not cancel for u < 0.
-_GELU_SCALE, _GELU_CUBIC = 2 * 0.7978845608028654, 0.044715
-_QUICK_GELU_SLOPE = 1.702
+GELU_SCALE, GELU_CUBIC = 2 * 0.7978845608028654, 0.044715
+QUICK_GELU_SLOPE = 1.702
 
 
 class _Curve(NamedTuple):
@@ -32,34 +32,35 @@ def _swish(alpha: float) -> _Curve:
 
 
 def _gelu_logit(u: Tensor) -> Tensor:
-    return _GELU_SCALE * u * (1 + _GELU_CUBIC * u * u)
+    return GELU_SCALE * u * (1 + GELU_CUBIC * u * u)
 
 
 def _gelu_slope(u: Tensor) -> Tensor:
     z = _gelu_logit(u)
-    return z.sigmoid() + u * _sigmoid_slope(z) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * u * u)
+    return z.sigmoid() + u * _sigmoid_slope(z) * GELU_SCALE * (1 + 3 * GELU_CUBIC * u * u)
 
 
 _PLAIN = MappingProxyType(
     {
         "gelu": _Curve(lambda u: u * _gelu_logit(u).sigmoid(), _gelu_slope),
-        "qgelu": _swish(_QUICK_GELU_SLOPE),
+        "qgelu": _swish(QUICK_GELU_SLOPE),
         "relu": _Curve(torch.relu, lambda u: (u > 0).float()),
         "srelu": _Curve(lambda u: u.relu().square(), lambda u: 2 * u.relu()),
         "silu": _swish(1.0),
     }
 )
-_GATED = MappingProxyType(
+_CURVES = _PLAIN | {"sigmoid": _Curve(torch.sigmoid, _sigmoid_slope)}
+GATES = MappingProxyType(
     {
-        "geglu": _PLAIN["gelu"],
-        "qgeglu": _PLAIN["qgelu"],
-        "reglu": _PLAIN["relu"],
-        "sreglu": _PLAIN["srelu"],
-        "swiglu": _PLAIN["silu"],
-        "glu": _Curve(torch.sigmoid, _sigmoid_slope),
+        "geglu": "gelu",
+        "qgeglu": "qgelu",
+        "reglu": "relu",
+        "sreglu": "srelu",
+        "swiglu": "silu",
+        "glu": "sigmoid",
     }
 )
-ACTIVATIONS = (*_PLAIN, *_GATED, "clamped_swiglu")
+ACTIVATIONS = (*_PLAIN, *GATES, "clamped_swiglu")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class ActivationFunction(Value):
     name: str
     # For clamped_swiglu only.
     limit: float = 7.0
-    alpha: float = _QUICK_GELU_SLOPE
+    alpha: float = QUICK_GELU_SLOPE
     glu_linear_offset: float = 1.0
 
     def __post_init__(self) -> None:
@@ -98,8 +99,8 @@ class ActivationFunction(Value):
         return torch.cat([gradient * half for half in halves], dim=1).to(grad_output.dtype)
 
     def _factors(self) -> tuple[_Curve, _Curve]:
-        if self.name in _GATED:
-            return _GATED[self.name], _Curve(lambda v: v, torch.ones_like)
+        if self.name in GATES:
+            return _CURVES[GATES[self.name]], _Curve(lambda v: v, torch.ones_like)
         swish, limit = _swish(self.alpha), self.limit
         # The gradient passes at exactly the limit.
         return (

@@ -19,7 +19,7 @@ from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, Recipe
 from quantcheck.reference_impl.tensor import quantize_with
-from quantcheck.suites.subjects import reference_kernels, reference_passes
+from quantcheck.suites.subjects import reference_kernels, reference_passes, reference_serving
 from quantcheck.suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
 from quantcheck.suites.subjects.te_modules import Adapter, one_process_group, register_modules
 
@@ -158,6 +158,7 @@ subject.implements(
 subject.implements(
     "attention_quant", recipes=("fp8_static", "nvfp4"), variants=reference_passes.FUSION_VARIANTS
 )(reference_passes.attention_quant)
+reference_serving.register(subject)
 
 
 def _targeting(case: quantcheck.Case) -> Callable[[], contextlib.AbstractContextManager[object]]:

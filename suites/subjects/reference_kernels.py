@@ -31,7 +31,7 @@ def gemm(case: Case, recipe: Recipe | None) -> quantcheck.Hooked:
     def call(a: Scaled, b: Scaled, bias: Tensor | None) -> Any:
         return gemm_op(_tensors(a), a_key, _tensors(b), b_key, case.dtype, bias, fast)
 
-    return _on_kernels(case, call)
+    return on_kernels(case, call)
 
 
 def grouped_gemm(case: Case, recipe: Recipe | None) -> quantcheck.Hooked:
@@ -40,7 +40,7 @@ def grouped_gemm(case: Case, recipe: Recipe | None) -> quantcheck.Hooked:
     def call(a: Scaled, b: Scaled, offsets: Tensor) -> Any:
         return grouped_gemm_op(_tensors(a), a_key, _tensors(b), b_key, offsets, case.dtype, fast)
 
-    return _on_kernels(case, call)
+    return on_kernels(case, call)
 
 
 def attention(case: Case) -> quantcheck.Hooked:
@@ -54,10 +54,10 @@ def attention(case: Case) -> quantcheck.Hooked:
         attention_op(query, *cache, output, causal, *scales, top, None)
         return output
 
-    return _on_kernels(case, call)
+    return on_kernels(case, call)
 
 
-def _on_kernels(case: Case, call: Callable[..., Any]) -> quantcheck.Hooked:
+def on_kernels(case: Case, call: Callable[..., Any]) -> quantcheck.Hooked:
     if not has_triton():
         raise quantcheck.Unsupported("triton is not installed")
     generation = _INTERPRETED if case.generation == "cpu" else case.generation

@@ -10,12 +10,18 @@ from torch import fx
 from quantcheck.reference_impl.passes.inference.attention_fusion import AttnFusionPass
 from quantcheck.reference_impl.passes.inference.base import InductorPass
 from quantcheck.reference_impl.passes.inference.noop import NoOpEliminationPass
+from quantcheck.reference_impl.passes.inference.quant_fusion import (
+    ActivationQuantFusionPass,
+    NormQuantFusionPass,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PassConfig:
     eliminate_noops: bool = True
     fuse_attention_quant: bool = False
+    fuse_norm_quant: bool = False
+    fuse_activation_quant: bool = False
     dump_to: str | Path | None = None  # a folder, for each graph before and after each pass
 
 
@@ -30,6 +36,10 @@ class PostGradPassManager(InductorPass):
             raise ValueError("fuse_attention_quant needs the attention layers and their backends")
         self.config = config
         self.passes: list[InductorPass] = [NoOpEliminationPass()] if config.eliminate_noops else []
+        if config.fuse_norm_quant:
+            self.passes.append(NormQuantFusionPass())
+        if config.fuse_activation_quant:
+            self.passes.append(ActivationQuantFusionPass())
         if config.fuse_attention_quant and layers:
             self.passes.append(AttnFusionPass(layers))
         self.matches: list[dict[str, int]] = []  # for each graph, by pass
