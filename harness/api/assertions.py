@@ -7,6 +7,7 @@ The function and the arguments are left as they were. Each assertion resets the 
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -23,12 +24,13 @@ _Source = Subject | str | os.PathLike[str]
 def assert_conforms(subject: _Source, **selection: Unpack[Selection]) -> None:
     """Judge the selected cells as `quantcheck run` would, each in a process of its own.
 
-    Raises AssertionError if a cell is not as expected, or if every cell was skipped.
+    Raises AssertionError if a cell is not as expected, if every cell was skipped, or if none
+    was judged at a `shape`.
 
     Args:
         subject: A `Subject`, or anything that `--subject` takes.
         **selection: `op`, `recipe`, `mode`, `shapes`, `fallback`, `variant`, `tier`, `expect`,
-            `target` and `seed`, as the flags of `quantcheck run`. A list repeats a flag.
+            `target`, `seed` and `shape`, as the flags of `quantcheck run`. A list repeats a flag.
 
     Examples:
         ```python
@@ -52,6 +54,7 @@ def assert_conforms(subject: _Source, **selection: Unpack[Selection]) -> None:
         for row in rows
         if not row.outcome.expected
     )
+    _raise_any(matrix.shapes_left_out(rows))
 
 
 def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., None]:
@@ -60,7 +63,7 @@ def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., N
     Args:
         subject: A `Subject`, or anything that `--subject` takes.
         **selection: `op`, `recipe`, `mode`, `shapes`, `fallback`, `variant`, `tier`, `expect`,
-            `target` and `seed`, as the flags of `quantcheck run`. A list repeats a flag.
+            `target`, `seed` and `shape`, as the flags of `quantcheck run`. A list repeats a flag.
 
     Examples:
         ```python
@@ -79,7 +82,9 @@ def collect(subject: _Source, **selection: Unpack[Selection]) -> Callable[..., N
 
     @pytest.mark.parametrize("cell", matrix.cells, ids=[cell.id for cell in matrix.cells])
     def test(cell: Cell) -> None:
-        tell_pytest(matrix.judge(cell))
+        tell_pytest(row := matrix.judge(cell))
+        for words in matrix.shapes_left_out([row]):
+            warnings.warn(words, stacklevel=1)
 
     return test
 
@@ -91,6 +96,7 @@ def replay(
     *,
     seed: int = 0,
     target: Sequence[str] = (),
+    shape: Sequence[str] = (),
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Build the subject for one cell, and make the calls that `quantcheck repro` saved.
 
@@ -103,6 +109,7 @@ def replay(
         calls: The contents of `inputs.pt`. Without them, the whole cell runs with no xfail.
         seed: The run's `--seed`.
         target: The GPU generations to build for, as with `--target`.
+        shape: The run's own sizes, as with `--shape`.
 
     Returns:
         The last call's outputs and gradients, and a message for each wrong one, both by name.
@@ -119,7 +126,8 @@ def replay(
 
     if loading.get():
         return {}, {}
-    return replayed(subject, Request(cells=[cell], seed=seed, targets=target), calls)
+    request = Request(cells=[cell], seed=seed, targets=target, own_shapes=shape)
+    return replayed(subject, request, calls)
 
 
 def assert_no_recompiles(

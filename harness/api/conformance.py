@@ -4,13 +4,14 @@ import bdb
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quantcheck.harness.api.selection import Selection
 from quantcheck.harness.execution.launches import interpreter_is_switched_on
 from quantcheck.harness.execution.simulation import stand_ins
 from quantcheck.harness.results.records import Request, Row
+from quantcheck.harness.results.store import shapes_left_out
 from quantcheck.harness.runner.hosting.guest import Guest
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.replay import Saved, replay
@@ -38,6 +39,7 @@ class Matrix:
             expect=_listed(selection.get("expect")),
             targets=_listed(selection.get("target")),
             seed=selection.get("seed", 0),
+            own_shapes=_listed(selection.get("shape")),
             bench=False,
         )
         self._guest = Guest(subject)
@@ -54,6 +56,13 @@ class Matrix:
     def judge(self, cell: Cell) -> Row:
         check_the_caller()
         return self._guest.judge(self._planner, cell)
+
+    def shapes_left_out(self, rows: Sequence[Row]) -> Iterator[str]:
+        checks = [check for row in rows for check in row.checks]
+        for shape in self._planner.own_shapes:
+            if shapes_left_out(rows, [shape.text]):
+                reasons = dict.fromkeys(c.detail for c in checks if c.tensor == shape.title)
+                yield f"not judged at the {shape.title}: {'; '.join(reasons)}"
 
 
 def check_the_caller() -> None:

@@ -22,3 +22,4 @@ class Selection(TypedDict, total=False):
     expect: _Path | Iterable[_Path]
     target: _Names
     seed: int
+    shape: _Names

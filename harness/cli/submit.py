@@ -15,7 +15,11 @@ from quantcheck.harness.spec.errors import UsageError
 
 _FORWARDED = (
     *(flag for flag in SELECTION if flag.name != "shard"),
-    *(flag for flag in EXECUTION if flag.name in ("target", "seed", "timeout", "no-bench")),
+    *(
+        flag
+        for flag in EXECUTION
+        if flag.name in ("target", "seed", "shape", "timeout", "no-bench")
+    ),
 )
 
 

@@ -20,6 +20,7 @@ from quantcheck.harness.spec.axes import (
 from quantcheck.harness.spec.fallbacks import FALLBACKS, Fallback
 from quantcheck.harness.spec.generations import Generation
 from quantcheck.harness.spec.recipes import Recipe
+from quantcheck.harness.spec.shapes import Shape
 from quantcheck.harness.spec.subject import Builder
 
 _SEED_STRIDE = 10_000  # leaves room for the seeds that checks derive
@@ -37,6 +38,7 @@ class CellConfig:
     emulates: bool = False
     seed: int = 0
     fixed_weights: bool = False
+    own_shapes: Sequence[Shape] = ()  # the user's
     simulated: bool = False  # its CPU stands for the generation's GPU
     part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
 

@@ -1,5 +1,6 @@
 """`attention`: f(query, keys, values, starts, lengths), over a cache, for prefill and decode."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from quantcheck.harness.ops.variants import PAST_INT32, Variant, by_name
 from quantcheck.harness.oracle.attention import AttentionExpectation, Encoding, Segment
 from quantcheck.harness.oracle.prequantized import read, store
 from quantcheck.harness.spec.axes import BASE
+from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.formats import FLOAT16
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 
@@ -33,7 +35,8 @@ def _repelling(keys: Tensor) -> Tensor:
 
 
 _BLOCK = 64
-HEADS_IN_A_GROUP = 3  # which shares a key head
+_GROUP = 3  # the heads that share a key head
+_MOST_VALUES = 2**26
 # The fillers are queries that come before their sequence's first key.
 _QUERIES = replace(TOKENS, tail=_BLOCK, block=_BLOCK)
 _SLOTS = Dimension("slots", "slots", TOKENS.threshold, _BLOCK, _BLOCK)
@@ -52,11 +55,47 @@ def _fused(name: str, *, quick: bool, **options: object) -> Variant:
     return replace(variant, recipes=("fp8_static",), needs_quantization=True)
 
 
-class Attention(Op):
+class AttentionOp(Op):
+    """What attention has over either kind of cache."""
+
+    layouts: tuple[Layout, ...] = (TRANSPOSED,)
+
+    @property
+    def sizable(self) -> tuple[Dimension, ...]:
+        keys = "tokens", "slots", "heads", "key_value_heads", "head_size"
+        return tuple(Dimension(key, key, 0) for key in keys)
+
+    def options(self, setting: Setting) -> dict[str, Any]:
+        options = super().options(setting)
+        given = {each.key for each in setting.real_size.dimensions} if setting.real_size else ()
+        if HEADS.key in given and "key_value_heads" not in given:
+            heads = options["heads"]
+            options["key_value_heads"] = heads if heads % _GROUP else heads // _GROUP
+        return options
+
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        return 16 if dimension.key == "head_size" else 1
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        call = replace(call, family=_USUAL)
+        setting = replace(setting, real_size=call)
+        sizes = {**self.sizes(setting, None), **call.sizes(call=True)}
+        heads, shared = (self.options(setting)[key] for key in ("heads", "key_value_heads"))
+        if heads % shared:
+            raise Unsupported(f"{shared} key-value heads cannot serve {heads} heads")
+        if self.oracle_values(setting, sizes) > _MOST_VALUES:
+            raise Unsupported("too large for the oracle, which needs every score and every key")
+        return call
+
+    @abstractmethod
+    def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
+        """About how many scores and keys the oracle holds at once."""
+
+
+class Attention(AttentionOp):
     name = "attention"
     families = FOR_ATTENTION
     dims = _QUERIES, _SLOTS, HEADS
-    layouts: tuple[Layout, ...] = (TRANSPOSED,)
     recipes: tuple[str, ...] | None = _BOTH
     output_scale = 71 * 2.0**-19  # which clips a few of the usual values
     defaults = Op.defaults | {
@@ -92,8 +131,6 @@ class Attention(Op):
 
     def options(self, setting: Setting) -> dict[str, Any]:
         options = super().options(setting)
-        if setting.real_size and setting.real_size.dimensions[0].key == HEADS.key:
-            options["key_value_heads"] = options["heads"] // HEADS_IN_A_GROUP
         return options | {"fp8_cache": options["fp8_cache"] and setting.recipe.quantizes}
 
     def scales(self, setting: Setting) -> dict[str, float]:
@@ -137,6 +174,11 @@ class Attention(Op):
             call(_SLOTS, 4 if decodes else 8, POSITIVE),
             call(HEADS, 4 if decodes else 8, _USUAL, slots=16),
         ]
+
+    def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
+        tokens, size = sizes["tokens"], self.options(setting)["head_size"]
+        sequences = tokens if self.options(setting)["decode"] else 4
+        return sizes["heads"] * sizes["slots"] * max(tokens, sequences * size)
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family, options = drawing.setting, drawing.family, self.options(drawing.setting)

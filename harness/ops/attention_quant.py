@@ -7,10 +7,12 @@ from torch import Tensor
 
 from quantcheck.harness.ops.attention import Attention
 from quantcheck.harness.ops.base import Drawing, Expected, GraphPass, History, Sample, Setting
+from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
 from quantcheck.harness.ops.variants import Variant, by_name
 from quantcheck.harness.oracle.quantized_attention import QuantizedAttention
 from quantcheck.harness.spec.axes import BASE
+from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.formats import E4M3, E5M2, E5M2_FNUZ
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 
@@ -96,6 +98,11 @@ class AttentionQuant(Attention):
         _case("all_but_the_last_token", matches=0, between=_all_but_the_last),
         _case("coinciding_sizes", matches=0, between=_without_padding, needs_marked_shapes=True),
     )
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        if self.options(setting)["between"] in (_all_but_the_last, _without_padding):
+            raise Unsupported(f"the variant {setting.variant.name} has sizes of its own")
+        return super().judgeable(setting, call)
 
     def refusal(self, recipe: Recipe) -> str | None:
         cast = recipe.input

@@ -233,6 +233,11 @@ class Op(ABC):
         """A call of those sizes, with fillers only where the op allows them."""
         return call
 
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        """Of which a user's size must be a multiple. Only a weight's gradient sums over tokens."""
+        is_free = dimension.key == "tokens" and not setting.recipe.trainable
+        return 1 if is_free or not dimension.usual else setting.recipe.alignment
+
     def suits(self, setting: Setting, family: Family, sample: Callable[[], Sample]) -> bool:
         return True
 
@@ -280,6 +285,11 @@ class Op(ABC):
     @property
     def modes(self) -> tuple[str, ...]:
         return TRACED_MODES if self.model else DYNAMO_MODES
+
+    @property
+    def sizable(self) -> tuple[Dimension, ...]:
+        """To which a user may give sizes."""
+        return () if self.model else self.dims
 
     @property
     def needs_a_pass(self) -> bool:

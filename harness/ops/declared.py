@@ -142,11 +142,10 @@ class DeclaredOp(Op):
 
     def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
         """The maths may sum along any dimension, so at most the tokens can have fillers."""
-        stretched = TOKENS.key if self._outline(setting.variant).by_token else None
-        dimensions = [each if each.key == stretched else each.whole() for each in call.dimensions]
+        whole = [each.key for each in self.dims[self._outline(setting.variant).by_token :]]
         tokens = max(_FEW_TOKENS, setting.recipe.input.block[0])
         others = {each.key: block_of(setting.recipe) for each in self.dims} | {TOKENS.key: tokens}
-        return replace(call, dimensions=tuple(dimensions), others=others)
+        return replace(call.whole(*whole) if whole else call, others=others)
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         signature, dtype = self.signature(setting), setting.variant.dtype

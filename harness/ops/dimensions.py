@@ -20,6 +20,7 @@ from torch import Tensor
 from quantcheck.harness.ops.inputs.families import REAL_SIZES, Family
 from quantcheck.harness.ops.signature import Sizes
 from quantcheck.harness.spec.recipes import Recipe
+from quantcheck.harness.spec.shapes import Shape
 
 MANY_FEATURES = 16_384
 FILLERS = (1, 4, 7)  # each is followed by its twin, and then by a live block
@@ -126,6 +127,7 @@ class RealSize:
     family: Family = REAL_SIZES
     compiled: bool = True  # or eagerly alone, where compiling would cost too much
     dense: bool = False  # its fillers stay as they were drawn, so they count in every sum
+    shape: Shape | None = None  # if a user asked for it
 
     @property
     def label(self) -> str:
@@ -140,6 +142,11 @@ class RealSize:
         sizes = self.sizes(call=call)
         own = {each.key: sizes[each.key] for each in self.dimensions if each.key in options}
         return {**options, **dict(self.options), **own}
+
+    def whole(self, *keys: str) -> "RealSize":
+        """With no fillers along these dimensions, or else along any."""
+        each = (d.whole() if d.key in keys or not keys else d for d in self.dimensions)
+        return replace(self, dimensions=tuple(each))
 
     def ladder(self) -> list["RealSize"]:
         """From the smallest that is worth a call, up to this one."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from quantcheck.harness.ops.base import Drawing, Expected, History, Sample, Setting
-from quantcheck.harness.ops.dimensions import RealSize
+from quantcheck.harness.ops.dimensions import Dimension, RealSize
 from quantcheck.harness.ops.gemm_base import (
     BLOCK_RECIPES,
     INPUT_GRADIENT,
@@ -64,6 +64,10 @@ class Gemm(GemmOp):
         rows, *columns = first.dimensions
         rows = replace(rows, tail=rows.tail - _ODD_ROWS * setting.variant.ragged)
         return [replace(first, dimensions=(rows, *columns)), *others]
+
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        is_free = dimension.key == "tokens" and not self.sums_over_tokens(setting)
+        return 1 if is_free else super().unit_of(setting, dimension)
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family = drawing.setting, drawing.family

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.ops.base import Drawing, Expected, History, Sample, Setting, Work
-from quantcheck.harness.ops.dimensions import EXPERTS
+from quantcheck.harness.ops.dimensions import EXPERTS, Dimension, RealSize, block_of
 from quantcheck.harness.ops.gemm_base import (
     BLOCK_RECIPES,
     INPUT_GRADIENT,
@@ -21,7 +21,7 @@ from quantcheck.harness.ops.gemm_base import (
 )
 from quantcheck.harness.ops.inputs.families import FOR_EXPERTS, FOR_KERNELS
 from quantcheck.harness.ops.inputs.layouts import TALL, poisoned
-from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route
+from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route, with_groups
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
 from quantcheck.harness.ops.stored import cat, draw_unlike, one_of, stack, stacked
 from quantcheck.harness.ops.variants import COMMON, Variant, by_name
@@ -61,6 +61,13 @@ class GroupedGemm(GemmOp):
         widest = max(block, setting.recipe.input.block[1])
         outer = 3 * widest if widest > 32 else 160
         return {**super().sizes(setting, tokens), "inner": inner + edge, "outer": outer + edge}
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        return with_groups(call, self.options(setting)["num_gemms"])
+
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        is_grouped = dimension.key == "tokens"
+        return block_of(setting.recipe) if is_grouped else super().unit_of(setting, dimension)
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family = drawing.setting, drawing.family

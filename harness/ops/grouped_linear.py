@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.ops.base import Drawing, Expected, History, Sample, Setting
-from quantcheck.harness.ops.dimensions import EXPERTS
+from quantcheck.harness.ops.dimensions import EXPERTS, Dimension, RealSize, block_of
 from quantcheck.harness.ops.inputs.families import COMMON, FOR_EXPERTS, FOR_GEMMS
 from quantcheck.harness.ops.inputs.layouts import FOR_MATRICES
 from quantcheck.harness.ops.module import ModuleOp, SingleLinear, last_bias, output_shape
-from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route
+from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route, with_groups
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
 from quantcheck.harness.ops.variants import WEIGHT_CACHING, by_name, switch
 from quantcheck.harness.oracle.exact import Exactly, Grouped
@@ -51,6 +51,13 @@ class GroupedLinear(ModuleOp):
             for name, width in (("out", len(sample.params["weight0"])), ("dgrad_out", x.shape[1])):
                 keywords[name] = x.new_full((len(x), width), torch.nan, dtype=setting.dtype)
         return (x, sample.args[1].tolist() if options["host_splits"] else splits), keywords
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        return with_groups(call, self.options(setting)["num_gemms"])
+
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        is_grouped = dimension.key == "tokens"
+        return block_of(setting.recipe) if is_grouped else super().unit_of(setting, dimension)
 
     def draw(self, drawing: Drawing) -> Sample:
         family, splits = drawing.family, self._route(drawing)

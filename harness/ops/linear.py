@@ -16,6 +16,7 @@ _MERGED = Variant(
     "merged",
     recipes=("fp8_current", "w8a8_fp8_block", "w4a16_nvfp4"),
     needs_fixed_weights=True,
+    keeps_its_sizes=True,
     needs_quantization=True,
 )
 # As a query, a key and a value projection: quarters of the rows, and gains. No ratio of two

@@ -161,10 +161,11 @@ class Moe(Op):
         scores = torch.rand(tokens, experts, generator=rng)
         scores[:, used] += 1 + torch.rand(len(used), generator=rng)  # so that some get very little
         scores[torch.arange(tokens)[: len(used)], used[:tokens]] = torch.inf
-        ids = scores.topk(top_k).indices
+        ids = scores.topk(min(top_k, experts)).indices
         if self.options(drawing.setting).get("unrouted"):
-            ids[torch.rand(ids.shape, generator=rng) < 1 / 4] = -1
-            ids[-2] = -1
+            dropped = torch.rand(ids.shape, generator=rng) < 1 / 4
+            dropped[-2:-1], dropped[0, 0] = True, False
+            ids[dropped] = -1
         return ids
 
 

@@ -10,16 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantcheck.harness.ops.attention import CACHE_SCALES, HEADS, HEADS_IN_A_GROUP, POSITIVE
+from quantcheck.harness.ops.attention import CACHE_SCALES, HEADS, POSITIVE, AttentionOp
 from quantcheck.harness.ops.base import Drawing, Expected, History, Op, Sample, Setting, Work
 from quantcheck.harness.ops.dimensions import TOKENS, Dimension, RealSize
 from quantcheck.harness.ops.inputs.families import FOR_PAGES, Family, Fill
-from quantcheck.harness.ops.inputs.layouts import TRANSPOSED, poisoned
+from quantcheck.harness.ops.inputs.layouts import poisoned
 from quantcheck.harness.ops.paging import (
     MIXED_SEQUENCES,
     PAGE_SIZE,
     Batch,
     draw_batch,
+    fewest_tokens,
     pages_for,
 )
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
@@ -31,6 +32,7 @@ from quantcheck.harness.oracle.operand import Operand
 from quantcheck.harness.oracle.prequantized import read, store
 from quantcheck.harness.oracle.verdict import Expectation
 from quantcheck.harness.spec.axes import BASE
+from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.formats import FLOAT16
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
 from quantcheck.harness.spec.subject import Scaled
@@ -50,11 +52,10 @@ def _variant(name: str, *, quick: bool = False, **options: object) -> Variant:
     return Variant(name, tuple(options.items()), recipes=_BOTH, quick=quick)
 
 
-class PagedAttention(Op):
+class PagedAttention(AttentionOp):
     name = "paged_attention"
     families = FOR_PAGES
     dims = _QUERIES, _SLOTS, HEADS, _PAGES
-    layouts = (TRANSPOSED,)
     has_gemm = False  # a cache is decoded before its products, so any GPU can run any recipe
     recipes = (*_BOTH, "w8a8_fp8", "w8a8_int8", "nvfp4")
     defaults = Op.defaults | {
@@ -100,12 +101,6 @@ class PagedAttention(Op):
     def adjust(self, setting: Setting) -> Setting:
         cast = replace(setting.recipe.input, hadamard=False)
         return replace(setting, recipe=replace(setting.recipe, input=cast, grad_output=None))
-
-    def options(self, setting: Setting) -> dict[str, Any]:
-        options = super().options(setting)
-        if setting.real_size and HEADS.key in (each.key for each in setting.real_size.dimensions):
-            options["key_value_heads"] = _key_value_heads(options["heads"])
-        return options
 
     def scales(self, setting: Setting) -> dict[str, float]:
         rule = setting.recipe.input.rule
@@ -161,6 +156,18 @@ class PagedAttention(Op):
             call(HEADS, slots=24),
             call(_PAGES),
         ]
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        options, sizes = self.options(setting), call.sizes(call=True)
+        if sizes.get("tokens", _TOKENS) < fewest_tokens(options):
+            raise Unsupported(f"this variant needs {fewest_tokens(options)} tokens or more")
+        return super().judgeable(setting, call)
+
+    def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
+        """Only the last sequence is long."""
+        options, tokens = self.options(setting), sizes["tokens"]
+        others = tokens * self.defaults["slots"] // (2 if options["phase"] == "decode" else 64)
+        return sizes["heads"] * (sizes["slots"] + others) * max(options["head_size"], 64)
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family, options = drawing.setting, drawing.family, self.options(drawing.setting)
@@ -246,10 +253,6 @@ class PagedAttention(Op):
         if name == "query" and scale is None:
             return Cast(setting.variant.dtype, ScaleRule.NONE)
         return replace(setting.recipe.input, static_scale=scale)
-
-
-def _key_value_heads(heads: int) -> int:
-    return heads if heads % HEADS_IN_A_GROUP else heads // HEADS_IN_A_GROUP
 
 
 def _repel(keys: Tensor) -> None:

@@ -38,18 +38,23 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
+def fewest_tokens(options: Options) -> int:
+    mixed = MIXED_SEQUENCES + 3 if options["phase"] == "mixed" else 1
+    return _PADDING + SEQUENCES if options.get("padded") else mixed
+
+
 def draw_batch(drawing: Drawing, options: Options) -> tuple[Batch, int]:
     """With the number of pages in its cache. The last sequence fills its row of the table."""
     rng, counts = drawing.rng, _counts(drawing, options)
-    slots = max(options["slots"], int(counts.max()))
     least = _SHARED_PAGES * PAGE_SIZE if options.get("shared_pages") else 0
+    slots = max(options["slots"], least + int(counts.max()))
     room = (min(slots, _USUAL_SLOTS) - least - counts).clamp(min=0)
     prefixes = least + (torch.rand(counts.shape, generator=rng) * room).long()
     prefixes[0], prefixes[-1] = least, slots - counts[-1]
     prefixes[1:2] -= (prefixes + counts)[1:2] % PAGE_SIZE * (prefixes[1:2] >= least + PAGE_SIZE)
     lengths = counts if options["phase"] == "prefill" else counts + prefixes
     if options.get("padded"):
-        lengths[-2] = 0
+        lengths[-2] *= bool(counts[-2])
     entries = torch.arange(pages_for(slots))
     used = entries * PAGE_SIZE < lengths[:, None]
     pages = drawing.sizes["pages"]

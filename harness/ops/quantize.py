@@ -16,7 +16,12 @@ from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.recipes import ScaleRule
 
 _GRADIENT = (("role", "grad_output"),)
-_VIEWS = Variant("views", recipes=("fp8_current", "fp8_rowwise", "mxfp8"), needs_quantization=True)
+_VIEWS = Variant(
+    "views",
+    recipes=("fp8_current", "fp8_rowwise", "mxfp8"),
+    needs_quantization=True,
+    keeps_its_sizes=True,
+)
 
 
 class Quantize(Op):

@@ -14,7 +14,6 @@ from quantcheck.harness.oracle.llama import Probed
 from quantcheck.harness.oracle.verdict import Encoded
 
 Named = Mapping[str, Tensor]
-_GATED = 2  # such a layer's weight holds the dimension twice
 
 
 class _Along(NamedTuple):
@@ -34,12 +33,14 @@ class _Along(NamedTuple):
         return self.restore(self.rows.index_select(1, index.to(self.rows.device)))
 
 
-def _along(tensor: Tensor, axis: int, length: int, block: int, *, coarse: bool) -> _Along | None:
+def _along(
+    tensor: Tensor, arg: Arg, dimension: Dimension, length: int, *, coarse: bool
+) -> _Along | None:
     """A `coarse` tensor may have one entry for several positions, as scales and packed codes do."""
-    if not -tensor.dim() <= axis < tensor.dim():
+    axis, block = arg.axis(dimension.key), dimension.block
+    if axis is None or not -tensor.dim() <= axis < tensor.dim():
         return None
-    entries = tensor.shape[axis]
-    parts = _GATED if entries == _GATED * length else 1
+    entries, parts = tensor.shape[axis], arg.parts(axis)
     grains = [grain for grain in range(1, block + 1 if coarse else 2) if not block % grain]
     grain = next((grain for grain in grains if -(-length // grain) * parts == entries), None)
     if grain is None:
@@ -57,11 +58,9 @@ def _along(tensor: Tensor, axis: int, length: int, block: int, *, coarse: bool) 
     )
 
 
-def _judged(dimension: Dimension, axis: int | None, tensor: Tensor) -> _Along | None:
+def _judged(dimension: Dimension, arg: Arg, tensor: Tensor) -> _Along | None:
     """None for a tensor that does not follow the dimension, such as one scale for all of it."""
-    if axis is None:
-        return None
-    return _along(tensor, axis, dimension.judged, dimension.block, coarse=True)
+    return _along(tensor, arg, dimension, dimension.judged, coarse=True)
 
 
 def with_fillers(real: RealSize, signature: Signature, drawn: Named) -> dict[str, Tensor]:
@@ -69,7 +68,7 @@ def with_fillers(real: RealSize, signature: Signature, drawn: Named) -> dict[str
     for dimension, name in itertools.product(_in_blocks(real), drawn):
         arg, tensor = signature.find(name), tensors[name]
         fill = torch.clone if real.dense else arg.fillers.get(dimension.key, torch.clone)
-        if along := _judged(dimension, arg.axis(dimension.key), tensor.clone()):
+        if along := _judged(dimension, arg, tensor.clone()):
             for first in FILLERS:
                 filler = along.blocks(first, first + 1)
                 made = fill(filler.view(tensor.dtype))
@@ -91,7 +90,7 @@ def stretched(real: RealSize, signature: Signature, judged: Named) -> dict[str, 
         elif arg.counts == dimension.key:
             ends = dimension.in_call(tensor.cumsum(0))
             tensors[name] = ends.diff(prepend=ends.new_zeros(1))
-        elif along := _judged(dimension, arg.axis(dimension.key), tensor):
+        elif along := _judged(dimension, arg, tensor):
             tensors[name] = along.gathered(torch.repeat_interleave(dimension.copies))
     return tensors
 
@@ -117,10 +116,10 @@ def sampled(
     for dimension in _in_blocks(real):
         along = {}
         for name, tensor in flat.items():
-            axis = signature.find(name).axis(dimension.key)
-            if axis is not None and isinstance(tensor, Tensor):
+            arg = signature.find(name)
+            if arg.axis(dimension.key) is not None and isinstance(tensor, Tensor):
                 coarse = name not in results
-                if found := _along(tensor, axis, dimension.size, dimension.block, coarse=coarse):
+                if found := _along(tensor, arg, dimension, dimension.size, coarse=coarse):
                     along[name] = found
                 elif not coarse or not name.endswith((".scales", "_scale", "_points")):
                     shape = tuple(tensor.shape)
@@ -162,7 +161,9 @@ def _in_grid(real: RealSize, result: Arg, record: Encoded) -> Encoded:
     (*leading, width), (across, along) = result.shape(real.sizes(call=True)), result.cast.block
     rows = leading if across == 1 else [-(-math.prod(leading) // across) if across else 1]
     grid = *rows, -(-width // along) if along else 1
-    shapes = {"data": (*leading, width // result.cast.format.packed), "scales": grid}
+    # A column-wise copy is packed along its first axis, and has no others to flatten.
+    data = (*leading, width // result.cast.format.packed) if leading[1:] else ()
+    shapes = {"data": data, "scales": grid}
     return type(record)(
         *(
             tensor.reshape(shape) if _holds(tensor, shape := shapes.get(field, grid)) else tensor
@@ -172,4 +173,4 @@ def _in_grid(real: RealSize, result: Arg, record: Encoded) -> Encoded:
 
 
 def _holds(tensor: object, shape: Sequence[int]) -> bool:
-    return isinstance(tensor, Tensor) and tensor.numel() == math.prod(shape)
+    return isinstance(tensor, Tensor) and bool(shape) and tensor.numel() == math.prod(shape)

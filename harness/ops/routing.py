@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantcheck.harness.ops.dimensions import EXPERTS, TOKENS, RealSize
 from quantcheck.harness.ops.inputs.families import Family
 from quantcheck.harness.ops.variants import Variant
 
@@ -11,6 +12,12 @@ EXPERT_COUNTS = (
     Variant("one_expert", (("num_gemms", 1),), quick=False),
     Variant("many_experts", (("num_gemms", 64),), quick=False),
 )
+
+
+def with_groups(call: RealSize, experts: int) -> RealSize:
+    """Fillers among the tokens make four groups."""
+    has_four = call.sizes(call=True).get(EXPERTS.key, experts) == len(TOKENS.groups)
+    return call if has_four else call.whole(TOKENS.key)
 
 
 def route(

@@ -49,6 +49,10 @@ class Arg:
                 return index - len(axes) if "..." in axes[:index] else index
         return None
 
+    def parts(self, axis: int) -> int:
+        """How many times that axis holds its dimension, as a gated layer's weight does twice."""
+        return math.prod(int(n) for n in self.dims.split()[axis].split("*") if n.isdigit())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:

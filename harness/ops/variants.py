@@ -32,6 +32,7 @@ class Variant:
     frozen_weight: bool = False
     input_grad: bool = True
     real_sizes: bool = False  # it takes other paths than `base`, so it is judged at those too
+    keeps_its_sizes: bool = False  # so it is not judged at a user's
     past_int32: bool = False  # runs only where it is named, on a GPU, with the builder of `base`
 
     @property

@@ -79,7 +79,7 @@ def unjudged(run: Run) -> list[str]:
         reasons = by_reason([row for row in run.rows if row.cell.subject == name], Outcome.SKIPPED)
         why = f": {reasons[0][0]}" if reasons else ""
         lines.append(f"nothing of {name} was judged, since each of its cells was skipped{why}")
-    return lines
+    return lines + [f"no cell was judged at --shape {shape}" for shape in run.unjudged_shapes]
 
 
 def largest(rows: Iterable[Row]) -> list[tuple[str, str, str, str]]:
@@ -150,6 +150,7 @@ def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
     targets = dict.fromkeys(c.target for c in row.checks if c.target and not c.outcome.expected)
     flags += [word for target in targets for word in ("--target", target)]
     flags += ["--seed", str(manifest.request.seed)] if manifest.request.seed else []
+    flags += [word for shape in manifest.request.own_shapes for word in ("--shape", shape)]
     if row.outcome is Outcome.TIMEOUT:
         flags += ["--timeout", f"{manifest.request.timeout:g}"]
     return f"{command} {shlex.join(flags)}"

@@ -14,6 +14,7 @@ from quantcheck.harness.results.limits import MANIFEST_BYTES, ROWS_BYTES, check_
 from quantcheck.harness.results.records import Manifest, Outcome, Row
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.shapes import parse_shape
 
 MANIFEST, ROWS, REPORT = "run.json", "cells.jsonl", "report.html"
 FINGERPRINTS = "fingerprints.json"  # only `--resume` reads it
@@ -45,8 +46,25 @@ class Run:
         return [name for name in self.manifest.must_judge if name not in ran]
 
     @property
+    def unjudged_shapes(self) -> list[str]:
+        """A shard may rightly have no cell that takes one."""
+        request = self.manifest.request
+        return [] if request.shard else shapes_left_out(self.rows, request.own_shapes)
+
+    @property
     def unexpected(self) -> list[Row]:
         return [row for row in self.rows if not row.outcome.expected]
+
+
+def shapes_left_out(rows: Sequence[Row], shapes: Sequence[str]) -> list[str]:
+    """Those of a user's own at which none of these rows was judged."""
+
+    def has(row: Row, shape: str) -> bool:
+        numerics = [check for check in row.checks if check.name == "numerics"]
+        ran = {check.target for check in numerics if check.outcome is not Outcome.SKIPPED}
+        return bool(ran - {c.target for c in numerics if c.tensor == parse_shape(shape).title})
+
+    return [shape for shape in shapes if not any(has(row, shape) for row in rows)]
 
 
 def load_run(folder: Path) -> Run:

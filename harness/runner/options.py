@@ -55,6 +55,12 @@ EXECUTION = (
         repeats=True,
     ),
     Flag("seed", "Draw other inputs. The default is 0.", "N", kind=int),
+    Flag(
+        "shape",
+        "Also judge these sizes, such as 4096x7168x2048 or tokens=512,heads=32. Repeatable.",
+        "SIZES",
+        repeats=True,
+    ),
     Flag("out", "The run's folder. The default is a new one under quantcheck-runs/.", "DIR"),
     Flag(
         "timeout",
@@ -81,6 +87,7 @@ def request_from(values: Mapping[str, Any]) -> Request:
         axes={axis: list(values[axis]) for axis in AXES if values.get(axis)},
         cells=list(values.get("cell") or ()),
         seed=values.get("seed") or 0,
+        own_shapes=list(values.get("shape") or ()),
         tier=values.get("tier"),
         expect=list(values.get("expect") or ()),
         targets=list(values.get("target") or ()),

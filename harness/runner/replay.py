@@ -18,13 +18,16 @@ from quantcheck.harness.judge.diagnosis.witnesses import Witness
 from quantcheck.harness.judge.simulation import Simulated
 from quantcheck.harness.judge.verdicts import Draws, call_repeatedly, judge
 from quantcheck.harness.ops.base import Sample
+from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.ops.user_shapes import call_at
 from quantcheck.harness.results.records import Outcome, Request
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
+from quantcheck.harness.spec.shapes import parse_shape
 from quantcheck.harness.spec.subject import Subject
 
 Saved = Mapping[str, Any]
@@ -97,13 +100,18 @@ def as_saved(inputs: Inputs) -> Saved:
         "evaluate": inputs.evaluate,
         "cached_weights": inputs.cached,
         "real_size": inputs.real_size and inputs.real_size.label,
+        "shape": inputs.real_size and inputs.real_size.shape and inputs.real_size.shape.text,
     }
 
 
 def _loaded(config: CellConfig, call: Saved) -> Inputs:
+    if shape := call.get("shape"):
+        real: RealSize | None = call_at(config.op, config.setting, parse_shape(shape))
+    else:
+        real = real_sizes.named(config, call.get("real_size"))
     return _SavedInputs(
         config.op,
-        replace(config.setting, real_size=real_sizes.named(config, call.get("real_size"))),
+        replace(config.setting, real_size=real),
         config.inputs.family,
         evaluate=call["evaluate"],
         cached=call["cached_weights"],

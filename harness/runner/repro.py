@@ -47,7 +47,7 @@ if $tensor in problems:
 print("It passes now.")
 """
 _WHOLE_CELL = """# This failure needs more than plain calls, so the whole cell runs.
-_, problems = quantcheck.replay(SUBJECT, $cell, seed=$seed, target=$targets)
+_, problems = quantcheck.replay(SUBJECT, $cell, seed=$seed, target=$targets$shapes)
 if failed := "\\n".join(filter(None, map(problems.get, $checks))):
     raise SystemExit(failed)
 print("It passes now.")
@@ -86,6 +86,7 @@ def write_repro(manifest: Manifest, row: Row, folder: Path) -> None:
     else:
         calls, expected = _first_wrong(config, wrong)
         values |= {"seed": str(request.seed), "targets": repr(list(request.targets))}
+        values["shapes"] = f", shape={[*request.own_shapes]}" * bool(request.own_shapes)
         values["checks"] = repr([check.title for check in shown]) if shown else "problems"
         script = _HEAD.replace("from pathlib import Path\n\nimport torch\n\n", "") + _WHOLE_CELL
     folder.mkdir(parents=True, exist_ok=True)

@@ -171,7 +171,7 @@ class Session:
 def exit_status(run: Run) -> int:
     if run.unexpected:
         return UNEXPECTED
-    return BAD_USAGE if run.checked_nothing or run.unjudged else EXPECTED
+    return BAD_USAGE if run.checked_nothing or run.unjudged or run.unjudged_shapes else EXPECTED
 
 
 def _check_the_machine(row: Row) -> None:
@@ -199,6 +199,7 @@ def new_manifest(planner: Planner, cells: Iterable[Cell]) -> Manifest:
             planner.request,
             axes={"subject": list(sources.values()), **planner.named},
             tier=planner.tier,
+            own_shapes=[shape.text for shape in planner.own_shapes],
             expect=[str(Path(path).absolute()) for path in planner.request.expect],
         ),
         workers=0,
@@ -233,6 +234,7 @@ def _check_resumable(earlier: Manifest, request: Request) -> tuple[Manifest, Pla
         targets=request.targets or earlier.request.targets,
         shard=request.shard or earlier.request.shard,
         seed=request.seed or earlier.request.seed,
+        own_shapes=request.own_shapes or earlier.request.own_shapes,
         batch=request.batch or earlier.request.batch,
         timeout=earlier.request.timeout if request.timeout == Request.timeout else request.timeout,
         bench=earlier.request.bench and request.bench,
@@ -243,8 +245,10 @@ def _check_resumable(earlier: Manifest, request: Request) -> tuple[Manifest, Pla
     now, planner = _plan(wanted)
     other_cells = (selects or request.shard) and now.selected != earlier.selected
     other_targets = request.targets and set(now.request.targets) != set(earlier.request.targets)
-    other_seed = wanted.seed != earlier.request.seed
-    if now.sources != earlier.sources or other_cells or other_targets or other_seed:
+    other_inputs = wanted.seed != earlier.request.seed or set(now.request.own_shapes) != set(
+        earlier.request.own_shapes
+    )
+    if now.sources != earlier.sources or other_cells or other_targets or other_inputs:
         raise UsageError("cannot resume with another selection: give --resume and --out alone")
     if _identity(now.environment) != _identity(earlier.environment):
         raise UsageError(

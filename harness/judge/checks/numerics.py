@@ -53,12 +53,22 @@ def _judge_all(config: CellConfig, instances: Instances) -> CheckResult:
     small = _by_tensor(judged)
     # Real sizes are for the tensors that are right on the usual inputs.
     wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
+    at_a_real_size, shapes = functools.partial(_judge, config, instances, leave_out=wrong), []
     if wrong != small.keys():
-        at_a_real_size = functools.partial(_judge, config, instances, leave_out=wrong)
         judged += real_sizes.judged(config, instances, at_a_real_size)
+    for shape in config.own_shapes:
+        try:
+            if wrong == small.keys():
+                raise Unsupported("it is wrong at the usual sizes")
+            with real_sizes.uncounted(config, instances):
+                inputs = real_sizes.at_shape(config, instances, shape)
+                judged.append((inputs, at_a_real_size(inputs)))
+        except Unsupported as reason:
+            shapes.append(Finding(tensor=shape.title, skipped=True, note=str(reason)))
     note += instances.retries.note
     return CheckResult(
-        [_summarise(name, verdicts, note) for name, verdicts in _by_tensor(judged).items()],
+        [_summarise(name, verdicts, note) for name, verdicts in _by_tensor(judged).items()]
+        + shapes,
         calls=[call for _, calls in judged for call in calls if call.draws],
         largest=real_sizes.largest(config, [inputs for inputs, _ in judged]),
     )
@@ -131,7 +141,10 @@ def _judge(
             raise
         if inputs.real_size and isinstance(error, Unsupported):
             raise
-        if config.setting.variant.past_int32 and isinstance(error, torch.OutOfMemoryError):
+        asked_for = config.setting.variant.past_int32 or (
+            inputs.real_size and inputs.real_size.shape
+        )
+        if asked_for and isinstance(error, torch.OutOfMemoryError):
             raise Unsupported(f"the GPU has too little memory for {inputs.label}") from None
         problem = f"expected a result, saw {describe(error)}"
         return [Judged((), {OUTPUT: Verdict(None, None, problem)})]

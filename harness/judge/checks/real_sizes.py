@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,12 +15,16 @@ from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.verdicts import Judged
 from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.ops.user_shapes import call_at
 from quantcheck.harness.spec.axes import MODES, NO_FALLBACK
 from quantcheck.harness.spec.errors import Unsupported
+from quantcheck.harness.spec.shapes import Shape
 
 # For each dimension, in the interpreter's units. It is work and not seconds, so that a busy
 # machine judges the same sizes. It takes about three seconds.
 _INTERPRETED_WORK = 4_000
+_INTERPRETED_WORK_AT_A_SHAPE = 20 * _INTERPRETED_WORK
+_SIMULATED_FLOPS = 2**37  # about twenty seconds for a forward pass
 
 Judge = Callable[[Inputs], list[Judged]]
 
@@ -29,9 +34,29 @@ def judged(
 ) -> Iterator[tuple[Inputs, list[Judged]]]:
     """Each dimension's calls."""
     for real in _calls(config):
-        with _uncounted(config, instances):
+        with uncounted(config, instances):
             reached = list(_climb(config, instances, real.ladder(), judge))
         yield from reached
+
+
+def at_shape(config: CellConfig, instances: Instances, shape: Shape) -> Inputs:
+    """Raises `Unsupported` with the reason, if the cell cannot be judged at it."""
+    if config.cell.fallback != NO_FALLBACK:
+        raise Unsupported("a fallback is judged only at its usual sizes")
+    inputs = config.inputs.at(call_at(config.op, config.setting, shape))
+    assert inputs.real_size is not None
+    sizes, usual = inputs.real_size.sizes(call=True), config.inputs.sizes
+    growth = math.prod(max(size / usual.get(key, size), 1) for key, size in sizes.items())
+    if config.device.type == "cpu" and instances.kernels:
+        before = remembered.work
+        instances.eager().run(config.inputs)
+        if (remembered.work - before) * growth > _INTERPRETED_WORK_AT_A_SHAPE:
+            raise Unsupported("too large for Triton's interpreter, so it needs a GPU")
+    if config.simulated and config.op.has_gemm:
+        work = config.op.work(config.setting, usual, config.inputs.sample)
+        if work.forward_flops * growth > _SIMULATED_FLOPS:
+            raise Unsupported("too large for simulated tensor cores, so it needs a GPU")
+    return inputs
 
 
 def largest(config: CellConfig, judged: Sequence[Inputs]) -> dict[str, int]:
@@ -100,7 +125,7 @@ def _attempt(
 
 
 @contextlib.contextmanager
-def _uncounted(config: CellConfig, instances: Instances) -> Iterator[None]:
+def uncounted(config: CellConfig, instances: Instances) -> Iterator[None]:
     """A compiler may well want another graph for such a size, so `recompiles` does not see it."""
     call = instances.main.call if config.mode.compiled else None
     before = len(call.calls) if isinstance(call, Logged) else 0

@@ -11,6 +11,7 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.judge.checks import CHECK_NAMES
 from quantcheck.harness.ops import ops_of
 from quantcheck.harness.ops.base import Op
+from quantcheck.harness.ops.user_shapes import dimensions_of
 from quantcheck.harness.ops.variants import PAST_INT32
 from quantcheck.harness.results.expectations import Entry, load_expectations
 from quantcheck.harness.results.limits import CELLS
@@ -26,7 +27,7 @@ from quantcheck.harness.runner.plan.subjects import (
 )
 from quantcheck.harness.runner.plan.tiers import Named, axis_values, full_tier, quick_tier
 from quantcheck.harness.spec.axes import AXES, TIERS, Cell
-from quantcheck.harness.spec.errors import UsageError, unknown
+from quantcheck.harness.spec.errors import Unsupported, UsageError, unknown
 from quantcheck.harness.spec.generations import (
     DEFAULT_TARGET,
     NO_TARGET,
@@ -35,6 +36,7 @@ from quantcheck.harness.spec.generations import (
     plain_name,
 )
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
+from quantcheck.harness.spec.shapes import parse_shape
 from quantcheck.harness.spec.subject import Implementation, Subject, find_implementation, recipes_of
 
 
@@ -82,6 +84,7 @@ class Planner:
         if wanted and len(wanted) < len(request.targets):
             raise UsageError(f"--target {NO_TARGET} turns targets off, so it takes no other")
         self._targets = list(dict.fromkeys(map(find_target, wanted)))
+        self.own_shapes = list(dict.fromkeys(map(parse_shape, request.own_shapes)))
         owners = [cell.subject for cell in self._listed]
         named = request.axes.get("subject") or [*dict.fromkeys(owners)]
         sources = named or DEFAULT_SUBJECTS
@@ -94,6 +97,7 @@ class Planner:
         self.recipes = _all_recipes(self.subjects)
         values = axis_values(self._all)
         self._check_selection(values)
+        self._check_shapes()
         load = functools.partial(load_expectations, vocabulary={**values, "check": CHECK_NAMES})
         self._given = [entry for path in request.expect for entry in load(Path(path))]
         self._own = {
@@ -136,6 +140,19 @@ class Planner:
             for axis, values in {"subject": tuple(self.subjects), **legal}.items():
                 if getattr(cell, axis) not in values:
                     raise UsageError(f"{cell.id}: {unknown(axis, getattr(cell, axis), values)}")
+
+    def _check_shapes(self) -> None:
+        named = self.named.get("op") or [cell.op for cell in self._listed]
+        ops = [op for name, op in ops_of(*self._all).items() if name in named or not named]
+        for shape in self.own_shapes:
+            reasons = []
+            for op in ops:
+                try:
+                    dimensions_of(op, shape)
+                except Unsupported as reason:
+                    reasons.append(str(reason))
+            if len(reasons) == len(ops):
+                raise UsageError(f"no op takes --shape {shape.text}: {'; '.join(reasons)}")
 
     def cells(self, generation: Generation) -> list[Cell]:
         selection = self._selection(generation)
@@ -228,6 +245,7 @@ class Planner:
             found.emulates,
             self.request.seed,
             found.fixed_weights,
+            self.own_shapes,
         )
 
     def targets(self, generation: Generation) -> list[Generation]:
