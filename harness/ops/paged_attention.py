@@ -166,8 +166,8 @@ class PagedAttention(AttentionOp):
     def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
         """Only the last sequence is long."""
         options, tokens = self.options(setting), sizes["tokens"]
-        others = tokens * self.defaults["slots"] // (2 if options["phase"] == "decode" else 64)
-        return sizes["heads"] * (sizes["slots"] + others) * max(options["head_size"], 64)
+        others: int = tokens * self.defaults["slots"] // (2 if options["phase"] == "decode" else 64)
+        return sizes["heads"] * (sizes["slots"] + others) * max(int(options["head_size"]), 64)
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family, options = drawing.setting, drawing.family, self.options(drawing.setting)
@@ -194,6 +194,7 @@ class PagedAttention(AttentionOp):
             # The new rows come too, since a batch may have no others to give the shapes.
             stored = store(torch.cat([cached, fresh[:1]]).flatten(0, 1), self._cast(setting, name))
             for field, held in zip(drawing.signature.caches[f"{name}_cache"], stored, strict=False):
+                assert held is not None
                 params[field] = _paged(held.unflatten(0, (-1, heads))[:-1], old, pages)
         if options["sinks"]:  # from far below the usual scores to above them
             params["sinks"] = torch.linspace(9, -2, options["heads"]).to(setting.dtype)
@@ -269,4 +270,4 @@ def _paged(rows: Tensor, slots: Tensor, pages: int) -> Tensor:
     # Of sequences that share a slot, the last one's row counts.
     last = torch.full((len(cache),), -1).scatter_reduce(0, slots, torch.arange(len(slots)), "amax")
     cache.view(torch.uint8)[slots[kept]] = rows.view(torch.uint8)[last[slots[kept]]]
-    return cache.unflatten(0, (pages, PAGE_SIZE))
+    return torch.unflatten(cache, 0, (pages, PAGE_SIZE))

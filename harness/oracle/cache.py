@@ -15,7 +15,7 @@ from quantcheck.harness.spec.subject import Quantized, Scaled
 
 def rows_at(cache: Scaled, slots: Tensor, cast: Cast) -> Scaled:
     """A row for each head of each of these slots, from tensors of [pages, slots, heads, ...]."""
-    held = [_bytes(t)[slots].view(t.dtype).view(-1, t.shape[-1]) for t in cache if t is not None]
+    held = [_bytes(t)[slots].view(t.dtype).view(-1, t.shape[-1]) for t in _held(cache)]
     given = [torch.tensor([[cast.static_scale]])] if cast.static_scale else []
     return Scaled(*held, *given)
 
@@ -23,7 +23,7 @@ def rows_at(cache: Scaled, slots: Tensor, cast: Cast) -> Scaled:
 def values_at(cache: Scaled, slots: Tensor, cast: Cast) -> Tensor:
     """[slots, heads, size]."""
     values = GivenOperand(rows_at(cache, slots, cast), cast).unquantised
-    return values.unflatten(0, (len(slots), -1))
+    return torch.unflatten(values, 0, (len(slots), -1))
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class CacheExpectation:
     def judge(self, draws: Sequence[Result]) -> Verdict:
         for draw in draws:
             assert isinstance(draw, Scaled)
-            pairs = (pair for pair in zip(self.before, draw, strict=True) if pair[0] is not None)
+            pairs = zip(_held(self.before), _held(draw), strict=True)
             changed = torch.stack([(_bytes(a) != _bytes(b)).any(dim=1) for a, b in pairs]).any(0)
             if len(others := changed.index_fill(0, self.slots, False).nonzero()):
                 page, offset = divmod(int(others[0]), draw.data.shape[1])
@@ -48,8 +48,8 @@ class CacheExpectation:
                 )
                 return Verdict(None, None, problem)
         verdict = self.rows.judge(list(map(self._written, draws)))
-        problem = verdict.problem and f"in a row for each new token and head, {verdict.problem}"
-        return replace(verdict, problem=problem)
+        placed = verdict.problem and f"in a row for each new token and head, {verdict.problem}"
+        return replace(verdict, problem=placed)
 
     def legal(self, near: Sequence[Result] = ()) -> Tensor:
         return self.rows.legal(list(map(self._written, near)))
@@ -62,6 +62,10 @@ class CacheExpectation:
         assert isinstance(draw, Scaled)
         data, scales, _ = rows_at(draw, self.slots, self.cast)
         return data if self.cast.rule is ScaleRule.NONE else Quantized(data, scales)  # type: ignore[arg-type]
+
+
+def _held(cache: Scaled) -> list[Tensor]:
+    return [tensor for tensor in cache if tensor is not None]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

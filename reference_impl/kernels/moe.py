@@ -40,7 +40,7 @@ def moe(
     hidden = layer(Rows(x[order // expert_ids.shape[1]]), gate_up)
     by_expert = layer(Rows(hidden, from_key(activation_key)), down)
     by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert)
-    weighted = by_token.unflatten(0, expert_ids.shape) * routing_weights.float()[:, :, None]
+    weighted = torch.unflatten(by_token, 0, expert_ids.shape) * routing_weights.float()[:, :, None]
     return weighted.sum(dim=1).to(x.dtype)
 
 

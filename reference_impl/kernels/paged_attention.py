@@ -88,7 +88,7 @@ def _read(
     if quantizer is None or not scales:
         return (data.float() * (1.0 if scale is None else scale)).flatten(1, 2)
     matrix = QuantizedMatrix(quantizer, data.flatten(0, -2), scales[0].flatten(0, -2), scale)
-    return matrix.dequantize().unflatten(0, (len(table), -1, data.shape[3]))
+    return torch.unflatten(matrix.dequantize(), 0, (len(table), -1, data.shape[3]))
 
 
 def _require(

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from quantcheck.reference_impl.activations import ActivationFunction
 from quantcheck.reference_impl.formats import FP8_FORMATS
 from quantcheck.reference_impl.kernels.operands import has_known_layout
 from quantcheck.reference_impl.kernels.quantize import quantize
 from quantcheck.reference_impl.kernels.static import static_fp8, static_nvfp4
 from quantcheck.reference_impl.kernels.tuning import Tuning, tuning_for
-from quantcheck.reference_impl.modules.activations import ActivationFunction
-from quantcheck.reference_impl.modules.norms import Norm
+from quantcheck.reference_impl.normalization import Norm
 from quantcheck.reference_impl.quantizers.base import Quantizer, Scaling
 from quantcheck.reference_impl.quantizers.blocks import WHOLE
 from quantcheck.reference_impl.quantizers.fp8 import Float8Quantizer

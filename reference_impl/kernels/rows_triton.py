@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantcheck.reference_impl import activations
 from quantcheck.reference_impl.kernels.casts_triton import (
     FLOAT32_MAX,
     divide,
@@ -26,7 +27,6 @@ from quantcheck.reference_impl.kernels.quantize_triton import (
     rule_of,
 )
 from quantcheck.reference_impl.kernels.tuning import Tuning
-from quantcheck.reference_impl.modules import activations
 from quantcheck.reference_impl.quantizers.base import Quantizer
 from quantcheck.reference_impl.quantizers.serving import IntegerQuantizer
 

@@ -11,7 +11,8 @@ from quantcheck.reference_impl.modules import arguments, layer, norms
 from quantcheck.reference_impl.modules.base import InitMethod
 from quantcheck.reference_impl.modules.layer import Layer, SavedLayer
 from quantcheck.reference_impl.modules.normed import UPSTREAM_DEFAULTS, NormedModule
-from quantcheck.reference_impl.modules.norms import Norm, NormArgs, SavedNorm
+from quantcheck.reference_impl.modules.norms import NormArgs, SavedNorm
+from quantcheck.reference_impl.normalization import Norm
 
 _UPSTREAM_DEFAULTS = {**UPSTREAM_DEFAULTS, "parallel_mode": None, "parameters_split": None}
 

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantcheck.reference_impl.activations import ActivationFunction
 from quantcheck.reference_impl.custom_op.op import CustomOp, Gradients
 from quantcheck.reference_impl.custom_op.plan import Activation
 from quantcheck.reference_impl.custom_op.spec import spec_like
 from quantcheck.reference_impl.modules import arguments, layer, norms
-from quantcheck.reference_impl.modules.activations import ActivationFunction
 from quantcheck.reference_impl.modules.base import InitMethod
 from quantcheck.reference_impl.modules.layer import Layer, SavedLayer
 from quantcheck.reference_impl.modules.normed import UPSTREAM_DEFAULTS, NormedModule
-from quantcheck.reference_impl.modules.norms import Norm, NormArgs, SavedNorm
+from quantcheck.reference_impl.modules.norms import NormArgs, SavedNorm
 from quantcheck.reference_impl.modules.scaling import frozen
+from quantcheck.reference_impl.normalization import Norm
 
 _UPSTREAM_DEFAULTS = {
     **UPSTREAM_DEFAULTS,

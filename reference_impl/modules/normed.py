@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from quantcheck.reference_impl.modules import arguments
 from quantcheck.reference_impl.modules.base import BaseModule, Call, default_device
-from quantcheck.reference_impl.modules.norms import Norm, NormArgs
+from quantcheck.reference_impl.modules.norms import NormArgs
+from quantcheck.reference_impl.normalization import Norm
 from quantcheck.reference_impl.tensor import QuantizedTensor, wants_gradient
 
 UPSTREAM_DEFAULTS = MappingProxyType(

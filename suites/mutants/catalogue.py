@@ -16,6 +16,7 @@ from quantcheck.suites.mutants.faults import (
     passes,
     quantizers,
     serving,
+    serving_kernels,
     sizes,
     state,
 )
@@ -35,6 +36,7 @@ MUTANTS = tuple(
         sizes,
         gpu_paths,
         serving,
+        serving_kernels,
     )
     for mutant in kind.MUTANTS
 )

@@ -9,6 +9,8 @@ from quantcheck import Case, Quantized
 from quantcheck.suites.mutants.mutant import Control
 from quantcheck.suites.mutants.plain import (
     careless,
+    experts,
+    fused_quantizers,
     fusion,
     hidden,
     kernels,
@@ -16,6 +18,7 @@ from quantcheck.suites.mutants.plain import (
     modules,
     native,
     opaque,
+    paged,
     schemes,
     serving,
     stateful,
@@ -146,6 +149,31 @@ MERGED = Control(
     _CURRENT,
     variant="merged",
     weights="fixed",
+)
+
+NORM_QUANT = Control(
+    "plain_norm_quant", fused_quantizers.norm(), "norm_quant", "w8a8_fp8", variant="residual"
+)
+ACTIVATION_QUANT = Control(
+    "plain_activation_quant", fused_quantizers.gated(), "activation_quant", "w8a8_fp8_block"
+)
+NORM_FUSION = Control(
+    "reference_norm_fusion",
+    fused_quantizers.fusing(),
+    "norm_quant",
+    _STATIC,
+    mode="default",
+    variant="second_user",
+    requires=("triton",),
+)
+PAGED = Control("paged_loop", paged.paged(), "paged_attention", _STATIC, variant="mixed")
+MOE = Control("mixture_loop", experts.mixture(), "moe", _STATIC, variant="unrouted")
+MOE_IN_TURN = Control(
+    "mixture_added_in_turn",
+    experts.mixture(combine=experts.added_in_turn),
+    "moe",
+    "w8a8_fp8",
+    variant="many_experts",
 )
 
 # Kernels and passes

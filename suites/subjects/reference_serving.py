@@ -9,13 +9,13 @@ from torch import Tensor, fx
 
 import quantcheck
 from quantcheck import Case, Quantized, Scaled
+from quantcheck.reference_impl.activations import GATES, ActivationFunction
 from quantcheck.reference_impl.formats import FP8_FORMATS
 from quantcheck.reference_impl.kernels import rows
 from quantcheck.reference_impl.kernels.moe import moe_op
 from quantcheck.reference_impl.kernels.paged_attention import paged_attention_op
-from quantcheck.reference_impl.modules.activations import GATES, ActivationFunction
-from quantcheck.reference_impl.modules.norms import Norm
 from quantcheck.reference_impl.modules.serving_linear import SCHEMES
+from quantcheck.reference_impl.normalization import Norm
 from quantcheck.reference_impl.passes.compat import operator_of
 from quantcheck.reference_impl.passes.inference.manager import PassConfig, PostGradPassManager
 from quantcheck.reference_impl.quantizers.base import Quantizer

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from quantcheck.reference_impl.modules.activations import ACTIVATIONS, ActivationFunction
+from quantcheck.reference_impl.activations import ACTIVATIONS, ActivationFunction
 from suites.unit.helpers import DEVICE
 from suites.unit.reference_modules import (
     LINEAR,

@@ -68,7 +68,7 @@ class Paged:
         if options["sinks"]:
             sinks = self.sinks(self.case.params["sinks"]).float()[:, None, None]
             scores = torch.cat([scores, sinks.expand(-1, count, 1)], dim=-1)
-        return (scores.softmax(dim=-1)[..., : len(positions)] @ values).transpose(0, 1)
+        return torch.transpose(scores.softmax(dim=-1)[..., : len(positions)] @ values, 0, 1)
 
 
 def paged(**changes: Any) -> Builder:
