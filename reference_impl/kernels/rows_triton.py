@@ -215,12 +215,12 @@ def _values(
         if given.bias is not None:
             values += tl.load(given.bias + column, inside, 0.0).to(tl.float32)
     if prologue.curve != "":
-        if prologue.limit:
+        if prologue.limit > 0:
             values = tl.minimum(values, prologue.limit, propagate_nan=tl.PropagateNan.ALL)
         values = _activated(values, prologue)
     if prologue.gated:
         linear = _load(given.x, tile, first, tile[2], WIDTH)
-        if prologue.limit:
+        if prologue.limit > 0:
             linear = tl.clamp(linear, -prologue.limit, prologue.limit, tl.PropagateNan.ALL)
             linear += prologue.linear_offset
         values *= linear

@@ -17,7 +17,17 @@ from quantcheck.reference_impl.kernels.quantize import quantize
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, NVFP4BlockScaling
 from quantcheck.suites.mutants.plain.tensor_core import truncating_matmul
 from quantcheck.suites.subjects.reference import subject
-from suites.unit.helpers import DEVICE, ON_CPU, ON_GPU, assert_passes, check, judge, wrong_tensors
+from suites.unit.helpers import (
+    DEVICE,
+    ON_CPU,
+    ON_GPU,
+    assert_passes,
+    check,
+    judge,
+    only,
+    slow,
+    wrong_tensors,
+)
 
 pytest.importorskip("triton")
 
@@ -219,3 +229,47 @@ def test_without_triton_the_cells_skip_and_the_modules_take_the_twins(monkeypatc
     row = judge(builder_of("gemm", "mxfp8"), "gemm", "mxfp8", targets=["sm90"])
     assert (row.outcome, row.reason) == ("skipped", "triton is not installed")
     assert_right("linear", "mxfp8", "base", "sm90", launches=False)
+
+
+@pytest.mark.parametrize("path", ["cpu", "sm89", "sm100", "gfx942"])
+@pytest.mark.parametrize(
+    ("op", "recipe", "variant"),
+    [
+        ("norm_quant", "w8a8_fp8", "layernorm_residual"),
+        ("norm_quant", "w8a8_int8", "one_block"),
+        ("activation_quant", "fp8_static", "geglu"),
+        ("activation_quant", "w8a8_fp8", "clamped_swiglu"),
+        ("paged_attention", "w8a8_fp8", "base"),
+        ("paged_attention", "fp8_static", "sliding_window"),
+        ("paged_attention", "bf16", "sinks"),
+        ("moe", "w8a8_fp8", "one_token"),
+    ],
+)
+def test_the_serving_kernels(op, recipe, variant, path):
+    assert_right(op, recipe, variant, path, launches=path != "cpu")
+
+
+@pytest.mark.parametrize("variant", ["mixed", "padded", "soft_cap", "fp8_queries"])
+def test_the_twin_of_paged_attention(variant):
+    assert_right("paged_attention", "fp8_static", variant, "cpu", launches=False)
+
+
+@pytest.mark.parametrize("path", ["cpu", "sm100"])
+def test_an_nvfp4_cache(path):
+    assert_right("paged_attention", "nvfp4", "base", path, launches=path != "cpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "recipe", "variant"),
+    [
+        ("norm_quant", "w8a8_fp8_block", "residual"),
+        slow("norm_quant", "fp8_static", "second_user"),
+        slow("activation_quant", "w8a8_fp8", "base"),
+        slow("activation_quant", "fp8_static", "gain_between"),
+    ],
+)
+def test_a_quantiser_is_fused_except_in_a_near_miss(op, recipe, variant):
+    with only("numerics", "structure"):
+        row = judge(builder_of(op, recipe), op, recipe, "default", "static", variant)
+    assert_passes(row)
+    assert check(row, "structure").outcome == "passed"

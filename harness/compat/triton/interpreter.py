@@ -126,6 +126,7 @@ def _interpreted_language(options: Mapping[str, Any]) -> Iterator[None]:
         *libdevice.modules(),
         *shortcuts.patches(),
         (tl, "range", syntax.loop_range),
+        *syntax.constant_operators(),
         *reductions(),
         (JITFunction, "__call__", lambda self, *args, **kw: callable_form(self.fn)(*args, **kw)),
         (JITFunction, "__get__", lambda self, tensor, _: functools.partial(self, tensor)),

@@ -6,6 +6,7 @@ The interpreter leaves it to Python, for which every block is true. So `a and b`
 
 import ast
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from quantcheck.harness.compat.triton import libdevice
+
+_BINARY = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
 
 
 def callable_form(function: Any) -> Any:
@@ -34,6 +37,17 @@ def loop_range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
     wide = any(isinstance(b, tl.tensor) and b.dtype.primitive_bitwidth == 64 for b in bounds)
     for value in range(*bounds):
         yield tl.full((), value, tl.int64 if wide else tl.int32)
+
+
+def constant_operators() -> Iterator[tuple[type, str, Callable[..., Any]]]:
+    """A constant on the left of a block gives a block, and not a constant that holds one."""
+
+    def patched(name: str) -> Callable[..., Any]:
+        usual, plain = getattr(tl.constexpr, name), getattr(operator, name)
+        return lambda a, b: plain(a.value, b) if isinstance(b, tl.tensor) else usual(a, b)
+
+    for name in (f"__{each}__" for each in _BINARY.split()):
+        yield tl.constexpr, name, patched(name)
 
 
 @functools.cache

@@ -52,8 +52,9 @@ def shape_of_error(wrong: Sequence[Witness], right: Sequence[Witness]) -> Diagno
     first, *others = (_fit(*_matrices(witness)) for witness in wrong[:2])
     if first is None or any(other is None or other.cause != first.cause for other in others):
         return None
-    if right and not others and first.cause in ("gain", "bias"):
-        return None  # what shows on one set of inputs alone is no constant
+    is_rare = not others or all(each.draws[0].inputs.family.is_extreme for each in wrong[:2])
+    if right and is_rare and first.cause in ("gain", "bias"):
+        return None  # what shows on one set of inputs, or at the range's ends alone, is no constant
     varies = any(
         other and not math.isclose(other.gain, first.gain, rel_tol=0.005) for other in others
     )

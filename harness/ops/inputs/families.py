@@ -42,6 +42,12 @@ class Family:
     nonfinite: str | None = None  # the fill that holds a NaN or an infinity
     leaves_gaps: bool = False  # a kernel may skip part of a result, and leave what memory held
 
+    @property
+    def is_extreme(self) -> bool:
+        """Floors and epsilons act on its values, and on none of the usual size."""
+        fills = self.input, self.weight, self.grad_output
+        return any(not 2.0**-20 < abs(fill.gain) < 2.0**20 for fill in fills)
+
 
 def _all(name: str, pattern: Pattern) -> Family:
     return Family(name, Fill(pattern, _INPUT), Fill(pattern, _WEIGHT), Fill(pattern, _GRADIENT))
