@@ -43,7 +43,7 @@ _HOPPER = Tuning(
     two_sums=(Tile(128, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     wide=(Tile(128, 256, 64, 8, 4), Tile(64, 128, 64, 4, 4)),
     decoding=(Tile(128, 128, 64, 8, 3),),
-    attention=(Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 2)),
+    attention=(Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 2, registers=255)),
     delayed_registers=128,
     short_accumulator=True,
 )
@@ -53,7 +53,7 @@ _BLACKWELL = replace(
     fp8=(Tile(128, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     two_sums=(Tile(128, 64, 128, 8, 4), Tile(64, 64, 128, 4, 4)),
     microscaled=(Tile(128, 128, 128, 8, 4),),
-    attention=(Tile(128, 64, 0, 8, 3, registers=255), Tile(16, 64, 0, 4, 2)),
+    attention=(Tile(128, 64, 0, 8, 3, registers=255), Tile(16, 64, 0, 4, 2, registers=255)),
     native_blocks=frozenset({Scaling.MX, Scaling.NVFP4}),
     short_accumulator=False,
 )
