@@ -28,9 +28,9 @@ class Shape(NamedTuple):
 
 def parse_shape(text: str) -> Shape:
     compact = re.sub(r"\s", "", text)
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", compact):
+        raise UsageError(f"--shape {text} may be one size or several: join sizes with an x")
     if re.fullmatch(rf"{_SIZE}([xX×]{_SIZE})*|{_SIZE}(,{_SIZE})*", compact):
-        if re.fullmatch(r"\d{1,3}(,\d{3})+", compact):
-            raise UsageError(f"--shape {text} may be one size or several: join sizes with an x")
         shape = Shape(tuple(map(int, re.findall(r"\d+", compact))))
     elif re.fullmatch(rf"(\w+={_SIZE},)*\w+={_SIZE},?", compact):
         names, sizes = zip(*re.findall(r"(\w+)=(\d+)", compact), strict=True)
