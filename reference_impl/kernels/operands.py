@@ -43,7 +43,9 @@ def scaling_of(operand: Operand) -> Scaling | None:
 
 
 def summed_length(operand: Operand) -> int:
-    return data_of(operand).shape[-1] * (2 if scaling_of(operand) is Scaling.NVFP4 else 1)
+    """Only FP4 is stored as unsigned bytes, two codes to each."""
+    data = data_of(operand)
+    return data.shape[-1] * (2 if data.dtype == torch.uint8 else 1)
 
 
 def scale_block(matrix: QuantizedMatrix) -> tuple[int, int]:

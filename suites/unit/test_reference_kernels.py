@@ -249,6 +249,11 @@ def test_the_serving_kernels(op, recipe, variant, path):
     assert_right(op, recipe, variant, path, launches=path != "cpu")
 
 
+@pytest.mark.parametrize("recipe", ["w4a16_mxfp4", "w4a16_nvfp4", "w4a16_int4"])
+def test_a_mixture_of_experts_with_four_bit_weights(recipe):
+    assert_right("moe", recipe, "base", "cpu", launches=False)
+
+
 @pytest.mark.parametrize("variant", ["mixed", "padded", "soft_cap", "fp8_queries"])
 def test_the_twin_of_paged_attention(variant):
     assert_right("paged_attention", "fp8_static", variant, "cpu", launches=False)
