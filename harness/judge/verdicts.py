@@ -121,7 +121,8 @@ def judge_steps(
         cleared = {name: first[name] for name, verdict in verdicts.items() if not verdict.problem}
         for name, verdict in retried(cleared, nearby, index, count).items():
             if verdict.problem:
-                problem = f"{verdict.problem}; this depends on the data, since other seeds pass"
+                where = "other seeds are right in that place, so the place depends on the data"
+                problem = f"{verdict.problem}; {where}"
                 verdicts[name] = replace(verdict, problem=problem)
         if retries and not retries.always and any(v.tentative for v in verdicts.values()):
             retries.ended_by = retries.ended_by or draws[0].inputs.label

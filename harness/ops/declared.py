@@ -44,6 +44,7 @@ from quantcheck.harness.spec.user_ops import OpDeclaration
 _BLOCKS = (3, 2, 4, 5, 1, 6)  # no two usual sizes alike
 _FEW_TOKENS = 16  # beside a dimension that is judged whole
 _MOST_VALUES = 2**21  # in a tensor of such a call
+_MOST_AT_USUAL_SIZES = 2**26
 _SMALLEST = 2.0**-100  # below it, float32 arithmetic loses a tensor's small values
 _UNQUANTISED = replace(RECIPES["bf16"], grad_output=None)
 
@@ -202,9 +203,12 @@ class DeclaredOp(Op):
 
     def _try_out(self, setting: Setting) -> _Outline:
         signature, sizes = self._signature(setting), self.sizes(setting, _FEW_TOKENS + 1)
+        for name, arg in {**signature.args, **signature.params, **signature.results}.items():
+            if arg.shape(sizes).numel() > _MOST_AT_USUAL_SIZES:
+                raise UsageError(f"its {name} has more than 2²⁶ values at the usual sizes, {sizes}")
         rng = torch.Generator().manual_seed(0)
         sample = self.draw(Drawing(setting, signature, GAUSSIAN, sizes, rng))
-        made, results = self._run(setting, sample)
+        (made, results), (_, again) = (self._run(setting, sample) for _ in range(2))
         for name, result in results.items():
             made.stored(result)
             if result.shape != (shape := signature.results[name].shape(sizes)):
@@ -213,6 +217,8 @@ class DeclaredOp(Op):
                 )
             if not result.isfinite().all():
                 raise UsageError(f"its {name} is not finite on Gaussian inputs")
+            if not torch.equal(result, again[name]):
+                raise UsageError(f"its {name} differs between two calls, so it cannot be an oracle")
         roles = {name: made.role_of(result) for name, result in results.items()}
         by_token = self._is_by_token(setting, sample, results)
         return _Outline(roles, next(iter(made.activations), None), by_token)

@@ -120,6 +120,8 @@ class Moe(Op):
         ids = self._routed(drawing)
         # They do not sum to 1, and every dtype holds them.
         routing_weights = torch.randint(16, 256, ids.shape, generator=drawing.rng) / 256
+        routing_weights[1::8] /= 2**7  # as a softmax's smallest
+        routing_weights[2::8] *= 4  # as under a routed scaling factor
         return Sample((x, *weights, ids.int(), routing_weights))
 
     def arguments(

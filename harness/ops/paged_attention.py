@@ -16,12 +16,14 @@ from quantcheck.harness.ops.dimensions import TOKENS, Dimension, RealSize
 from quantcheck.harness.ops.inputs.families import FOR_PAGES, Family, Fill
 from quantcheck.harness.ops.inputs.layouts import poisoned
 from quantcheck.harness.ops.paging import (
+    CHUNK,
     MIXED_SEQUENCES,
     PAGE_SIZE,
     Batch,
     draw_batch,
-    fewest_tokens,
     pages_for,
+    set_aside,
+    shared_slots,
 )
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
 from quantcheck.harness.ops.variants import PAST_INT32, Variant, by_name
@@ -44,6 +46,7 @@ _TOKENS, _SEQUENCES_IN_DECODE = 48, 6  # in the usual call. Others have up to tw
 _SCATTERING = 8
 _QUERIES = Dimension("tokens", "tokens", TOKENS.threshold)
 _SEQUENCES = Dimension("sequences", "tokens", 1024)
+_LONG_CHUNK = Dimension("new tokens in a sequence", "tokens", 1024)
 _SLOTS = Dimension("slots", "slots", TOKENS.threshold)
 _PAGES = Dimension("pages", "pages", 2**15, tail=16, block=16)
 
@@ -73,7 +76,7 @@ class PagedAttention(AttentionOp):
         Variant(BASE),
         Variant("float16", dtype=FLOAT16, recipes=("fp8_static",), quick=False),
         replace(PAST_INT32, recipes=_BOTH),
-        _variant("prefill", phase="prefill"),
+        replace(_variant("prefill", phase="prefill"), real_sizes=True),
         replace(_variant("decode", quick=True, phase="decode"), shapes="dynamic", real_sizes=True),
         _variant("mixed", quick=True, phase="mixed"),
         _variant("shared_pages", shared_pages=True),
@@ -150,8 +153,11 @@ class PagedAttention(AttentionOp):
         decodes = self.options(setting)["phase"] == "decode"
         if setting.variant.past_int32:  # in each of the two caches
             return [call(replace(_PAGES, threshold=2**21))]
+        queries = [call(_QUERIES, slots=72), call(_LONG_CHUNK, slots=_LONG_CHUNK.size + 40)]
+        if self.options(setting)["phase"] == "prefill":
+            return queries
         return [
-            call(_SEQUENCES, slots=24) if decodes else call(_QUERIES, slots=72),
+            *([call(_SEQUENCES, slots=24)] if decodes else queries),
             call(_SLOTS, POSITIVE),
             call(HEADS, slots=24),
             call(_PAGES),
@@ -159,15 +165,26 @@ class PagedAttention(AttentionOp):
 
     def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
         options, sizes = self.options(setting), call.sizes(call=True)
-        if sizes.get("tokens", _TOKENS) < fewest_tokens(options):
-            raise Unsupported(f"this variant needs {fewest_tokens(options)} tokens or more")
+        tokens, spare = sizes.get("tokens", self.sizes(setting, None)["tokens"]), set_aside(options)
+        if tokens <= spare:
+            raise Unsupported(f"this variant needs more than {spare} tokens")
+        if sizes.get("slots", options["slots"]) <= shared_slots(options):
+            raise Unsupported(f"this variant needs more than {shared_slots(options)} slots")
+        if options["phase"] == "prefill" and sizes.get("slots", 0) > tokens:
+            raise Unsupported("in a prefill, no sequence has more slots than there are tokens")
+        if "slots" not in sizes and options["phase"] != "decode":
+            longest = min(tokens, _LONG_CHUNK.size) + options["slots"]
+            call = replace(call, options=(*call.options, ("slots", longest)))
         return super().judgeable(setting, call)
 
     def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
         """Only the last sequence is long."""
-        options, tokens = self.options(setting), sizes["tokens"]
-        others: int = tokens * self.defaults["slots"] // (2 if options["phase"] == "decode" else 64)
-        return sizes["heads"] * (sizes["slots"] + others) * max(int(options["head_size"]), 64)
+        options, tokens, slots = self.options(setting), sizes["tokens"], sizes["slots"]
+        decodes, size = options["phase"] == "decode", max(int(options["head_size"]), CHUNK)
+        others: int = tokens * self.defaults["slots"] // (2 if decodes else CHUNK)
+        return sizes["heads"] * (
+            slots * max(size, 1 if decodes else min(tokens, slots)) + others * size
+        )
 
     def draw(self, drawing: Drawing) -> Sample:
         setting, family, options = drawing.setting, drawing.family, self.options(drawing.setting)

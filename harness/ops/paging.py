@@ -11,10 +11,11 @@ from quantcheck.harness.ops.routing import route
 PAGE_SIZE = 16
 SEQUENCES = 4
 MIXED_SEQUENCES = 6
-_LONGEST_CHUNK = 64  # of a sequence, where the tokens are many
+CHUNK = 64  # of each sequence but the last, where the tokens are many
 _USUAL_SLOTS = 150
 _SHARED_PAGES = 2
 _PADDING = 5
+_DECODING = 4  # of the mixed sequences
 
 
 class Batch(NamedTuple):
@@ -38,15 +39,19 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
-def fewest_tokens(options: Options) -> int:
-    mixed = MIXED_SEQUENCES + 3 if options["phase"] == "mixed" else 1
-    return _PADDING + SEQUENCES if options.get("padded") else mixed
+def set_aside(options: Options) -> int:
+    """The tokens that the last sequence cannot have, where it has as many as it can."""
+    return _PADDING + 1 if options.get("padded") else _DECODING * (options["phase"] == "mixed")
+
+
+def shared_slots(options: Options) -> int:
+    return _SHARED_PAGES * PAGE_SIZE if options.get("shared_pages") else 0
 
 
 def draw_batch(drawing: Drawing, options: Options) -> tuple[Batch, int]:
     """With the number of pages in its cache. The last sequence fills its row of the table."""
     rng, counts = drawing.rng, _counts(drawing, options)
-    least = _SHARED_PAGES * PAGE_SIZE if options.get("shared_pages") else 0
+    least = shared_slots(options)
     slots = max(options["slots"], least + int(counts.max()))
     room = (min(slots, _USUAL_SLOTS) - least - counts).clamp(min=0)
     prefixes = least + (torch.rand(counts.shape, generator=rng) * room).long()
@@ -76,8 +81,9 @@ def _counts(drawing: Drawing, options: Options) -> Tensor:
     tokens, phase = drawing.sizes["tokens"], options["phase"]
     if phase == "decode":
         return torch.ones(tokens, dtype=torch.int64)
-    if tokens > _USUAL_SLOTS:
-        return (torch.arange(tokens) // _LONGEST_CHUNK).bincount()
+    real = drawing.setting.real_size
+    if real and (real.shape or "slots" in dict(real.options)):
+        return _with_a_long_chunk(tokens, options)
     if phase == "mixed":
         counts = torch.ones(MIXED_SEQUENCES, dtype=torch.int64)
         counts[1] = tokens // 3
@@ -87,3 +93,12 @@ def _counts(drawing: Drawing, options: Options) -> Tensor:
         counts = route(drawing.family, SEQUENCES - 1, tokens - _PADDING, 1, 0, drawing.rng)
         return torch.cat([counts[:-1], counts.new_zeros(1), counts[-1:]])
     return route(drawing.family, SEQUENCES, tokens, 1, 0, drawing.rng)
+
+
+def _with_a_long_chunk(tokens: int, options: Options) -> Tensor:
+    """The last sequence has as many new tokens as its slots hold."""
+    room, padded = options["slots"] - shared_slots(options), bool(options.get("padded"))
+    last = min(room, tokens - set_aside(options))
+    ones = [1] * (_DECODING if options["phase"] == "mixed" else 0)
+    rest = torch.arange(tokens - last - len(ones) - _PADDING * padded) // min(CHUNK, room)
+    return torch.tensor([*ones, *rest.bincount().tolist(), *[0] * padded, last])

@@ -41,7 +41,8 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UsageError:
     close = difflib.get_close_matches(str(value).lower(), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     shown = ", ".join(names[:_CHOICES_SHOWN]) + ", and more" * (len(names) > _CHOICES_SHOWN)
-    return UsageError(f"unknown {kind} {value!r}.{hint} Choose from: {shown}.")
+    choose = f"Choose from: {shown}." if names else "There is none."
+    return UsageError(f"unknown {kind} {value!r}.{hint} {choose}")
 
 
 def describe(error: BaseException) -> str:

@@ -33,6 +33,7 @@ QUICK = ("weight_t_unquantised", "edge_tile_unwritten", "workspace_resized", "cu
 
 def by_cost(each):
     cheap = each.cell.op.endswith(("quantize", "gemm", "attention")) and each.cell.mode != "default"
+    cheap &= each.cell.op != "paged_attention" or each.cell.variant not in ("base", "prefill")
     cheap &= "triton" not in each.name or each.target == "none"
     return (pytest.param if cheap or each.name in QUICK else slow)(each, id=each.name)
 

@@ -176,3 +176,22 @@ def test_it_runs_from_a_users_own_tests():
     subject.implements(UNIT_ROWS, recipes=["mxfp8"])(builder(most_features=64))
     with pytest.raises(AssertionError, match="numerics"):
         quantcheck.assert_conforms(subject, op="unit_rows", mode="eager", shapes="static")
+
+
+def test_an_axis_may_have_one_entry():
+    args = {"x": ROWS, "s": "tokens 1"}
+    op = declare_op("scaled", lambda x, s: x * s, dims=ROWS, args=args, results=ROWS)
+    with only("numerics"):
+        assert_passes(judge(lambda case: torch.mul, op, "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("maths", "axes", "words"),
+    [
+        (lambda x: x * torch.rand_like(x), ROWS, "differs between two calls"),
+        (lambda x: x, "tokens 100000000*features", "more than 2²⁶ values"),
+    ],
+)
+def test_maths_that_cannot_be_an_oracle_is_refused(maths, axes, words):
+    with pytest.raises(UsageError, match=words):
+        DeclaredOp(declare_op("odd", maths, dims=ROWS, args={"x": axes}, results=axes)).check()

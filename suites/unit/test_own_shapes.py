@@ -8,12 +8,14 @@ import pytest
 import quantcheck
 from quantcheck import UsageError
 from quantcheck.harness.judge.cell import run_cell
+from quantcheck.harness.ops.user_shapes import call_at
 from quantcheck.harness.results.records import Request
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.shapes import Shape, parse_shape
 from quantcheck.suites.mutants import controls
 from quantcheck.suites.mutants.catalogue import SUBJECTS
 from suites.unit.helpers import (
+    ON_CPU,
     assert_passes,
     check,
     command,
@@ -66,6 +68,7 @@ def test_the_spellings_of_one_shape(text):
         ("dynamic", "Did you mean --shapes dynamic"),
         ("tokens=8,tokens=9", "twice"),
         ("65536x65536", "more than 2³¹"),
+        ("8x32x32x32", "linear takes only 3 sizes"),
         ("rows=8", "the dimensions of linear are named tokens, input_features, output_features"),
     ],
 )
@@ -100,15 +103,38 @@ def test_the_call_has_exactly_those_sizes_and_its_last_value_counts(control, sha
     [
         (controls.MOE, "8x100", "base", "a multiple of 16 features"),
         (controls.MERGED, "8x128", "merged", "has sizes of its own"),
+        (controls.NORM_QUANT, "1000000x2048", "residual", "needs a GPU"),
+        (controls.PAGED, "tokens=64,slots=1024", "prefill", "no sequence has more slots"),
         (controls.PAGED, "heads=8,key_value_heads=3", "base", "cannot serve 8 heads"),
         (controls.PAGED, "slots=1000000,heads=128", "base", "too large for the oracle"),
     ],
     ids=lambda each: getattr(each, "op", None),
 )
 def test_a_cell_says_why_it_was_not_judged_at_a_shape(control, shape, variant, words):
-    left_out = check(judged(control, shape, variant=variant), "numerics", f"shape {shape}")
+    left_out = check(
+        judged(control, shape, variant=variant, **ON_CPU), "numerics", f"shape {shape}"
+    )
     assert left_out.outcome == "skipped"
     assert words in left_out.detail
+
+
+@pytest.mark.parametrize(
+    ("variant", "shape", "counts", "longest"),
+    [
+        ("prefill", "tokens=1024,slots=1024", [1024], 1024),
+        ("base", "tokens=300,slots=200", [64, 36, 200], 200),
+        ("base", "tokens=3,slots=1", [1, 1, 1], 1),
+        ("base", "tokens=512", [512], 662),
+        ("mixed", "tokens=204,slots=900", [1, 1, 1, 1, 200], 900),
+        ("padded", "tokens=45,slots=16", [16, 8, 0, 16], 16),
+    ],
+)
+def test_a_paged_batch_has_the_sequences_that_were_asked_for(variant, shape, counts, longest):
+    config = config_of(None, "paged_attention", "bf16", variant)
+    inputs = config.inputs.at(call_at(config.op, config.setting, parse_shape(shape)))
+    starts, lengths, slots = inputs.given.args[-3:]
+    assert (starts.diff().tolist(), lengths.max()) == (counts, longest)
+    assert (slots < 0).any() == (variant == "padded")
 
 
 def test_a_shape_that_no_cell_takes_is_no_success(tmp_path):

@@ -16,6 +16,7 @@ from quantcheck.harness.runner.replay import as_saved, replay
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.suites.mutants.catalogue import SUBJECTS
+from quantcheck.suites.mutants.controls import PAGED
 from quantcheck.suites.mutants.plain import schemes
 from quantcheck.suites.subjects import reference
 from suites.unit.helpers import ON_CPU, assert_passes, config_of, failures, judge
@@ -40,7 +41,7 @@ def test_every_op_passes_the_thresholds_and_leaves_a_short_last_tile(op):
     assert sizes["tokens"] > 65_536
     assert len(sizes) > 1
     assert all(size > 16_384 for name, size in sizes.items() if "features" in name)
-    assert ("grouped" in op.name) == (sizes.get("experts", 0) > 256)
+    assert ("grouped" in op.name or op.name == "moe") == (sizes.get("experts", 0) > 256)
     assert all(size % 128 for size in sizes.values())
 
 
@@ -139,7 +140,11 @@ def test_the_variant_past_int32_makes_such_a_tensor(op):
     config = config_of(None, op.name, "fp8_static", "past_int32")
     for real in op.real_sizes(config.setting):
         rows, *columns = (each.size for each in real.dimensions)
-        assert rows * (columns or [config.inputs.at(real).sample.args[1][:, 0].numel()])[0] > 2**31
+        if not columns:
+            sample = config.inputs.at(real).sample
+            paged = sample.params.get("key_cache")
+            columns = [(sample.args[1][:, 0] if paged is None else paged[0]).numel()]
+        assert rows * columns[0] > 2**31
 
 
 @pytest.mark.parametrize("bits", [22, 23])
@@ -154,6 +159,12 @@ def test_the_variant_past_int32_sees_an_offset_that_wraps(monkeypatch, bits):
     row = quantized(changing(wrapping), variant="past_int32")
     assert row.largest == {"tokens": 2112, "features": 1088}
     assert row.outcome == {22: "failed", 23: "passed"}[bits]
+
+
+@pytest.mark.slow
+def test_a_paged_cache_states_its_longest_chunk_apart_from_its_tokens():
+    row = judge(PAGED.build, "paged_attention", "fp8_static", "eager", "static", "prefill")
+    assert row.largest == {"tokens": 65_537, "new tokens in a sequence": 1025}
 
 
 def test_a_gpu_with_too_little_memory_for_that_variant_is_no_failure(monkeypatch):

@@ -25,6 +25,7 @@ from quantcheck.harness.spec.shapes import Shape
 _INTERPRETED_WORK = 4_000
 _INTERPRETED_WORK_AT_A_SHAPE = 20 * _INTERPRETED_WORK
 _SIMULATED_FLOPS = 2**37  # about twenty seconds for a forward pass
+_MOST_ON_A_CPU = 2**28  # elements. Too little memory there kills the process, and raises nothing
 
 Judge = Callable[[Inputs], list[Judged]]
 
@@ -46,6 +47,9 @@ def at_shape(config: CellConfig, instances: Instances, shape: Shape) -> Inputs:
     inputs = config.inputs.at(call_at(config.op, config.setting, shape))
     assert inputs.real_size is not None
     sizes, usual = inputs.real_size.sizes(call=True), config.inputs.sizes
+    is_on_a_cpu = config.device.type == "cpu" or config.simulated
+    if is_on_a_cpu and _largest_tensor(inputs.real_size) > _MOST_ON_A_CPU:
+        raise Unsupported("a tensor of more than 2²⁸ elements needs a GPU")
     growth = math.prod(max(size / usual.get(key, size), 1) for key, size in sizes.items())
     if config.device.type == "cpu" and instances.kernels:
         before = remembered.work
@@ -59,12 +63,23 @@ def at_shape(config: CellConfig, instances: Instances, shape: Shape) -> Inputs:
     return inputs
 
 
+def _largest_tensor(call: RealSize) -> int:
+    """An activation, or the weights of all experts."""
+    sides = sorted(each.size for each in call.dimensions if each.usual)
+    weights = (each.size for each in call.dimensions if each.key != "tokens")
+    return max(math.prod(sides[-2:]), math.prod(weights) if sides else 0)
+
+
 def largest(config: CellConfig, judged: Sequence[Inputs]) -> dict[str, int]:
     """By the name of each dimension that has a real size."""
     dimensions = [each for real in config.op.real_sizes(config.setting) for each in real.dimensions]
     found: dict[str, int] = {}
-    for each, known in itertools.product(dimensions, (inputs.given_sizes for inputs in judged)):
-        found[each.name] = max(known[each.key], found.get(each.name, 0))
+    names = {each.key: each.name for each in reversed(dimensions)}
+    for each, inputs in itertools.product(dimensions, judged):
+        # A second dimension with the same key is reached only in a call of its own.
+        own = inputs.real_size.dimensions if inputs.real_size else ()
+        if each.name in (names[each.key], *(dimension.name for dimension in own)):
+            found[each.name] = max(inputs.given_sizes[each.key], found.get(each.name, 0))
     return found
 
 

@@ -111,7 +111,7 @@ def holes(canvas: Canvas) -> Tensor:
     """Rows, columns and blocks of every size that are all zero."""
     values = gaussian(canvas)
     values[[0, canvas.rows // 2]] = 0
-    values[:, [1, -2]] = 0
+    values[:, 1:2] = values[:, -2:-1] = 0
     values[: canvas.rows // 2, : canvas.columns // 2] = 0
     return values
 

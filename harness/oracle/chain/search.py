@@ -124,7 +124,7 @@ class ChainExpectation:
         if verdict.problem and descent.is_spent:
             stop = f"the search stopped at its budget of {descent.trials} trials"
             verdict = replace(verdict, problem=f"{verdict.problem}; {stop}")
-        if copy := self._left_unquantised(draws.mean(dim=0), picks):
+        if copy := self._left_unquantised(draws.mean(dim=0), picks, failed=bool(verdict.problem)):
             fit = f"fits best with {copy} left unquantised"
             problem = f"{verdict.problem}; it {fit}" if verdict.problem else f"the result {fit}"
             verdict = Verdict(verdict.value, verdict.limit, problem, _is_doubtful(verdict))
@@ -182,7 +182,7 @@ class ChainExpectation:
     def _will_do(self, verdict: Verdict) -> bool:
         return not verdict.problem or (bool(verdict.suspects) and self.chain.hasty)
 
-    def _left_unquantised(self, got: Tensor, picks: Picks) -> str | None:
+    def _left_unquantised(self, got: Tensor, picks: Picks, *, failed: bool) -> str | None:
         """One operand's noise can hide within wide limits, but not its direction."""
         legal = self.node.at(Reading(picks))
         rounding = norm(spacing(legal, self.chain.dtype)) / 2
@@ -195,7 +195,9 @@ class ChainExpectation:
             # A correct result lies at 0 along the noise, and one without it at 1.
             if norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2:
                 distances[copy] = norm(got - legal - noise)
-        return min(distances, key=distances.__getitem__, default=None)
+        best = min(distances, key=distances.__getitem__, default=None)
+        # A gross error lies a little along any direction.
+        return None if failed and best and distances[best] > 0.95 * norm(got - legal) else best
 
     def _verdict(self, draws: Tensor, reading: Reading) -> Verdict:
         legal = self.node.at(reading)

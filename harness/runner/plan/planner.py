@@ -148,7 +148,8 @@ class Planner:
             reasons = []
             for op in ops:
                 try:
-                    dimensions_of(op, shape)
+                    if (most := len(dimensions_of(op, shape))) < len(shape.sizes):
+                        raise Unsupported(f"{op.name} takes only {most} sizes without names")
                 except Unsupported as reason:
                     reasons.append(str(reason))
             if len(reasons) == len(ops):

@@ -24,6 +24,10 @@ def _renormalised(rows: Tensor, weights: Tensor) -> Tensor:
     return experts.weighted_sum(rows, weights / weights.sum(dim=1, keepdim=True))
 
 
+def _pruned(rows: Tensor, weights: Tensor) -> Tensor:
+    return experts.weighted_sum(rows, weights * (weights > 0.01))
+
+
 MUTANTS = (
     Mutant(
         "eps_outside_the_root",
@@ -76,6 +80,14 @@ MUTANTS = (
         "pages_taken_as_consecutive", controls.PAGED, paged.paged(pages_of=_in_sequence), _OUTPUT
     ),
     Mutant(
+        "only_two_tiles_of_queries",
+        controls.PAGED,
+        paged.paged(most_queries=128),
+        r"\[1,025 new tokens in a sequence\]",
+        cause="unwritten",
+        variant="prefill",
+    ),
+    Mutant(
         "values_under_the_keys_scale",
         controls.PAGED,
         paged.paged(written_with="key"),
@@ -114,6 +126,9 @@ MUTANTS = (
         controls.MOE,
         experts.mixture(combine=_renormalised),
         _OUTPUT,
+    ),
+    Mutant(
+        "small_routing_weights_dropped", controls.MOE, experts.mixture(combine=_pruned), _OUTPUT
     ),
     Mutant(
         "unrouted_to_the_last_expert",

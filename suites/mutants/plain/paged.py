@@ -19,6 +19,7 @@ class Paged:
     is_written: Callable[[Tensor], Tensor] = lambda slots: slots >= 0
     pages_of: Callable[[Tensor], Tensor] = lambda entries: entries.long()
     written_with: str = "value"  # the scale by which the values are divided
+    most_queries: int | None = None  # of a sequence, that it answers
     wider: int = 0  # than its window
     sinks: Callable[[Tensor], Tensor] = lambda sinks: sinks
     capped: Callable[[Tensor, float], Tensor] = lambda scores, cap: cap * (scores / cap).tanh()
@@ -31,6 +32,7 @@ class Paged:
         result = torch.zeros_like(query, dtype=self.case.dtype)
         for entries, start, end, length in zip(table, starts, starts[1:], lengths, strict=False):
             result[start:end] = self._attend(queries[start:end], self.pages_of(entries), length)
+            result[start:end][self.most_queries or len(query) :] = 0
         return result
 
     def _write(self, name: str, rows: Tensor, slots: Tensor, scale: str) -> None:
