@@ -184,7 +184,7 @@ class Request:
     expect: Sequence[str] = ()
     targets: Sequence[str] = ()
     seed: int = 0
-    own_shapes: Sequence[str] = ()  # as `--shape` spells them
+    own_shapes: Sequence[str] = field(default_factory=list)  # as `--shape` spells them
     timeout: float = 600.0
     bench: bool = True
     shard: Sequence[int] | None = None  # which, from 1, and of how many
