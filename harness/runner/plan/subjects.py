@@ -44,6 +44,11 @@ BUILT_IN = MappingProxyType(
         "torchao_prototypes": "quantcheck.suites.subjects.torchao_prototypes",
         "torch": "quantcheck.suites.subjects.pytorch",
         "transformer_engine": "quantcheck.suites.subjects.transformer_engine",
+        "vllm": "quantcheck.suites.subjects.vllm_kernels",
+        "sglang": "quantcheck.suites.subjects.sglang_kernels",
+        "compressed_tensors": "quantcheck.suites.subjects.compressed_tensors_presets",
+        "modelopt": "quantcheck.suites.subjects.nvidia_modelopt",
+        "quanto": "quantcheck.suites.subjects.optimum_quanto",
     }
 )
 DEFAULT_SUBJECTS = ("reference", "torchao", "torch")
