@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,28 +17,31 @@ subject = quantcheck.Subject(
     expectations=Path(__file__).with_suffix(".toml"),
 )
 
-_NVFP4 = {"format": "e2m1", "scale": "nvfp4", "block": (1, 16)}
-FP8, FP8_BLOCK, INT8, INT4, MXFP8, MXFP4, NVFP4_WEIGHTS = "w8a8_fp8 w8a8_fp8_block w8a8_int8 w4a16_int4 mxfp8 w4a4_mxfp4 w4a16_nvfp4".split()
-NVFP4 = declare_recipe("w4a4_nvfp4", input=_NVFP4, weight=_NVFP4)
+_FP8 = {"format": "e4m3", "scale": "amax", "block": "row", "scale_dtype": "input"}
+_GROUP = _FP8 | {"block": (1, 128)}
+# A scale takes amax to half of the codes' span.
+_INT8 = _FP8 | {"format": "int8", "range": (-128, 127), "amax_to": 127.5}
+_INT4 = _GROUP | {"format": "int4", "range": (-8, 7), "amax_to": 7.5}
+# MXFP8's amax is rounded as MXFP4's is, and a NaN's bits are taken for a number's.
+_MXFP4 = {"format": "e2m1", "scale": "mx_even", "block": (1, 32), "nan": "unspecified"}
+_MXFP8 = _MXFP4 | {"format": "e4m3", "amax_bits": 1}
+_NVFP4 = {"format": "e2m1", "scale": "nvfp4", "block": (1, 16), "scale_dtype": "input"}
 
-_PRESETS = MappingProxyType(
-    {
-        "w8a8_fp8": "FP8_DYNAMIC",
-        "w8a8_fp8_block": "FP8_BLOCK",
-        "w8a8_int8": "W8A8",
-        "w4a16_int4": "W4A16",
-        "mxfp8": "MXFP8",
-        "w4a4_mxfp4": "MXFP4",
-        "w4a4_nvfp4": "NVFP4",
-        "w4a16_nvfp4": "NVFP4A16",
-    }
-)
+# Each is named after its preset.
+FP8 = declare_recipe("ct_fp8_dynamic", input=_FP8, weight=_FP8)
+FP8_BLOCK = declare_recipe("ct_fp8_block", input=_GROUP, weight=_FP8 | {"block": (128, 128)})
+INT8 = declare_recipe("ct_w8a8", input=_INT8, weight=_INT8)
+INT4 = declare_recipe("ct_w4a16", input="unquantised", weight=_INT4)
+MXFP8 = declare_recipe("ct_mxfp8", input=_MXFP8, weight=_MXFP8)
+MXFP4 = declare_recipe("ct_mxfp4", input=_MXFP4, weight=_MXFP4)
+NVFP4 = declare_recipe("ct_nvfp4", input=_NVFP4, weight=_NVFP4)
+NVFP4_WEIGHTS = declare_recipe("ct_nvfp4a16", input="unquantised", weight=_NVFP4)
 
 
 def _scheme(case: Case) -> Any:
     from compressed_tensors.quantization import preset_name_to_scheme
 
-    return preset_name_to_scheme(_PRESETS[case.recipe.name.removesuffix("_ct")], ["Linear"])
+    return preset_name_to_scheme(case.recipe.name.removeprefix("ct_").upper(), ["Linear"])
 
 
 def _calibrator(args: Any) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]:
@@ -86,14 +88,14 @@ def quantizer(case: Case) -> Callable[[Tensor], Any]:
     "linear", recipes=[FP8, INT8, INT4, MXFP4, NVFP4_WEIGHTS], weights="fixed", emulates=True
 )
 def linear(case: Case) -> torch.nn.Linear:
-    from compressed_tensors.quantization import QuantizationStatus, initialize_module_for_quantization
+    from compressed_tensors import quantization
 
     layer: Any = plain_linear(case)
     scheme = _scheme(case)
-    initialize_module_for_quantization(layer, scheme, force_zero_point=False)
+    quantization.initialize_module_for_quantization(layer, scheme, force_zero_point=False)
     scales, _, whole = _calibrator(scheme.weights)(layer.weight.detach())
     layer.weight_scale.data = scales
     if whole is not None:
         layer.weight_global_scale.data = whole
-    layer.quantization_status = QuantizationStatus.FROZEN
+    layer.quantization_status = quantization.QuantizationStatus.FROZEN
     return layer

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,23 +15,26 @@ subject = quantcheck.Subject(
     "modelopt", requires=["modelopt"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_NVFP4 = {"format": "e2m1", "scale": "nvfp4", "block": (1, 16)}
-_INT8 = {"format": "int8", "scale": "amax", "block": "row"}
-FP8, FP8_BLOCK, INT8, MXFP8, MXFP4, NVFP4_WEIGHTS = "w8a8_fp8 w8a8_fp8_block w8a8_int8 mxfp8 w4a4_mxfp4 w4a16_nvfp4".split()
-FP8_LAYER = FP8
-NVFP4 = declare_recipe("w4a4_nvfp4", input=_NVFP4, weight=_NVFP4)
-INT8_WEIGHTS = declare_recipe("w8a16_int8", input="unquantised", weight=_INT8)
+_ROW = {"format": "e4m3", "scale": "amax", "block": "row"}
+_EXPORTED = _ROW | {"scale_dtype": "input"}
+_INT8 = _ROW | {"format": "int8"}
+_MXFP4 = {"format": "e2m1", "scale": "mx_ceil", "block": (1, 32)}
+_NVFP4 = {"format": "e2m1", "scale": "nvfp4", "block": (1, 16), "scale_floor": 2**-9}
+_CALIBRATED = {"nan": "unspecified"}  # calibration asserts that there is none
 
-_CONFIGS = MappingProxyType(
-    {
-        "e4m3": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
-        "int8": "INT8_WEIGHT_ONLY_CFG",
-        "e2m1": "W4A16_NVFP4_CFG",
-    }
+FP8 = declare_recipe("w8a8_fp8_modelopt", input=_EXPORTED, weight=_EXPORTED)
+FP8_BLOCK = declare_recipe(
+    "w8a8_fp8_block_modelopt",
+    input=_EXPORTED | {"block": (1, 128)},
+    weight=_EXPORTED | {"block": (128, 128)},
 )
+MXFP4 = declare_recipe("w4a4_mxfp4_modelopt", input=_MXFP4, weight=_MXFP4)
+NVFP4 = declare_recipe("w4a4_nvfp4_modelopt", input=_NVFP4, weight=_NVFP4)
+FP8_LAYER = declare_recipe("w8a8_fp8_layer_modelopt", input=_ROW, weight=_ROW | _CALIBRATED)
+INT8_LAYER = declare_recipe("w8a16_int8_modelopt", input="unquantised", weight=_INT8 | _CALIBRATED)
 
 
-@subject.implements("quantize", recipes=[FP8, INT8], variants=["float16"])
+@subject.implements("quantize", recipes=[FP8, "w8a8_int8"], variants=["float16"])
 @subject.implements("quantize", recipes=[FP8_BLOCK], variants=["weight"])
 def eight_bits(case: Case) -> Callable[[Tensor], Quantized]:
     from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor
@@ -49,7 +51,7 @@ def eight_bits(case: Case) -> Callable[[Tensor], Quantized]:
     return call
 
 
-@subject.implements("quantize", recipes=[MXFP8, MXFP4], variants=["float16"])
+@subject.implements("quantize", recipes=["mxfp8", MXFP4], variants=["float16"])
 def microscaled(case: Case) -> Callable[[Tensor], Quantized]:
     from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor
 
@@ -70,18 +72,17 @@ def nvfp4(case: Case) -> Callable[[Tensor], Any]:
     def call(x: Tensor) -> Any:
         tensor, scales, whole = NVFP4QTensor.quantize(x.contiguous(), 16)
         blocks = {-1: 16}
-        return tensor.dequantize(torch.float32, scale=scales, double_scale=whole, block_sizes=blocks)
+        return tensor.dequantize(
+            torch.float32, scale=scales, double_scale=whole, block_sizes=blocks
+        )
 
     return call
 
 
-@subject.implements(
-    "linear", recipes=[FP8_LAYER, INT8_WEIGHTS, NVFP4_WEIGHTS], weights="fixed", emulates=True
-)
+@subject.implements("linear", recipes=[FP8_LAYER, INT8_LAYER], weights="fixed", emulates=True)
 def linear(case: Case) -> Any:
     import modelopt.torch.quantization as mtq
 
-    name = case.recipe.weight.format.name
-    if name == "e2m1" and case.device.type != "cuda":
-        raise quantcheck.Unsupported("its NVFP4 fake quantiser needs a GPU")
-    return mtq.quantize(torch.nn.Sequential(plain_linear(case)), getattr(mtq, _CONFIGS[name]))
+    is_integer = case.recipe.weight.format.is_integer
+    config = mtq.INT8_WEIGHT_ONLY_CFG if is_integer else mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG
+    return mtq.quantize(torch.nn.Sequential(plain_linear(case)), config)

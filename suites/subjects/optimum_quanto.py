@@ -15,9 +15,11 @@ subject = quantcheck.Subject(
     "quanto", requires=["optimum.quanto"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_INT8 = {"format": "int8", "scale": "amax", "block": "row"}
-FP8 = "w8a16_fp8"
-INT8 = declare_recipe("w8a16_int8", input="unquantised", weight=_INT8)
+_FP8 = {"format": "e4m3", "scale": "amax", "block": "row", "scale_dtype": "input"}
+_INT8 = _FP8 | {"format": "int8", "range": (-128, 127)}
+
+FP8 = declare_recipe("w8a16_fp8_quanto", input="unquantised", weight=_FP8)
+INT8 = declare_recipe("w8a16_int8_quanto", input="unquantised", weight=_INT8)
 
 
 def _qtype(case: Case) -> Any:

@@ -1,7 +1,8 @@
-"""SGLang's Triton quantisers and GEMMs, unmodified."""
+"""SGLang's Triton quantisers, fused quantisers and GEMMs, unmodified."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -13,9 +14,21 @@ subject = quantcheck.Subject(
     "sglang", requires=["sglang"], expectations=Path(__file__).with_suffix(".toml")
 )
 
-_GROUP = {"format": "int8", "scale": "amax", "block": (1, 128)}
-FP8_BLOCK, INT8, FP8_STATIC = "w8a8_fp8_block w8a8_int8 fp8_static".split()
-INT8_BLOCK = declare_recipe("w8a8_int8_block", input=_GROUP, weight=_GROUP | {"block": (128, 128)})
+_FLOOR = {"amax_floor": 1e-10}
+_FP8 = {"format": "e4m3", "scale": "amax", "block": (1, 128)}
+_E8M0 = _FP8 | {"scale": "mx_ceil"}
+_INT8 = {"format": "int8", "scale": "amax", "block": "row"}
+_OF_INT8 = _FLOOR | {"nan": "unspecified"}  # the format has no code for it
+_SQUARE = {"block": (128, 128)}
+
+FP8_BLOCK = declare_recipe(
+    "w8a8_fp8_block_sglang", input=_FP8 | _FLOOR, weight=_FP8 | _FLOOR | _SQUARE
+)
+FP8_E8M0 = declare_recipe("w8a8_fp8_e8m0", input=_E8M0, weight=_E8M0 | _SQUARE)
+INT8 = declare_recipe("w8a8_int8_sglang", input=_INT8 | _OF_INT8 | {"ties": "away"}, weight=_INT8)
+INT8_BLOCK = declare_recipe(
+    "w8a8_int8_block_sglang", input=_INT8 | _OF_INT8 | {"block": (1, 128)}, weight=_INT8 | _SQUARE
+)
 
 
 @subject.implements("quantize", recipes=[FP8_BLOCK], variants=["weight"])
@@ -28,7 +41,7 @@ def block_fp8(case: Case) -> Callable[[Tensor], Quantized]:
     return lambda x: Quantized(*fp8_kernel._per_token_group_quant_8bit_raw(x.contiguous(), 128))
 
 
-@subject.implements("quantize", recipes=[FP8_STATIC])
+@subject.implements("quantize", recipes=["fp8_static"])
 def static_fp8(case: Case) -> Callable[[Tensor], Quantized]:
     from sglang.kernels.ops.quantization.fp8_kernel import static_quant_fp8
 
@@ -56,10 +69,32 @@ def scaled_mm(case: Case) -> Callable[..., Tensor]:
     return row_gemm(case, triton_scaled_mm)
 
 
-@subject.implements("gemm", recipes=["w8a8_fp8_block", INT8_BLOCK], variants=["ragged"], emulates=True)
+@subject.implements(
+    "gemm", recipes=["w8a8_fp8_block", INT8_BLOCK], variants=["ragged"], emulates=True
+)
 def block_scaled_mm(case: Case) -> Callable[..., Tensor]:
     from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
     from sglang.kernels.ops.gemm.int8_kernel import w8a8_block_int8_matmul
 
     is_integer = case.recipe.input.format.is_integer
     return block_gemm(case, w8a8_block_int8_matmul if is_integer else w8a8_block_fp8_matmul_triton)
+
+
+@subject.implements("activation_quant", recipes=[FP8_BLOCK])
+def silu_mul_per_group(case: Case) -> Callable[[Tensor], Quantized]:
+    from sglang.kernels.ops.activation.silu_mul_fp8_group_quant import silu_mul_fp8_group_quant
+
+    return lambda x: Quantized(*silu_mul_fp8_group_quant(x.contiguous(), transpose_scale=False))
+
+
+@subject.implements("norm_quant", recipes=[FP8_E8M0], variants=["second_user"])
+def rmsnorm_per_group(case: Case) -> Callable[[Tensor], Any]:
+    from sglang.kernels.ops.layernorm.rmsnorm_fp8_e8m0 import rmsnorm_fp8_e8m0_quant
+
+    def call(x: Tensor) -> Any:
+        weight, eps = case.params["weight"], case.options["eps"]
+        (codes, by_column), y = rmsnorm_fp8_e8m0_quant(x.contiguous(), weight, eps)
+        quantised = Quantized(codes, by_column.view(-1, len(x)).t())
+        return (quantised, y) if case.options["unquantised"] else quantised
+
+    return call
