@@ -11,11 +11,13 @@ from torch import Tensor
 from quantcheck.harness.oracle.limits import Limits
 from quantcheck.harness.oracle.rounding import round_nearest, spacing
 from quantcheck.harness.oracle.verdict import Result, Verdict, average, norm, shape_problem
-from quantcheck.harness.spec.formats import FLOAT32, Format
+from quantcheck.harness.spec.formats import BFLOAT16, E4M3, FLOAT32, Format
 from quantcheck.harness.spec.recipes import Cast
 
 _FLOAT32_ERROR = 2.0**-FLOAT32.mantissa_bits
 _TANH_ERROR = 2.0**-11  # relative, of PTX's tanh.approx.f32
+# A weight may take its value's scale, and be rounded as a subnormal before it meets the code.
+_UNDERFLOW = 2.0 ** (BFLOAT16.min_exponent - BFLOAT16.mantissa_bits) / 2 * E4M3.max
 
 
 @dataclass(frozen=True)
@@ -154,5 +156,5 @@ class AttentionExpectation:
         # Roundings are independent, but equal weights all move the result the same way.
         squares = rounding**2 / 3
         random = (squares @ values**2).sqrt() + rounding.sum(dim=-1, keepdim=True) * exact.abs()
-        others = at_worst(drift) + summing
+        others = at_worst(drift) + summing + _UNDERFLOW * visible.sum(dim=-1, keepdim=True)
         return exact, random + others, at_worst(rounding) + others

@@ -245,6 +245,10 @@ class GemmExpectation:
                 form = round_nearest(values * (1 + error), self.output)
                 if not any(torch.equal(form.nan_to_num(), known.nan_to_num()) for known in forms):
                     forms.append(form)
+        # A CPU's bfloat16 instructions take subnormals for zero.
+        subnormal = (forms[0] != 0) & (forms[0].abs() < 2.0**BFLOAT16.min_exponent)
+        if self.output is BFLOAT16 and subnormal.any():
+            forms.append(forms[0].masked_fill(subnormal, 0.0))
         return forms
 
     def _epilogues(self, a: Quantization, b: Quantization) -> Iterator[Epilogue]:

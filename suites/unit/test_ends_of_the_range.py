@@ -1,13 +1,16 @@
 """The smallest and the largest scales, and NaN in a chain."""
 
 import functools
+import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from quantcheck import Quantized, declare_recipe
 from quantcheck.harness.ops.inputs import patterns
 from quantcheck.harness.ops.inputs.families import FOR_QUANTISERS
+from quantcheck.harness.oracle.attention import AttentionExpectation, Segment
 from quantcheck.harness.oracle.operand import Operand
 from quantcheck.harness.oracle.scales import Freedoms
 from quantcheck.harness.spec.formats import BFLOAT16
@@ -116,3 +119,28 @@ def test_a_chains_nan_may_neither_vanish_nor_spread_beyond_its_scale():
 def test_a_kink_may_block_a_nans_gradient_or_pass_it(variant):
     builder = modules.mlp(schemes.linear())
     assert not wrong_tensors(builder, "layernorm_mlp", "mxfp8", variant, family="nan")
+
+
+@pytest.mark.parametrize(("zero_below", "is_legal"), [(2.0**-126, True), (2.0**-125, False)])
+def test_an_emulation_in_bfloat16_may_lose_its_subnormals_as_a_cpu_does(zero_below, is_legal):
+    def builder(case):
+        def call(x):
+            weight = case.params["weight"].float()
+            decode = weight.abs().amax(dim=1, keepdim=True) / 127
+            held = ((weight / decode).round() * decode).bfloat16().float()
+            held = held.masked_fill(held.abs() < zero_below, 0.0)
+            return F.linear(x.float(), held, case.params["bias"].float()).bfloat16()
+
+        return call
+
+    int8 = {"format": "int8", "scale": "amax", "block": "row"}
+    recipe = declare_recipe("mine", input="unquantised", weight=int8)
+    assert bool(wrong_tensors(builder, "linear", recipe, family="bottom_weight")) != is_legal
+
+
+@pytest.mark.parametrize(("exponent", "may_vanish"), [(-120, True), (-115, False)])
+def test_a_term_of_attention_may_vanish_only_where_its_scaled_weight_does(exponent, may_vanish):
+    query, keys, values = (torch.zeros(1, rows, 16, dtype=torch.float64) for rows in (1, 2, 2))
+    query[0, 0, 0], keys[0, 1, 0], values[0, 1] = 4, round(exponent * math.log(2)), 2**-8
+    expectation = AttentionExpectation([Segment(query, keys, values)], False, BFLOAT16)
+    assert (not expectation.judge([torch.zeros(1, 1, 16)]).problem) == may_vanish
