@@ -172,7 +172,9 @@ def test_a_subject_that_only_a_gpu_can_run_is_still_built_along_the_targets_path
         def call(a, b, bias):
             assert a.data.is_cuda
             hopper = torch.cuda.get_device_capability() == (9, 0)
-            with torch.cuda.device(a.data.device):
+            assert not torch.cuda.get_device_properties().is_integrated
+            assert torch.get_device_module(a.data.device) is torch.cuda
+            with torch.get_device_module().device(a.data.device), torch.cuda.device(a.data.device):
                 return with_settings(num_stages=9 if hopper else 3)(case)(a, b, bias)
 
         return call

@@ -1,9 +1,11 @@
 """On a target's path, only a known limit of the stand-ins for a GPU is a skip."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from quantcheck.harness.spec.generations import GENERATIONS
 from suites.unit.helpers import ON_CPU, built, config_of, failed_checks, judge, only, simulation
@@ -87,11 +89,17 @@ def wanting_an_extension(x):
     assert kernels_available, "build them"
 
 
+def wanting_the_toolkit(x):
+    with mock.patch.object(cpp_extension, "CUDA_HOME", None):
+        cpp_extension.include_paths("cuda")
+
+
 @pytest.mark.parametrize(
     "call",
     [
         wanting_the_host,
         wanting_an_extension,
+        wanting_the_toolkit,
         lambda x: __import__("absent_cuda_kernels"),
         lambda x: torch.ops.absent_extension.quantize(x),
         lambda x: torch.cuda.get_device_properties(0).clock_rate,
@@ -152,3 +160,13 @@ def test_a_graph_without_kernels_is_no_passed_build():
     pytest.importorskip("triton")
     found = built(lambda case: lambda x: x @ x.t(), "quantize", mode="default", **ON_CPU)
     assert list(found) == [None]
+
+
+def test_a_constant_that_is_made_on_the_inputs_device_fails_no_build():
+    pytest.importorskip("triton")
+
+    def call(x):
+        return x.float().minimum(torch.tensor(448.0, device=x.device))
+
+    found = built(lambda case: call, "quantize", mode="default", **ON_CPU)
+    assert found["inductor"].skipped, found["inductor"].problems

@@ -266,3 +266,11 @@ def test_a_compiled_gemm_is_simulated_too(backend):
     with quantcheck.simulate("sm90"):
         got = torch.compile(call, backend=backend, fullgraph=True)(a, b)
     assert torch.equal(got, truncating_matmul(a, b))
+
+
+def test_a_plain_bfloat16_product_keeps_subnormals():
+    with quantcheck.simulate("sm90"):
+        large, subnormal = (torch.full((64, 256), 2.0**n).bfloat16() for n in (20, -127))
+        for result in large @ subnormal.t(), F.linear(large, subnormal, subnormal[0, :64]):
+            assert result.dtype == torch.bfloat16
+            assert (result == 2.0**-99).all()

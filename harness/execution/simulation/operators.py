@@ -15,7 +15,9 @@ from quantcheck.harness.execution.targets import gemm_rules, grouped_rules
 from quantcheck.harness.execution.targets.meta_device import GEMMS, META
 from quantcheck.harness.spec.generations import Generation
 
-_WITH_OUT_DTYPE = frozenset(f"aten.{name}.dtype" for name in ("mm", "bmm", "addmm", "baddbmm"))
+_PLAIN_GEMMS = ("mm", "bmm", "addmm", "baddbmm")
+_WITH_OUT_DTYPE = frozenset(f"aten.{name}.dtype" for name in _PLAIN_GEMMS)
+_IN_ONE_DTYPE = frozenset(f"aten.{name}.default" for name in _PLAIN_GEMMS)
 
 
 class GpuOperators(Watcher):
@@ -55,6 +57,10 @@ class GpuOperators(Watcher):
         if _only_cuda_has(operator, args) and _has_values(args[0]):
             with dispatch.unwatched():
                 return _in_wider_dtype(operator, args, kwargs)
+        if _is_a_bfloat16_gemm(operator, args):
+            # A CPU's bfloat16 instructions take subnormals for zero, and a GPU's do not.
+            with dispatch.unwatched():
+                return operator(*(each.float() for each in args), **kwargs).bfloat16()
         if name not in GEMMS or not _has_values(args[0]):
             return operator(*args, **_with_host(kwargs))
         with dispatch.unwatched():
@@ -88,6 +94,12 @@ def _only_cuda_has(operator: dispatch.Operator, args: Any) -> bool:
     """A product with an `out_dtype`, and the histogram of integers by which experts are counted."""
     counts_integers = str(operator) == "aten.histc.default" and not args[0].is_floating_point()
     return counts_integers or str(operator) in _WITH_OUT_DTYPE
+
+
+def _is_a_bfloat16_gemm(operator: dispatch.Operator, args: Any) -> bool:
+    return str(operator) in _IN_ONE_DTYPE and all(
+        _has_values(each) and each.dtype == torch.bfloat16 for each in args
+    )
 
 
 def _in_wider_dtype(operator: dispatch.Operator, args: Any, kwargs: Any) -> Tensor:

@@ -9,11 +9,16 @@ _NO_GPU = (
     r"no NVIDIA driver|CUDA driver|No (CUDA|HIP) GPUs|not (compiled|linked) with .*(CUDA|cuda)"
     r"|libcuda\.so|libamdhip|0 active drivers|hasPrimaryContext|accelerator device|pin_memory"
     r"|pinned memory|dummy base class|'torch\._C' has no attribute '_cuda|CUDA without ATen_cuda"
+    r"|CUDA_HOME environment variable is not set"
     r"|re-initialize CUDA|'_?Absent(Driver|Gpu)' object has no attribute"
 )
 MIXED_DEVICES = r"expected device|same device"
 # What torch cannot do on meta tensors, and the questions that they answer unlike a GPU's.
-_META_LACKS = r"(?i:(?<!device=')\bmeta\b)|data-(in)?dependent|autocast|unsupported scalarType"
+_META_LACKS = (
+    r"(?i:(?<!device=')\bmeta\b)|data-(in)?dependent|autocast|unsupported scalarType"
+    # While tracing, `torch.tensor` gives a fake tensor on every device but this one.
+    r"|convert all Tensors to FakeTensors.*\btensor\(\.\.\., device='meta'"
+)
 _META_MISLEADS = r"""\.type\b|(?i:avail|has_triton)|\bis_(cpu|meta)\b|['"]cuda\b"""
 # The same for a simulation, which has no compiled CUDA code, and no tensors that are on the host.
 _SIMULATION_LACKS = (

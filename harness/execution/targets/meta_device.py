@@ -1,6 +1,8 @@
 """Meta tensors in place of a GPU's: the call's code runs, and nothing is computed."""
 
 import contextlib
+import functools
+import inspect
 import re
 import sys
 import types
@@ -126,6 +128,7 @@ def device_properties(target: Generation) -> Any:
         multi_processor_count=target.chip.multiprocessors,
         shared_memory_per_block_optin=target.chip.shared_memory,
         warp_size=target.chip.vendor.warp_size,
+        is_integrated=0,
         # Nominal, for code that only sizes its work by them.
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=2048,
@@ -143,6 +146,12 @@ def posing_as(target: Generation) -> Iterator[None]:
     def is_cuda(tensor: Tensor) -> bool:
         return tensor.device.type in ("cuda", "meta")
 
+    real_module = torch.get_device_module
+
+    @functools.wraps(inspect.unwrap(real_module))  # Dynamo looks for `__wrapped__`
+    def module_of(device: torch.device | str | None = None) -> Any:
+        return torch.cuda if device is None or torch.device(device) == META else real_module(device)
+
     with (
         mock.patch.multiple(
             torch.cuda,
@@ -152,6 +161,7 @@ def posing_as(target: Generation) -> Iterator[None]:
             device=lambda device: contextlib.nullcontext(),
         ),
         mock.patch.object(Tensor, "is_cuda", property(is_cuda)),
+        mock.patch.object(torch, "get_device_module", module_of),
     ):
         yield
 
