@@ -341,3 +341,35 @@ def test_nvfp4_may_have_a_static_tensor_scale():
     cast = cast_from({"format": "e2m1", "scale": "nvfp4", "block": (1, 16), "decode": 0.5}, "input")
     stored = store(torch.tensor([[12.0] * 16 + [3000.0] * 16]), cast)
     assert (stored.scales.float().tolist(), float(stored.tensor_scale)) == ([[4, 448]], 0.5)
+
+
+def test_nan_codes_beside_a_scale_of_zero_are_put_down_to_that_amax():
+    def unguarded(x):
+        decode = x.float().abs().amax(dim=1, keepdim=True) / 448
+        return quantcheck.Quantized((x / decode).clamp(-448, 448).to(linears.E4M3), decode)
+
+    found, _ = diagnosis_of(lambda case: unguarded, "quantize", both(ROW))
+    assert (found.cause, found.detail) == ("amax", "input is divided by an amax of zero")
+
+
+def test_ties_toward_zero_are_found_beside_another_mx_rule():
+    def as_modelopt(x):
+        blocks = x.double().unflatten(1, (-1, 32))
+        decode = (blocks.abs().amax(dim=2, keepdim=True) / 6).log2().ceil().clamp(min=-127).exp2()
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+        index = torch.bucketize(
+            (blocks / decode).abs().contiguous(), (values[1:] + values[:-1]) / 2
+        )
+        return (values[index].copysign(blocks) * decode).flatten(1).float()
+
+    found, _ = diagnosis_of(lambda case: as_modelopt, "quantize", "w4a4_mxfp4")
+    assert found.detail == "input has its E8M0 scales rounded up, and rounds ties toward zero"
+
+
+def test_an_mx_scale_from_an_amax_of_one_bit_is_not_taken_for_the_ceiling():
+    def coarse(amax, top):
+        return (amax.double() * 8 / 7).log2().floor().sub(8).clamp(min=-127).exp2().float()
+
+    found, text = diagnosis_of(schemes.quantizer(decode=coarse), "quantize", "mxfp8")
+    assert found.detail == "input has its E8M0 scales from an amax rounded to one bit"
+    assert pasted(text).input.amax_bits == 1

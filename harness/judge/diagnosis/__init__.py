@@ -79,10 +79,12 @@ def _with_declaration(
         return found
     found = replace(found or Diagnosis(), declaration=fit.call, costs=fit.costs, unmet=fit.unmet)
     first = next(call for call in calls if any(each.problem for each in call.verdicts.values()))
-    if found.cause != UNKNOWN or first.draws[0].inputs.label in fit.unmet:
-        return found
     # Those about NaN explain nothing of a finite result.
     departures = [each for each in fit.departures if each.cause != "nan"] or fit.departures
+    # Many a flaw leaves the same zeros as a floor, and only the floor was tried on its own inputs.
+    is_surer = all(each.is_a_floor for each in departures)
+    if (found.cause != UNKNOWN and not is_surer) or first.draws[0].inputs.label in fit.unmet:
+        return found
     cause, *others = dict.fromkeys(each.cause for each in departures)
     words = "; ".join(each.words for each in departures)
     operands = list(dict.fromkeys(role for each in departures for role in each.roles))

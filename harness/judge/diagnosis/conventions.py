@@ -155,11 +155,11 @@ class _Search:
         nearer = sorted(
             (k for k, v in misfits.items() if v < _NEARER * start), key=misfits.__getitem__
         )
-        # Floors that leave the same zeros here differ on the inputs that come later.
-        later = self._wrong[self._wrong.index(witness) :]
-        later = [each for each in later if each.tensor == witness.tensor][:_COMPARED]
+        # Floors that leave the same zeros here differ on the inputs before and after.
+        around = [*self._explained[-1:], *self._wrong[self._wrong.index(witness) :]]
+        around = [each for each in around if each.tensor == witness.tensor][:_COMPARED]
         nearest = [each for each in nearer if misfits[each] * _NEARER <= misfits[nearer[0]]]
-        nearest.sort(key=lambda each: round(sum(self._misfit(each, w) for w in later), 6))
+        nearest.sort(key=lambda each: round(sum(self._misfit(each, w) for w in around), 6))
         return list(dict.fromkeys([*nearest, *nearer]))[:_JUDGED]
 
     def _about_nan(self, found: Departures) -> Departures:

@@ -83,6 +83,14 @@ def _rounded(rounding: Callable[[Tensor, Quantization], Tensor]) -> Alter:
     return alter
 
 
+def _then(first: Alter, second: Alter) -> Alter:
+    def alter(operand: Operand, past: Past) -> Operand | None:
+        changed = first(operand, past)
+        return changed and second(changed, past)
+
+    return alter
+
+
 def _truncate(raw: Tensor, right: Quantization) -> Tensor:
     gap = spacing(right.scaled, right.cast.format)
     return (right.scaled / gap).trunc() * gap
@@ -173,14 +181,14 @@ def _scale_floored(operand: Operand, past: Past) -> Operand | None:
     return _floored(_SCALE_FLOOR * operand.cast.target)(operand, past)
 
 
-def _unguarded(*, by_block: bool) -> Alter:
+def _unguarded(*, by_block: bool, stored: float) -> Alter:
     def alter(operand: Operand, past: Past) -> Operand | None:
         amax = block_max(operand.unquantised.abs(), operand.cast)
         zero = (amax if by_block else amax.max()) == 0
 
         def divided(scales: Scales) -> Scales:
-            encode, decode, stored = (torch.where(zero, torch.nan, part) for part in scales[:3])
-            return Scales(encode, decode, stored, scales.exact)
+            encode, decode = (torch.where(zero, torch.nan, part) for part in scales[:2])
+            return Scales(encode, decode, torch.where(zero, stored, scales.stored), scales.exact)
 
         return Altered(operand, scales=divided) if zero.any() else None
 
@@ -268,6 +276,12 @@ def _all() -> Iterator[Flaw]:
         ("has block scales of at least 2^-6", ScaleRule.NVFP4_TORCHAO, (ScaleRule.NVFP4,)),
     ):
         yield Flaw("scale_rule", words, _recast(_has_rule(replaces), rule=rule))
+    coarse = _recast(
+        lambda cast: cast.rule in MX_RULES and cast.format.mantissa_bits > 1,
+        rule=ScaleRule.MX_EVEN,
+        amax_bits=1,
+    )
+    yield Flaw("scale_rule", "has its E8M0 scales from an amax rounded to one bit", coarse)
     for fmt in (BFLOAT16, FLOAT16):
         for as_decode in (False, True):
             held = _scale_held_in(fmt, as_decode=as_decode)
@@ -300,6 +314,8 @@ def _all() -> Iterator[Flaw]:
     yield Flaw("truncation", "is truncated, and not rounded to nearest", _rounded(_truncate))
     yield Flaw("rounding", "rounds ties away from zero", _recast(ties_away=True, stochastic=False))
     yield Flaw("rounding", "rounds ties toward zero", _rounded(_ties_toward_zero))
+    both = _then(_recast(_has_rule(MX_RULES), rule=ScaleRule.MX_CEIL), _rounded(_ties_toward_zero))
+    yield Flaw("rounding", "has its E8M0 scales rounded up, and rounds ties toward zero", both)
     for flush in (_flush, _flush_codes):
         yield Flaw("rounding", "has its subnormals flushed to zero", _rounded(flush))
     yield Flaw("rounding", "is made from the row-wise copy, so it is rounded twice", _requantised)
@@ -311,8 +327,9 @@ def _all() -> Iterator[Flaw]:
     for floor in _FLOORS:
         yield Flaw("amax", f"has a floor of about {floor:.0e} on its amax", _floored(floor))
     yield Flaw("amax", f"has a floor of {_SCALE_FLOOR} on its scale, not its amax", _scale_floored)
-    for by_block in (False, True):
-        yield Flaw("amax", "is divided by an amax of zero", _unguarded(by_block=by_block))
+    for by_block, stored in ((False, torch.nan), (True, torch.nan), (True, 0.0)):
+        unguarded = _unguarded(by_block=by_block, stored=stored)
+        yield Flaw("amax", "is divided by an amax of zero", unguarded)
     yield Flaw("nan", "has its NaNs turned into zeros", _without_nan)
     yield Flaw("hadamard", "is not Hadamard-rotated", _unrotated)
 
