@@ -26,6 +26,21 @@ _IMPORTED = (
     "click, jinja2, matplotlib.pyplot, pandas, pytest, rich.progress, xdist, torchao.float8, "
     "torch._inductor.compile_fx, torch._inductor.codegen.cpp, torch._inductor.fx_passes.post_grad"
 )
+_LIBRARIES = {
+    "vllm": "vllm==0.36.0",
+    "sglang": "sglang==1.0.1",
+    "compressed_tensors": "compressed-tensors==0.21.0",
+    "modelopt": "nvidia-modelopt==0.49.0",
+    "quanto": "optimum-quanto==0.2.7",
+}
+# Of their dependencies, those that their imports reach.
+_FOR_LIBRARIES = (
+    *("aiohttp", "apache-tvm-ffi", "cachetools", "cbor2", "llguidance<1.8", "loguru"),
+    *("meteorjson<4", "ninja", "nvidia-ml-py", "omegaconf", "prometheus_client", "psutil"),
+    *("pulp<4", "py-cpuinfo", "pybase64", "pydantic", "pyzmq", "requests", "scipy"),
+    *("transformers>=5", "uvloop"),
+)
+_GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"
 
 
@@ -78,6 +93,22 @@ def compat(session: nox.Session, torch: str) -> None:
     python = _install(session, folder, [f"torch=={torch}", *_requirements(dev=True)], "dev")
     session.run(python, *_PYTEST, "-m", "slow or not slow", *session.posargs)
     session.run(python, "-m", "quantcheck", "run", "--no-bench", "--out", folder / "quick")
+
+
+@nox.session(python=False)
+def libraries(session: nox.Session) -> None:
+    """Judge vLLM and four more libraries. Arguments after `--` go to `quantcheck run`."""
+    folder, wheels = _ENVIRONMENT.with_name("libraries"), [*_LIBRARIES.values(), _GRAMMAR]
+    wanted = ["-c", "constraints.txt", *_requirements(dev=False), *_FOR_LIBRARIES]
+    python = _install(session, folder, wanted, "run")
+    # Their other dependencies are gigabytes of CUDA code, and would replace torch.
+    session.run(python, "-m", "pip", "install", "--no-compile", "--no-deps", *wheels, silent=True)
+    is_chosen = any(each.startswith(("--subject", "--cell")) for each in session.posargs)
+    subjects = () if is_chosen else (f"--subject={name}" for name in _LIBRARIES)
+    session.run(
+        *(python, "-m", "quantcheck", "run", "--no-bench", *subjects, *session.posargs),
+        env={"PYTHONDONTWRITEBYTECODE": None},  # each cell imports thousands of files
+    )
 
 
 @nox.session(python=False)

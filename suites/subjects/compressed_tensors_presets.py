@@ -62,7 +62,7 @@ def _calibrator(args: Any) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | 
     return calibrate
 
 
-@subject.implements("quantize", recipes=[FP8, INT8, MXFP8, MXFP4, NVFP4], variants=["float16"])
+@subject.implements("quantize", recipes=[NVFP4, FP8, INT8, MXFP8, MXFP4], variants=["float16"])
 @subject.implements("quantize", recipes=[FP8_BLOCK, INT4], variants=["weight"])
 def quantizer(case: Case) -> Callable[[Tensor], Any]:
     """What writes a checkpoint's weights. On a GPU, `quantize` is a Triton kernel."""

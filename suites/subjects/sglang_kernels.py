@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import quantcheck
@@ -76,6 +77,8 @@ def block_scaled_mm(case: Case) -> Callable[..., Tensor]:
     from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
     from sglang.kernels.ops.gemm.int8_kernel import w8a8_block_int8_matmul
 
+    if not torch.cuda.is_available():
+        raise quantcheck.Unsupported("SGLang looks its tiles up by the GPU's name")
     is_integer = case.recipe.input.format.is_integer
     return block_gemm(case, w8a8_block_int8_matmul if is_integer else w8a8_block_fp8_matmul_triton)
 

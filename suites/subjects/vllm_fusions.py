@@ -38,10 +38,14 @@ def activation_quant(case: Case) -> quantcheck.Hooked:
     return _with_pass(call, "act_quant_fusion", "ActivationQuantFusionPass", case.dtype)
 
 
-def _with_pass(call: Callable[..., Any], *which: Any) -> quantcheck.Hooked:
+def _with_pass(
+    call: Callable[..., Any], file: str, name: str, dtype: torch.dtype
+) -> quantcheck.Hooked:
     def run(graph: fx.Graph) -> int:
-        fusion = _pass(*which)
+        fusion = _pass(f"fusion.{file}", name, dtype)
         fusion(graph)
+        # As in vLLM, since a replacement may leave the nodes out of order.
+        _pass("utility.post_cleanup", "PostCleanupPass", dtype)(graph)
         return int(fusion.matched_count)
 
     return quantcheck.Hooked(call, rewrite=quantcheck.Rewrite(run, options=dict(_INDUCTOR)))
@@ -50,7 +54,7 @@ def _with_pass(call: Callable[..., Any], *which: Any) -> quantcheck.Hooked:
 @functools.cache  # tracing its patterns takes seconds
 def _pass(file: str, name: str, dtype: torch.dtype) -> Any:
     with configured(dtype) as config:
-        return getattr(module(f"compilation.passes.fusion.{file}"), name)(config)
+        return getattr(module(f"compilation.passes.{file}"), name)(config)
 
 
 def _quantizer(case: Case) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -89,7 +90,9 @@ def scaled_mm(case: Case) -> Callable[..., Tensor]:
     "gemm", recipes=["w8a8_fp8_block"], variants=["ragged", "long_sum"], emulates=True
 )
 def block_scaled_mm(case: Case) -> Callable[..., Tensor]:
-    return block_gemm(case, module(f"{QUANTIZATION}.utils.fp8_utils").w8a8_triton_block_scaled_mm)
+    """Through the custom op in which vLLM hides its search for tuned tiles from the compiler."""
+    module("model_executor.kernels.linear.fp8.triton")
+    return block_gemm(case, torch.ops.vllm.w8a8_triton_block_scaled_mm_func)
 
 
 @subject.implements("activation_quant", recipes=[FP8], variants=["float16"])

@@ -61,7 +61,9 @@ def _quantizers() -> _Bodies:
             lambda out, x, scale: static(out, gated(x), scale)
         ),
         f"_C::static_scaled_fp8_quant({_INTO}, Tensor scale, int[]? group_shape=None)": static,
-        f"_C::dynamic_per_token_scaled_fp8_quant({_INTO}, Tensor! scale, Tensor? scale_ub)": dynamic,
+        f"_C::dynamic_per_token_scaled_fp8_quant({_INTO}, Tensor! scale, Tensor? scale_ub)": (
+            dynamic
+        ),
         "_C::per_token_group_fp8_quant(Tensor input, Tensor! output_q, Tensor! output_s, "
         "int group_size, float eps, float fp8_min, float fp8_max, bool scale_ue8m0, "
         "bool dummy_is_scale_transposed, bool dummy_is_tma_aligned)": (
