@@ -87,7 +87,7 @@ def quantizer(case: Case) -> Callable[[Tensor], Any]:
 @subject.implements(
     "linear", recipes=[FP8, INT8, INT4, MXFP4, NVFP4_WEIGHTS], weights="fixed", emulates=True
 )
-def linear(case: Case) -> torch.nn.Linear:
+def linear(case: Case) -> Any:
     from compressed_tensors import quantization
 
     layer: Any = plain_linear(case)
