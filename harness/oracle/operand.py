@@ -312,7 +312,7 @@ def _has_narrow_scales(cast: Cast) -> bool:
 
 def _worked(values: Tensor, cast: Cast, freedoms: Freedoms) -> Tensor:
     """The result of one operation, given its exact value."""
-    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed in ("all", "encode")
+    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed in ("all", "encode", "quotients")
     return round_nearest(single(values), cast.scale_dtype) if is_narrow else single(values)
 
 

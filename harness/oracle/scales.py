@@ -24,7 +24,8 @@ Overflow = Literal["largest", "largest_bfloat16", "quotient", "product", "wide",
 # What is rounded to a declared `scale_dtype` of 16 bits: the scale and each quotient, the scale
 # alone, only the scale that is stored, or nothing. A compiler keeps what it fuses in float32.
 # Or the library holds the encode factor, and rounds that and each product.
-Narrowed = Literal["all", "scale", "stored", "nothing", "encode"]
+# Or only the quotients are, since Inductor does round what it then casts to FP8.
+Narrowed = Literal["all", "scale", "stored", "nothing", "encode", "quotients"]
 SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _TINY = 2.0**-200  # stands in for a scale that has underflowed, so that zeros stay zeros
 
@@ -92,6 +93,8 @@ def orders(cast: Cast) -> list[Freedoms]:
         narrowed = ["all", "scale", "nothing"]
     elif cast.rule is not ScaleRule.AMAX or cast.zero_point:
         narrowed = [each for each in narrowed if each != "encode"]
+    if cast.format.is_integer:
+        narrowed = [each for each in narrowed if each != "quotients"]
     found = [Freedoms(narrowed=each) for each in narrowed]
     if not cast.zero_point:
         return found
@@ -163,7 +166,7 @@ def _narrow_quotient(number: float, amax: Tensor, context: Context) -> Tensor:
 
 def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
     narrowed = context.freedoms.narrowed
-    if context.cast.scale_dtype is FLOAT32 or narrowed == "nothing":
+    if context.cast.scale_dtype is FLOAT32 or narrowed in ("nothing", "quotients"):
         return scales
     if narrowed == "encode":
         encode = _narrow_quotient(context.cast.target, context.cast.target * scales.decode, context)

@@ -373,3 +373,13 @@ def test_an_mx_scale_from_an_amax_of_one_bit_is_not_taken_for_the_ceiling():
     found, text = diagnosis_of(schemes.quantizer(decode=coarse), "quantize", "mxfp8")
     assert found.detail == "input has its E8M0 scales from an amax rounded to one bit"
     assert pasted(text).input.amax_bits == 1
+
+
+def test_a_compiler_may_keep_a_16_bit_scale_wide_and_still_round_the_quotients():
+    def as_inductor(x):
+        decode = x.float().abs().amax(dim=1, keepdim=True) / 448
+        return linears.to_fp8((x / decode).bfloat16(), linears.E4M3).float() * decode
+
+    declared = both(ROW | {"scale_dtype": "input"})
+    assert not wrong_tensors(lambda case: as_inductor, "quantize", declared)
+    assert wrong_tensors(lambda case: as_inductor, "quantize", both(ROW))
