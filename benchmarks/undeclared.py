@@ -19,7 +19,7 @@ def _plain_operand(cast: Cast) -> Operand:
     keys = keys_of(cast)
     if not isinstance(keys, dict):
         return keys
-    plain = {key: keys[key] for key in ("format", "scale", "block") if key in keys}
+    plain = {key: value for key, value in keys.items() if key in ("format", "scale", "block")}
     if cast.rule in MX_RULES:
         nearest = RECIPES["mxfp8" if cast.format.bits == 8 else "w4a4_mxfp4"]
         plain["scale"] = nearest.input.rule.value
