@@ -137,6 +137,7 @@ def test_a_paged_batch_has_the_sequences_that_were_asked_for(variant, shape, cou
     assert (slots < 0).any() == (variant == "padded")
 
 
+@pytest.mark.slow
 def test_a_shape_that_no_cell_takes_is_no_success(tmp_path):
     write(tmp_path / "mine.py", SUBJECT)
     selection = "--subject", "mine.py", "--mode", "eager", "--shapes", "static", "--target", "none"

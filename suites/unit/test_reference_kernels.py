@@ -267,9 +267,9 @@ def test_an_nvfp4_cache(path):
 @pytest.mark.parametrize(
     ("op", "recipe", "variant"),
     [
-        ("norm_quant", "w8a8_fp8_block", "residual"),
+        slow("norm_quant", "w8a8_fp8_block", "residual"),
         slow("norm_quant", "fp8_static", "second_user"),
-        slow("activation_quant", "w8a8_fp8", "base"),
+        ("activation_quant", "w8a8_fp8", "base"),
         slow("activation_quant", "fp8_static", "gain_between"),
     ],
 )
