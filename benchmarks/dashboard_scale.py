@@ -62,7 +62,7 @@ def seconds_to_open(page: Path) -> float | None:
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=chromium).new_page()
         started = time.perf_counter()
-        tab.goto(page.as_uri())
+        tab.goto(f"{page.as_uri()}#cells")
         tab.wait_for_selector("#table tbody tr")
         return time.perf_counter() - started
 

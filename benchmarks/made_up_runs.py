@@ -12,6 +12,7 @@ from quantcheck.harness.results.records import (
     Environment,
     Evidence,
     Manifest,
+    Measurement,
     Outcome,
     Request,
     Row,
@@ -64,10 +65,22 @@ def row(cell: str, outcome: str = "passed", evidence: str = "gpu", **changes: An
     return replace(made, **changes)
 
 
+def measurement(
+    median: float, *, spread: float = 0.01, control: float = 50.0, **changes: Any
+) -> Measurement:
+    figures: dict[str, Any] = dict.fromkeys(Measurement.__dataclass_fields__, 1)
+    figures |= {"median_us": median, "control_us": control, "rounds": 15, "method": "made up"}
+    figures |= {f"{name}_us": median * (1 - spread) for name in ("p10", "low")}
+    figures |= {f"{name}_us": median * (1 + spread) for name in ("p90", "high")}
+    figures |= {"tflops": 5e4 / median, "relative_error": 0.04}
+    return Measurement(**figures | changes)
+
+
 def write_run(
     folder: Path,
     cells: Sequence[str],
     lines: Iterable[str],
+    /,
     *,
     night: float = 0,
     generation: str = "sm90",

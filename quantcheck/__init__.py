@@ -21,7 +21,7 @@ from quantcheck.harness.api.assertions import (
 )
 from quantcheck.harness.api.simulation import simulate
 from quantcheck.harness.execution.module.calls import Call
-from quantcheck.harness.results.frames import load_results
+from quantcheck.harness.history.frames import load_results
 from quantcheck.harness.spec.errors import Unsupported, UsageError
 from quantcheck.harness.spec.subject import (
     Case,

@@ -30,7 +30,7 @@ jobs:
     env:
       GENERATION: ${{ matrix.generation }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - name: Install, keeping the runner's torch
         run: |
           python3 -m venv "$RUNNER_TEMP/venv"
@@ -49,7 +49,7 @@ jobs:
       - if: ${{ !cancelled() }}
         run: quantcheck export "$RUNNER_TEMP/runs" --format markdown >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: run-${{ matrix.generation }}
           overwrite: true
@@ -71,12 +71,12 @@ jobs:
     env:
       TONIGHT: history/${{ github.run_number }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - name: Install what a report needs, which is not torch
-        run: pip install --no-deps "$QUANTCHECK" && pip install click filelock jinja2 matplotlib msgspec pandas
+        run: pip install --no-deps "$QUANTCHECK" && pip install click filelock jinja2 matplotlib msgspec packaging pandas
       - name: Check the history out
         run: |
           if git ls-remote --exit-code --heads origin nightly; then
@@ -85,24 +85,25 @@ jobs:
           else
             git worktree add --orphan -b nightly history
           fi
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: run-*
           merge-multiple: true
           path: ${{ env.TONIGHT }}
-      - name: Keep tonight's runs, and the last 60 nights in the tree
+      - name: Keep the last 60 nights, and every tenth before them for an old regression's date
         working-directory: history
         run: |
-          printf '%s\n' */ | sort -V | head -n -60 | xargs -r rm -r
+          printf '%s\n' */ | sort -V | head -n -60 | sed '1d; /0\/$/d' | xargs -r rm -r
           git add --all
           git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
             commit --allow-empty --message "Add the runs of $GITHUB_SHA"
           git push origin nightly
       - run: quantcheck report history --out site
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
       - id: pages
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
+      - run: quantcheck export history --format markdown >> "$GITHUB_STEP_SUMMARY"
       - name: Fail on a regression
         run: quantcheck compare history "$TONIGHT"

@@ -24,8 +24,8 @@ jobs:
     env:
       CHROMIUM: google-chrome
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip
@@ -38,7 +38,7 @@ jobs:
       - if: matrix.job == 'quick tier' && !cancelled()
         run: .nox/quantcheck/bin/python -m quantcheck export "$RUNNER_TEMP/run" --format markdown >> "$GITHUB_STEP_SUMMARY"
       - if: matrix.job == 'quick tier' && !cancelled()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: quick-tier
           path: ${{ runner.temp }}/run

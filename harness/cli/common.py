@@ -23,6 +23,13 @@ WORKERS = click.option(
     metavar="WORKERS",
     help="The default is one for each GPU or, without one, for each core.",
 )
+RULINGS = click.option(
+    "--expect",
+    multiple=True,
+    type=PATH,
+    metavar="FILE",
+    help="An expectations file whose acceptances the runs do not carry yet. Repeatable.",
+)
 
 
 def with_flags(flags: Sequence[Flag]) -> Callable[[_F], _F]:

@@ -1,99 +1,139 @@
 """`quantcheck compare`."""
 
+import datetime
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from quantcheck.harness.results.changes import (
-    Change,
-    baseline_for,
-    changes,
-    count_regressions,
-    since,
-)
-from quantcheck.harness.results.digests import Digested, read
-from quantcheck.harness.results.snapshots import Snapshot, current, find_snapshots, is_silent
+from quantcheck.harness.history.changes import Verdict
+from quantcheck.harness.history.model import STALE, Finding, History, read_rulings
+from quantcheck.harness.history.sources import Source
+from quantcheck.harness.history.tracks import Track
+from quantcheck.harness.report.causes import by_cause
+from quantcheck.harness.report.commands import job_command
+from quantcheck.harness.report.messages import counted
+from quantcheck.harness.report.public import Homes
+from quantcheck.harness.results.snapshots import Snapshot, Unreadable, find_snapshots
 from quantcheck.harness.results.store import MANIFEST
 from quantcheck.harness.spec.errors import UsageError
 
 _CELLS_SHOWN = 25
 
 
-def digested(snapshot: Snapshot, notices: list[str]) -> Digested:
-    return Digested.of(snapshot, read(snapshot, notices))
-
-
-def compare(base: Sequence[Path], new: Path, window: int, say: Callable[[str], None]) -> bool:
-    """Each environment's latest runs under `new`, against `base`. True if anything regressed."""
-    notices: list[str] = []
-    everything_new = find_snapshots([new], notices)
-    latest, regressions = current(everything_new), len(notices)  # a run that cannot be read is lost
-    is_in_history = any(folder.resolve() in new.resolve().parents for folder in base)
-    earlier = _earlier(find_snapshots(base, notices), everything_new, is_in_history=is_in_history)
-    loaded, compared = [digested(snapshot, notices) for snapshot in earlier], False
-    for snapshot in latest:
-        baseline = baseline_for(snapshot, loaded)
-        if (
-            not baseline
-            and len({s.column for s in earlier}) == len({s.column for s in latest}) == 1
-        ):
-            baseline = [
-                run for run in loaded if run.snapshot.manifest.kind == snapshot.manifest.kind
-            ]
-        compared |= bool(baseline)
-        run = digested(snapshot, notices)
-        found = changes(baseline, run, window)
-        regressions += count_regressions(snapshot, found)
-        for line in _lines(baseline, run, found):
-            say("".join(c if c.isprintable() else "\ufffd" for c in line))
-    for notice in dict.fromkeys(notices):
-        say(f"Warning: {notice}")
-    if not compared and not is_in_history:
+def compare(
+    base: Sequence[Path],
+    new: Path,
+    window: int | None,
+    expect: Sequence[Path],
+    say: Callable[[str], None],
+) -> bool:
+    """True if a regression is open once the runs in `new` have joined those in `base`."""
+    roots, above = {folder.resolve() for folder in base}, new.resolve().parents
+    is_in_history = not roots.isdisjoint(above)
+    history, fresh = _history(base, new, window, expect, is_in_history=is_in_history)
+    jobs = {(t, s.manifest.kind): s for t in history.tracks for s in t.sources if s in fresh}
+    if not is_in_history and not any(
+        _earlier(track, source) for (track, _), source in jobs.items()
+    ):
         raise UsageError("no run of BASE is of the kind and the GPU generation of one in NEW")
-    reported = {(snapshot.column.generation, snapshot.manifest.kind) for snapshot in latest}
-    is_a_night = is_in_history and not (new / MANIFEST).exists()
-    for last in current(earlier):
-        if (last.column.generation, last.manifest.kind) not in reported:
-            lost = is_a_night and not is_silent(last, earlier[-1].started)
-            regressions += lost
-            absent = f"{last.column} has no new {last.manifest.kind} run. Its last was at {last}"
-            say(f"{'lost' if lost else 'Warning'}: {absent}")
-    say(f"{regressions} regression(s)." if regressions else "No regression.")
-    return bool(regressions)
+
+    # One job of a night, or a pull request, answers for its own machines alone.
+    is_a_night = is_in_history and (above[0] in roots or not (new / MANIFEST).exists())
+
+    def counts(finding: Finding) -> bool:
+        if is_a_night or finding.track is None:
+            return is_a_night or not is_in_history
+        if finding.timeline:
+            return (finding.track, finding.timeline.last.source.manifest.kind) in jobs
+        return finding.job is not None and finding.job.last in fresh
+
+    own = list(filter(counts, history.findings))
+    others = list(itertools.filterfalse(counts, history.regressions))
+    lines = [line for (track, _), source in jobs.items() for line in _heading(track, source)]
+    lines += _lines(own, Homes(source.manifest for source in history.sources))
+    lines += (f"Warning: {notice}" for notice in dict.fromkeys(_warnings(history, others)))
+    count = sum(each.change.verdict.is_regression for each in own)
+    for line in (*lines, f"{count} regression(s)." if count else "No regression."):
+        say("".join(c if c.isprintable() else "\ufffd" for c in line))
+    return bool(count)
 
 
-def _earlier(given: list[Snapshot], new: list[Snapshot], *, is_in_history: bool) -> list[Snapshot]:
-    """A history holds the new runs too, and perhaps copies of them and later ones."""
-    own = [part for snapshot in new for part in snapshot.parts]
-    others = [
-        snapshot
-        for snapshot in given
-        if not any(
-            p.is_a_copy_of(o) or p.folder.samefile(o.folder) for p in snapshot.parts for o in own
-        )
-    ]
+def _history(
+    base: Sequence[Path],
+    new: Path,
+    window: int | None,
+    expect: Sequence[Path],
+    *,
+    is_in_history: bool,
+) -> tuple[History, set[Source]]:
+    """With the runs of `new`. A history holds those too, and perhaps copies and later ones."""
+    rulings, in_new, in_base = read_rulings(expect), list[Unreadable](), list[Unreadable]()
+    latest = find_snapshots([new], in_new)
+    given, parts = find_snapshots(base, in_base), [p for each in latest for p in each.parts]
+
+    def is_new(snapshot: Snapshot) -> bool:
+        pairs = itertools.product(snapshot.parts, parts)
+        return any(a.folder.samefile(b.folder) or a.is_a_copy_of(b) for a, b in pairs)
+
     if is_in_history:
-        return [snapshot for snapshot in others if snapshot.started <= new[-1].started]
-    return others or given
+        earlier, then = [each for each in given if each.started <= latest[-1].started], []
+    else:
+        earlier, then = [each for each in given if not is_new(each)] or given, latest
+    unreadable = in_base if is_in_history else in_new
+    history = History(earlier, then=then, unreadable=unreadable, rulings=rulings, window=window)
+    history.notices += (each.why for each in in_base)
+    fresh = set(then or filter(is_new, earlier))
+    return history, {source for source in history.sources if source.snapshot in fresh}
 
 
-def _lines(base: Sequence[Digested], new: Digested, found: list[Change]) -> Iterator[str]:
-    snapshot = new.snapshot
-    against = f"{len(base)} run(s) up to {base[-1].snapshot}" if base else "no earlier run"
-    yield f"{snapshot.column}, {snapshot.manifest.kind} of {snapshot}, against {against}"
-    if base and base[-1].snapshot.column.generation != snapshot.column.generation:
-        yield f"  The environment changed: the base ran on {base[-1].snapshot.column.generation}."
-    yield from (f"  lost: shard {shard} never reported" for shard in snapshot.absent_shards)
-    if base and base[-1].snapshot.selection != snapshot.selection:
-        left_out = len(base[-1].snapshot.cells - snapshot.cells - snapshot.undeclared_cells)
-        yield f"  It has another selection, which leaves out {left_out} cell(s) of the base."
-    for verdict, grouped in itertools.groupby(found, lambda change: change.verdict):
-        alike = list(grouped)
-        yield f"  {verdict}: {len(alike)}"
-        for change in alike[:_CELLS_SHOWN]:
-            yield f"    {change.cell}"
-            yield from (
-                f"      {text.splitlines()[0]}" for text in (change.detail, since(change)) if text
-            )
-        if len(alike) > _CELLS_SHOWN:
-            yield f"    and {len(alike) - _CELLS_SHOWN} more, which `quantcheck report` lists"
+def _earlier(track: Track, source: Source) -> list[Source]:
+    before = [*(track.parent.sources if track.parent else ()), *track.sources]
+    before = before[: before.index(source)]
+    alike = (each for each in before if each.manifest.kind == source.manifest.kind)
+    return [each for each in alike if each.snapshot is not source.snapshot]
+
+
+def _heading(track: Track, source: Source) -> Iterator[str]:
+    earlier, snapshot = _earlier(track, source), source.snapshot
+    runs = counted(len({each.snapshot for each in earlier}), "run")
+    against = f"{runs} up to {earlier[-1]}" if earlier else "no earlier run"
+    yield f"{track.name}, {source.manifest.kind} of {snapshot}, against {against}"
+    if earlier and (last := earlier[-1].snapshot).selection != snapshot.selection:
+        had, has = (
+            {c for p in each.parts for c in p.manifest.selected} for each in (last, snapshot)
+        )
+        left_out = counted(len(had - has), "cell")
+        yield f"  It has another selection, which leaves out {left_out} of the run before."
+
+
+def _lines(findings: Sequence[Finding], homes: Homes) -> Iterator[str]:
+    for verdict, alike in itertools.groupby(by_cause(findings), lambda group: group.change.verdict):
+        groups, room = list(alike), _CELLS_SHOWN
+        total = sum(len(group.findings) for group in groups)
+        yield f"{verdict}: {total}"
+        for group in itertools.takewhile(lambda _: room > 0, groups):  # noqa: B023
+            yield f"  {': '.join(filter(None, ['; '.join(group.machines), group.cause]))}"
+            yield from (f"    {since}" for since in [group.change.since] if since)
+            for change, track, timeline, _ in group.findings[:room]:
+                if timeline and track:
+                    where = f" on {track.name}" * (len(group.machines) > 1)
+                    yield f"    {timeline.cell}{where}{f': {change.detail}' * (not group.cause)}"
+                room -= 1
+            if verdict is Verdict.LOST and (job := group.findings[0].whose):
+                for shard in job.absent_shards:
+                    yield f"    Rerun: {job_command(job.last.manifest, shard, homes.quoted)}"
+        if total > _CELLS_SHOWN:
+            yield f"  and {total - _CELLS_SHOWN} more, which `quantcheck report` lists"
+
+
+def _warnings(history: History, others: Sequence[Finding]) -> Iterator[str]:
+    yield from history.notices
+    for change, track, _, job in others:
+        if change.verdict is Verdict.SILENT and track and job:
+            last = job.last
+            yield f"{track.name} has no new {last.manifest.kind} run. Its last was at {last}"
+    if rest := sum(each.change.verdict is not Verdict.SILENT for each in others):
+        yield f"runs that are not in NEW have {counted(rest, 'open regression')}"
+    age = datetime.datetime.now(datetime.UTC) - history.newest.started
+    if age > STALE:
+        yield f"the newest run is {age / datetime.timedelta(hours=1):,.0f} hours old"

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from quantcheck.harness.report import messages
+from quantcheck.harness.report.commands import rerun_command
 from quantcheck.harness.results.records import Manifest, Outcome, Row
 from quantcheck.harness.results.store import REPORT, Run
 from quantcheck.harness.spec.workloads import CPU_DIVISOR, SCALED_DOWN, parse
@@ -126,7 +127,7 @@ class ConsoleReport:
                 self._say(f"\n{row.outcome.upper()} {row.cell.id}", "bold red")
                 for line in messages.explain(row):
                     self._say(textwrap.indent(line, "    ")[2:])
-                self._say(f"  Rerun: {messages.rerun_command(row, run.manifest, self.command)}")
+                self._say(f"  Rerun: {rerun_command(row, run.manifest, self.command)}")
 
     def _waivers(self, run: Run) -> None:
         for outcome in (Outcome.XFAILED, Outcome.SKIPPED):

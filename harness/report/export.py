@@ -4,22 +4,24 @@ import csv
 import io
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from quantcheck.harness.history.changes import Verdict, microseconds
+from quantcheck.harness.history.frames import COLUMNS, flat
+from quantcheck.harness.history.model import History
+from quantcheck.harness.history.sources import Source
+from quantcheck.harness.history.timelines import Timeline
+from quantcheck.harness.history.tracks import Track
 from quantcheck.harness.report import messages
-from quantcheck.harness.results.changes import is_failure
-from quantcheck.harness.results.digests import Entry, read
-from quantcheck.harness.results.frames import COLUMNS, flat_rows
-from quantcheck.harness.results.records import BENCH, Evidence, Outcome, Row
-from quantcheck.harness.results.snapshots import Snapshot
-from quantcheck.harness.spec.axes import Cell
-
-Export = Callable[[Sequence[Snapshot], list[str]], str]
+from quantcheck.harness.report.causes import Group, by_cause
+from quantcheck.harness.report.commands import rerun_command
+from quantcheck.harness.report.public import Homes
+from quantcheck.harness.results.records import BENCH, Evidence, Outcome
 
 _NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _JUNIT_TAGS = {
@@ -27,6 +29,12 @@ _JUNIT_TAGS = {
     Outcome.XPASSED: "failure",
     Outcome.SKIPPED: "skipped",
     Outcome.XFAILED: "skipped",
+}
+_JUNIT_COUNTS = {
+    "tests": "testcase",
+    "failures": "failure",
+    "errors": "error",
+    "skipped": "skipped",
 }
 _ROWS_SHOWN = 50  # a job summary may hold 1 MiB
 _TEXT_SHOWN = 300
@@ -42,97 +50,142 @@ _V3_METRICS = {
 }
 
 
-def junit(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
-    root = ElementTree.Element("testsuites", name="quantcheck")
+class _Suite(NamedTuple):
+    """The latest results of one kind of run on one machine."""
 
-    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
-        return ElementTree.SubElement(parent, tag, {k: _text(v) for k, v in attributes.items()})
+    track: Track
+    source: Source  # the newest that holds any
+    timelines: Sequence[Timeline]
 
-    for snapshot in snapshots:
-        suite = add(
-            root, "testsuite", name=_title(snapshot), timestamp=snapshot.started.isoformat()
-        )
-        properties = add(suite, "properties")
-        for name, value in {
-            "device": snapshot.environment.device_name,
-            **snapshot.environment.versions,
-        }.items():
+    @property
+    def title(self) -> str:
+        return f"{self.track.name}, {self.source.manifest.kind}"
+
+
+def junit(history: History) -> str:
+    root, homes = ElementTree.Element("testsuites", name="quantcheck"), _homes(history)
+    regressions = {each.timeline: each.change for each in history.regressions}
+
+    def add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> Any:
+        texts = {name: homes.hidden(_text(value)) for name, value in attributes.items()}
+        element = ElementTree.SubElement(parent, tag, texts)
+        element.text = homes.hidden(_text(text)) or None
+        return element
+
+    for each in _suites(history):
+        started = f"{each.source.started:%Y-%m-%dT%H:%M:%S}"
+        suite = add(root, "testsuite", name=each.title, timestamp=started)
+        properties, machine = add(suite, "properties"), each.source.manifest.environment
+        for name, value in {"device": machine.device_name, **machine.versions}.items():
             add(properties, "property", name=name, value=value)
-        for cell, (_, row, _) in read(snapshot, notices).items():
-            case = add(
-                suite, "testcase", classname=".".join(row.cell[:2]), name=cell, time=row.seconds
-            )
-            if row.outcome is not Outcome.PASSED:
-                tag = _JUNIT_TAGS.get(row.outcome, "error")
-                add(case, tag, type=row.outcome, message=row.reason).text = _text(_explained(row))
-            add(case, "system-out").text = _text(f"evidence: {row.evidence}\n{row.log or ''}")
-        for shard in snapshot.absent_shards:
-            case = add(suite, "testcase", classname="shards", name=f"shard {shard}", time=0)
-            add(case, "error", type="missing", message="it never reported")
+        for timeline in each.timelines:
+            row, change = timeline.row, regressions.get(timeline)
+            classname, seconds = ".".join(row.cell[:2]), f"{max(row.seconds, 0):.3f}"
+            case = add(suite, "testcase", classname=classname, name=timeline.cell, time=seconds)
+            since = [change.since] if change else []
+            if change and row.outcome.expected:
+                add(case, "failure", change.since, type=change.verdict, message=change.detail)
+            elif row.outcome is not Outcome.PASSED:
+                tag, text = _JUNIT_TAGS.get(row.outcome, "error"), [*messages.explain(row), *since]
+                add(case, tag, "\n".join(text), type=row.outcome, message=row.reason)
+            add(case, "system-out", f"evidence: {row.evidence}\n{row.log or ''}")
+    if of_jobs := [each for each in history.regressions if each.timeline is None]:
+        suite = add(root, "testsuite", name="jobs")
+        for change, track, *_ in of_jobs:
+            name = change.detail.removesuffix(" never reported")
+            case = add(suite, "testcase", classname=track.name if track else "runs", name=name)
+            add(case, "error", change.since, type=change.verdict, message=change.detail)
     for element in (*root, root):
         tags = Counter(child.tag for child in element.iter())
-        counts = {
-            "tests": "testcase",
-            "failures": "failure",
-            "errors": "error",
-            "skipped": "skipped",
-        }
-        element.attrib.update({name: str(tags[tag]) for name, tag in counts.items()})
+        element.attrib.update({name: str(tags[tag]) for name, tag in _JUNIT_COUNTS.items()})
+        total = sum(float(case.get("time", 0)) for case in element.iter("testcase"))
+        element.set("time", f"{total:.3f}")
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
-def markdown(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
-    lines = []
-    for snapshot in snapshots:
-        rows = [entry.row for entry in read(snapshot, notices).values()]
-        lines += [f"## {_inline(_title(snapshot))}: {messages.tally(rows)}", ""]
-        lines += [f"{_inline(messages.machine(snapshot.environment))}; {snapshot}", ""]
+def markdown(history: History) -> str:
+    homes, count = _homes(history), len(history.regressions)
+
+    def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+        return _table(header, homes.hidden([[*map(str, row)] for row in rows]))
+
+    lines = [f"# quantcheck: {messages.counted(count, 'regression') if count else 'no regression'}"]
+    groups = by_cause(
+        each
+        for each in history.findings
+        if each.change.verdict.is_regression or each.change.verdict is Verdict.NEVER_PASSED
+    )
+    lines += ["", *table(("Verdict", "Cause", "Cells", "Where", "Since"), [*map(_line, groups)])]
+    for each in _suites(history):
+        rows = [timeline.row for timeline in each.timelines]
+        lines += [f"## {_inline(each.title)}: {messages.tally(rows)}", ""]
+        lines += [
+            f"{_inline(messages.machine(each.source.manifest.environment))}; {each.source}",
+            "",
+        ]
         if not any(row.evidence is Evidence.GPU for row in rows):
             lines += ["**Nothing was verified on a GPU.**", ""]
-        for shard in snapshot.absent_shards:
+        for shard in each.track.job_of(each.source).absent_shards:
             lines += [f"**Shard {shard} never reported.**", ""]
-        unexpected = [(r.cell.id, r.outcome, r.reason) for r in rows if not r.outcome.expected]
-        unexpected.sort(key=lambda line: not is_failure(line[1]))
-        lines += _table(("Cell", "Outcome", "Reason"), unexpected)
+        unexpected = [each for each in each.timelines if not each.row.outcome.expected]
+        unexpected.sort(key=lambda timeline: not timeline.last.state.is_failure)
+        lines += table(
+            ("Cell", "Outcome", "Reason"),
+            [(t.cell, t.row.outcome, t.row.reason) for t in unexpected],
+        )
+        for first in unexpected[:1]:
+            command = rerun_command(first.row, first.last.source.manifest, quote=homes.quoted)
+            code = " ".join(_text(command).splitlines())
+            lines += ["To run the first of them again:", "", f"    {code}", ""]
         waivers = Outcome.XFAILED, Outcome.SKIPPED
         waived = Counter((row.outcome, row.reason) for row in rows if row.outcome in waivers)
-        lines += _table(
-            ("Cells", "Outcome", "Reason"), [(n, *key) for key, n in waived.most_common()]
-        )
-        timed = [(r.cell.id, f"{r.bench.median_us:.4g}", r.path or "") for r in rows if r.bench]
-        lines += _table(("Benchmark", "Median (µs)", "GEMM"), timed)
-    return "\n".join([*lines, *(f"- Warning: {_inline(notice)}" for notice in notices), ""])
+        lines += table(("Cells", "Outcome", "Reason"), [(n, *k) for k, n in waived.most_common()])
+        timed = [
+            (r.cell.id, microseconds(r.bench.median_us), r.path or "") for r in rows if r.bench
+        ]
+        lines += table(("Benchmark", "Median (µs)", "GEMM"), timed)
+    warnings = (f"- Warning: {_inline(homes.hidden(notice))}" for notice in history.notices)
+    return "\n".join([*lines, *warnings, ""])
 
 
-def as_csv(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
+def as_csv(history: History) -> str:
+    homes = _homes(history)
+
     def inert(value: object) -> object:
         """A spreadsheet would take such a text for a formula."""
         if not isinstance(value, str):
             return value
-        return "'" * bool(re.match(r"[\t\r]|\s*[=+\-@]", _text(value))) + _text(value)
+        text = homes.hidden(_text(value))
+        return "'" * bool(re.match(r"[\t\r]|\s*[=+\-@]", text)) + text
 
     writer = csv.writer(output := io.StringIO())
     writer.writerow(COLUMNS)
-    writer.writerows(
-        [inert(row[name]) for name in COLUMNS] for row in flat_rows(snapshots, notices)
-    )
+    records = (flat(t.row, t.last.source) for suite in _suites(history) for t in suite.timelines)
+    writer.writerows([inert(record[name]) for name in COLUMNS] for record in records)
     return output.getvalue()
 
 
-def pytorch_v3(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
+def pytorch_v3(history: History) -> str:
     records = []
-    for snapshot, cell, entry, figures in _timed(snapshots, notices):
-        machine, inference = entry.part.manifest.environment, figures["inference"]
+    for _, timeline, figures in _timed(history):
+        row, source = timeline.row, timeline.last.source
+        machine, cell = source.manifest.environment, row.cell
         about = {"device": machine.device, "arch": machine.device_name, "timing": figures["method"]}
-        about |= {"path": str(entry.row.path), "evidence": str(entry.row.evidence)}
+        about |= {"path": row.path or "", "evidence": row.evidence or ""}
+        # Without it, the upload takes the uploading machine for the one that was timed.
+        runner: dict[str, object] = {"name": machine.device, "type": machine.device_name}
+        runner |= (
+            {"gpu_info": machine.device_name, "gpu_count": machine.gpus} if machine.gpus else {}
+        )
         records += [
             {
-                "timestamp": int(snapshot.started.timestamp()),
+                "timestamp": int(source.started.timestamp()),
                 "schema_version": "v3",
+                "runners": [runner],
                 "benchmark": {
                     "name": "quantcheck",
-                    "mode": "inference" if inference else "training",
+                    "mode": "inference" if figures["inference"] else "training",
                     "dtype": cell.recipe,
                     "extra_info": about | dict(machine.versions),
                 },
@@ -151,23 +204,22 @@ def pytorch_v3(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
     return json.dumps(records, indent=1) + "\n"
 
 
-def github_benchmark(snapshots: Sequence[Snapshot], notices: list[str]) -> str:
+def github_benchmark(history: History) -> str:
     """Latencies alone, since a file has one direction: `customSmallerIsBetter`."""
     points = []
-    for snapshot, cell, entry, figures in _timed(snapshots, notices):
-        extra = f"{messages.machine(entry.part.manifest.environment)}\n{figures['method']}"
-        point = {
-            "name": f"{snapshot.column}: {cell.id}",
-            "unit": "us",
-            "value": figures["median_us"],
-        }
-        if bench := entry.row.bench:
+    for track, timeline, figures in _timed(history):
+        machine = messages.machine(timeline.last.source.manifest.environment)
+        point = {"name": f"{track.name}: {timeline.cell}", "unit": "us"}
+        point |= {"value": figures["median_us"], "extra": f"{machine}\n{figures['method']}"}
+        if bench := timeline.row.bench:
             point["range"] = f"± {(bench.high_us - bench.low_us) / 2:.3g}"
-        points.append(point | {"extra": extra})
-    return json.dumps(points, indent=1) + "\n"
+        points.append(point)
+    return (
+        json.dumps(points, indent=1) + "\n" if points else ""
+    )  # that action refuses an empty list
 
 
-FORMATS: MappingProxyType[str, Export] = MappingProxyType(
+FORMATS: MappingProxyType[str, Callable[[History], str]] = MappingProxyType(
     {
         "junit": junit,
         "markdown": markdown,
@@ -178,40 +230,52 @@ FORMATS: MappingProxyType[str, Export] = MappingProxyType(
 )
 
 
-def _timed(
-    snapshots: Sequence[Snapshot], notices: list[str]
-) -> Iterator[tuple[Snapshot, Cell, Entry, dict[str, Any]]]:
+def _suites(history: History) -> Iterator[_Suite]:
+    for track in history.tracks:
+        by_kind = defaultdict(list)
+        for timeline in track.timelines.values():
+            by_kind[timeline.last.source.manifest.kind].append(timeline)
+        for timelines in by_kind.values():
+            newest = max((each.last.source for each in timelines), key=lambda s: s.started)
+            yield _Suite(track, newest, timelines)
+
+
+def _timed(history: History) -> Iterator[tuple[Track, Timeline, dict[str, Any]]]:
     """The matrix's noisy times stand in only where there is no benchmark."""
-    count, benchmarks = 0, [each for each in snapshots if each.manifest.kind == BENCH]
-    for snapshot in benchmarks or snapshots:
-        for entry in read(snapshot, notices).values():
-            row = entry.row
+    count, suites = 0, list(_suites(history))
+    for suite in [each for each in suites if each.source.manifest.kind == BENCH] or suites:
+        for timeline in suite.timelines:
+            row = timeline.row
             if row.outcome is not Outcome.PASSED:
                 continue
             if row.bench:
                 figures = {**asdict(row.bench), "inference": row.bench.saved_bytes is None}
             elif row.timing:
-                figures = {"median_us": entry.digest.microseconds, "method": "at the judged size"}
+                figures = {"median_us": timeline.last.microseconds, "method": "at the judged size"}
                 figures["inference"] = row.timing.backward_flops == 0
             else:
                 continue
             count += 1
-            yield snapshot, row.cell, entry, figures
+            yield suite.track, timeline, figures
     if not count:
-        notices.append("no cell was timed, so the export is empty")
+        history.notices.append("no cell was timed, so the export is empty")
 
 
-def _title(snapshot: Snapshot) -> str:
-    return f"{snapshot.column}, {snapshot.manifest.kind}"
+def _line(group: Group) -> tuple[object, ...]:
+    cells = [each.timeline.cell for each in group.findings if each.timeline]
+    named = f"{cells[0]} and {len(cells) - 1:,} more" if cells[1:] else "".join(cells)
+    change = group.change
+    return (
+        change.verdict,
+        group.cause or change.detail,
+        named,
+        "; ".join(group.machines),
+        change.since,
+    )
 
 
-def _explained(row: Row) -> str:
-    lines = [
-        f"{check.name} {check.tensor or ''}: {check.detail}"
-        for check in row.checks
-        if check.outcome not in (Outcome.PASSED, Outcome.SKIPPED)
-    ]
-    return "\n".join(lines) or row.reason
+def _homes(history: History) -> Homes:
+    return Homes(source.manifest for source in history.sources)
 
 
 def _text(value: object) -> str:

@@ -1,24 +1,25 @@
 """What the terminal and the page both say."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from quantcheck.harness.results.records import (
-    BENCH,
     Diagnosis,
     Environment,
     Evidence,
-    Manifest,
     Outcome,
     Row,
 )
 from quantcheck.harness.results.store import Run
-from quantcheck.harness.spec.axes import AXES, EAGER, MODES
+from quantcheck.harness.spec.axes import EAGER, MODES
 
 NO_GPU = "Nothing was verified on a GPU: this run used the CPU."
 
 GridKey = tuple[str, str, str]  # subject, op, recipe
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def machine(environment: Environment) -> str:
@@ -48,15 +49,17 @@ def offline(rows: Sequence[Row]) -> list[str]:
     ]
     if simulated:
         targets = ", ".join(dict.fromkeys(target for _, target in simulated))
-        lines.append(f"Judged eagerly on a simulated {targets}: {len(dict(simulated))} cell(s).")
+        cells = counted(len(dict(simulated)), "cell")
+        lines.append(f"Judged eagerly on a simulated {targets}: {cells}.")
     builds = [(row.cell, c) for row in rows for c in row.checks if c.name == "build"]
     judged = [(cell, check) for cell, check in builds if check.outcome is not Outcome.SKIPPED]
     built = {cell for cell, check in judged if check.binary}
     targets = ", ".join(dict.fromkeys(str(check.target) for _, check in judged))
     if built:
-        lines.append(f"Built without running, for {targets}: {len(built)} cell(s).")
+        lines.append(f"Built without running, for {targets}: {counted(len(built), 'cell')}.")
     if traced := dict(judged).keys() - built:
-        lines.append(f"Only traced for {targets}, with no kernel built: {len(traced)} cell(s).")
+        cells = counted(len(traced), "cell")
+        lines.append(f"Only traced for {targets}, with no kernel built: {cells}.")
     return lines
 
 
@@ -137,23 +140,6 @@ def diagnosis(found: Diagnosis | None) -> list[str]:
             for line in (*found.declaration.splitlines(), *(f"# {each}" for each in found.costs))
         ]
     return lines
-
-
-def rerun_command(row: Row, manifest: Manifest, command: str) -> str:
-    values = row.cell._asdict() | {
-        "subject": manifest.sources.get(row.cell.subject, row.cell.subject)
-    }
-    if manifest.kind == BENCH:
-        values = {axis: values[axis] for axis in AXES[:4]} | {"shape": row.cell.variant}
-    flags = [word for axis, value in values.items() for word in (f"--{axis}", value)]
-    flags += [word for path in manifest.request.expect for word in ("--expect", path)]
-    targets = dict.fromkeys(c.target for c in row.checks if c.target and not c.outcome.expected)
-    flags += [word for target in targets for word in ("--target", target)]
-    flags += ["--seed", str(manifest.request.seed)] if manifest.request.seed else []
-    flags += [word for shape in manifest.request.own_shapes for word in ("--shape", shape)]
-    if row.outcome is Outcome.TIMEOUT:
-        flags += ["--timeout", f"{manifest.request.timeout:g}"]
-    return f"{command} {shlex.join(flags)}"
 
 
 def grid(run: Run) -> tuple[list[str], dict[GridKey, dict[str, list[Row]]]]:

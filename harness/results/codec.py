@@ -1,16 +1,18 @@
 """Records to and from JSON. Their types, in `records`, say what a file may hold.
 
-The standard library parses and prints the text. msgspec's own parser refuses an escaped lone
-surrogate, which is how a path that is not UTF-8 gets into `run.json` and out again unchanged.
+The standard library prints the text, and parses whatever is not a plain, sound row. msgspec's own
+parser is three times as fast, but refuses an escaped lone surrogate, which is how a path that is
+not UTF-8 gets into a file and out again unchanged.
 """
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
 import msgspec
 
 from quantcheck.harness.results.records import FORMAT, Manifest, Row, check_cell_id
+from quantcheck.harness.spec.axes import Cell
 
 _T = TypeVar("_T")
 
@@ -27,17 +29,21 @@ class _Header(msgspec.Struct):
     format: int
 
 
-class _Line(msgspec.Struct):
-    """What a stored row must have, though a `Row` has defaults."""
-
-    id: str
-    reason: Any
-    evidence: Any
-    seconds: Any
-    checks: Any
-
-    def __post_init__(self) -> None:
-        check_cell_id("id", self.id)
+_REQUIRED = ("outcome", "reason", "evidence", "seconds", "checks")  # though a `Row` has defaults
+_FIELDS = [field for field in fields(Row) if field.name != "cell"]
+_Line: Any = msgspec.defstruct(
+    "_Line",
+    [
+        ("id", str),
+        *(
+            (f.name, f.type, msgspec.NODEFAULT if f.name in _REQUIRED else f.default)
+            for f in _FIELDS
+        ),
+    ],
+    kw_only=True,
+    namespace={"__post_init__": lambda line: check_cell_id("id", line.id)},
+)
+_LINES = msgspec.json.Decoder(_Line, strict=False)
 
 
 def as_record(row: Row) -> dict[str, Any]:
@@ -51,9 +57,12 @@ def encode_row(row: Row) -> str:
 
 
 def decode_row(line: bytes) -> Row:
-    record = _parse(line)
-    cell = _convert(record, _Line).id.split("/")
-    return _convert(record | {"cell": cell}, Row)
+    try:
+        stored = _LINES.decode(line)
+    except (ValueError, RecursionError):
+        stored = decode(line, _Line)
+    values = msgspec.structs.asdict(stored)
+    return Row(cell=Cell._make(values.pop("id").split("/")), **values)
 
 
 def encode_manifest(manifest: Manifest) -> str:

@@ -1,21 +1,33 @@
-"""Strict xfails and skips, read from TOML."""
+"""Strict xfails, skips and rulings on a history, read from TOML."""
 
+import datetime
+import functools
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from quantcheck.harness.results.limits import EXPECTATIONS_BYTES, read_at_most
+from quantcheck.harness.results.records import ACCEPT, BENCH, MATRIX, RETIRE, Ruling
 from quantcheck.harness.spec.axes import AXES, Cell
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import find_generation, find_target
 
 _KINDS = ("xfail", "skip")
 _KEYS = (*AXES, "check", "tensor", "generation", "target", "versions", "match", "reason")
+_OF_A_MACHINE = ("generation", "card", "torch", "target", "seed")
+_RULINGS = MappingProxyType(
+    {ACCEPT: (*AXES, *_OF_A_MACHINE, "regression"), RETIRE: (*_OF_A_MACHINE, "kind")}
+)
+_CHOICES = MappingProxyType(
+    {"regression": ("failure", "lost", "skip", "weaker", "slower"), "kind": (MATRIX, BENCH)}
+)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,18 +66,26 @@ class Entry:
 
 def load_expectations(path: Path, vocabulary: Mapping[str, Collection[str]]) -> list[Entry]:
     """`vocabulary` holds the legal values of `check`, and of every axis but `subject`."""
-    entries = []
+    return list(_entries(path, _KINDS, functools.partial(_parse, vocabulary=vocabulary)))
+
+
+def load_rulings(path: Path) -> list[Ruling]:
+    return list(_entries(path, _RULINGS, lambda kind, table, _: _ruling(kind, table)))
+
+
+def _entries(
+    path: Path, kinds: Collection[str], parse: Callable[[str, dict[str, Any], str], _T]
+) -> Iterator[_T]:
     for kind, tables in read_document(path)[1].items():
-        if kind not in _KINDS:
-            raise UsageError(f"{path}: {unknown('table', kind, _KINDS)}")
+        if kind not in (known := (*_KINDS, *_RULINGS)):
+            raise UsageError(f"{path}: {unknown('table', kind, known)}")
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise UsageError(f"{path}: begin each entry with [[{kind}]], in double brackets")
-        for number, table in enumerate(tables, start=1):
+        for number, table in enumerate(tables if kind in kinds else (), start=1):
             try:
-                entries.append(_parse(kind, table, f"{path.name}, {kind} {number}", vocabulary))
+                yield parse(kind, table, f"{path.name}, {kind} {number}")
             except UsageError as error:
                 raise UsageError(f"{path}, {kind} {number}: {error}") from None
-    return entries
 
 
 def read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
@@ -81,12 +101,7 @@ def read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
 def _parse(
     kind: str, table: dict[str, Any], origin: str, vocabulary: Mapping[str, Collection[str]]
 ) -> Entry:
-    for key in table:
-        if key not in _KEYS:
-            raise unknown("key", key, _KEYS)
-    reason = table.get("reason")
-    if not isinstance(reason, str) or not reason.strip():
-        raise UsageError("every entry needs a `reason`")
+    reason = _reason(table, _KEYS)
     listed = (*AXES, "check", "tensor", "generation", "target")
     values = {key: _strings(table, key) for key in listed if key in table}
     for key, legal in vocabulary.items():
@@ -101,7 +116,7 @@ def _parse(
     return Entry(
         origin=origin,
         kind=kind,
-        reason=" ".join(reason.split()),
+        reason=reason,
         axes={axis: values[axis] for axis in AXES if axis in values},
         checks=values.get("check", frozenset()),
         tensors=values.get("tensor", frozenset()),
@@ -110,6 +125,36 @@ def _parse(
         versions=_versions(table.get("versions", {})),
         match=_pattern(table["match"]) if "match" in table else None,
     )
+
+
+def _ruling(kind: str, table: dict[str, Any]) -> Ruling:
+    reason = _reason(table, (*_RULINGS[kind], "date", "reason"))
+    try:
+        date = datetime.date.fromisoformat(str(table.get("date")))
+    except ValueError:
+        raise UsageError("it needs the `date` up to which it holds, such as 2030-01-31") from None
+    if type(table.get("seed")) is int:
+        table = table | {"seed": str(table["seed"])}
+    keys = {key: sorted(_strings(table, key)) for key in _RULINGS[kind] if key in table}
+    for key, find in (("generation", find_generation), ("target", find_target)):
+        if key in keys:
+            keys[key] = [find(name).name for name in keys[key]]
+    for key, legal in _CHOICES.items():
+        if wrong := [value for value in keys.get(key, ()) if value not in legal]:
+            raise unknown(key, wrong[0], legal)
+    if wrong := [v for v in keys.get("torch", ()) if not re.fullmatch(r"\d+\.\d+( nightly)?", v)]:
+        raise UsageError(f'`torch` is a line, such as "2.13" or "2.17 nightly", not {wrong[0]!r}')
+    return Ruling(kind=kind, reason=reason, date=date.isoformat(), keys=keys)
+
+
+def _reason(table: dict[str, Any], keys: Collection[str]) -> str:
+    for key in table:
+        if key not in keys:
+            raise unknown("key", key, keys)
+    reason = table.get("reason")
+    if not isinstance(reason, str) or not reason.strip():
+        raise UsageError("every entry needs a `reason`")
+    return " ".join(reason.split())
 
 
 def _strings(table: dict[str, Any], key: str) -> frozenset[str]:

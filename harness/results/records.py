@@ -15,6 +15,7 @@ FORMAT = 1
 MOST_SHARDS = 10_000
 MATRIX, BENCH = "matrix", "bench"  # the kinds of run
 UNKNOWN = "unknown"  # as a cause
+ACCEPT, RETIRE = "accept", "retire"  # the kinds of ruling
 
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
@@ -202,6 +203,22 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """An `accept` or a `retire` of an expectations file. It holds for nothing after its day."""
+
+    kind: str
+    reason: str
+    date: Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d$")]  # in UTC
+    keys: Mapping[str, Sequence[str]] = field(default_factory=dict)  # with what each may be
+
+    def names(self, facts: Mapping[str, Sequence[str]]) -> bool:
+        return all({*allowed} & {*facts.get(key, ())} for key, allowed in self.keys.items())
+
+    def reaches(self, moment: datetime.datetime) -> bool:
+        return moment.date().isoformat() <= self.date
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """`run.json`."""
 
@@ -213,6 +230,10 @@ class Manifest:
     workers: int
     sources: Mapping[str, str]  # the `--subject` value for each subject's name
     unmatched_expectations: Sequence[str] = ()
+    # What a history needs of the expectations files, which it may not have.
+    rulings: Sequence[Ruling] = field(default_factory=list)
+    skip_reasons: Sequence[str] = field(default_factory=list)
+    home: str | None = None  # the user's folder, which published paths leave out
     # The subjects for which nothing but skips is an error.
     must_judge: Sequence[str] = field(default_factory=list)
     cells: Sequence[str]

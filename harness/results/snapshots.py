@@ -5,30 +5,47 @@ import filecmp
 import functools
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from quantcheck.harness.results.records import Environment, Manifest
+from quantcheck.harness.results.records import Manifest
 from quantcheck.harness.results.store import EARLIER, MANIFEST, ROWS, load_manifest
 from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.generations import NO_TARGET
 
 # Without a --batch name, shards that start further apart than this are of different nights.
-_ONE_NIGHT = datetime.timedelta(hours=12)
-_A_MISSED_NIGHT = datetime.timedelta(hours=20)
+ONE_NIGHT = datetime.timedelta(hours=12)
 
 
-class Column(NamedTuple):
+class Machine(NamedTuple):
+    """What must be the same for two results of a cell to be one timeline."""
+
     generation: str
-    torch: str  # its release line, so that a nightly build keeps its column
+    card: str  # empty for a CPU, since hosted runners differ from night to night
+    targets: tuple[str, ...]
+    seed: int
 
-    def __str__(self) -> str:
-        return f"{self.generation}, torch {self.torch}"
+
+class Line(NamedTuple):
+    """What may change within a timeline, unless both forms run side by side."""
+
+    torch: str  # its release line, such as "2.13" or "2.17 nightly"
+    own_shapes: tuple[str, ...]
 
 
-class Part(NamedTuple):
+class Unreadable(NamedTuple):
+    folder: Path
+    why: str
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A run's folder."""
+
     folder: Path
     manifest: Manifest
 
@@ -41,10 +58,32 @@ class Part(NamedTuple):
         alike = self.manifest == other.manifest and ours.is_file() and theirs.is_file()
         return alike and filecmp.cmp(ours, theirs, shallow=False)
 
-    @property
+    @functools.cached_property
     def started(self) -> datetime.datetime:
         moment = datetime.datetime.fromisoformat(self.manifest.started)
-        return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).astimezone(datetime.UTC)
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        where, request = self.manifest.environment, self.manifest.request
+        targets = tuple(sorted(set(request.targets) - {NO_TARGET}))
+        return Machine(
+            where.generation, where.device_name * bool(where.gpus), targets, request.seed
+        )
+
+    @functools.cached_property
+    def line(self) -> Line:
+        version = self.manifest.environment.versions.get("torch", "unknown")
+        release = re.match(r"\d+\.\d+", version)
+        torch = (release[0] if release else version) + " nightly" * ("dev" in version)
+        return Line(torch, tuple(sorted(self.manifest.request.own_shapes)))
+
+    @property
+    def shard(self) -> str | None:
+        return "/".join(map(str, self.manifest.request.shard or ())) or None
+
+    def __str__(self) -> str:
+        return f"{self.started:%Y-%m-%d %H:%M} UTC"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,119 +97,90 @@ class Snapshot:
         return self.parts[0].manifest
 
     @property
-    def environment(self) -> Environment:
-        return self.manifest.environment
-
-    @functools.cached_property
     def started(self) -> datetime.datetime:
-        return self.parts[0].started.astimezone(datetime.UTC)
-
-    @functools.cached_property
-    def column(self) -> Column:
-        return _column(self.environment)
+        return self.parts[0].started
 
     @functools.cached_property
     def selection(self) -> object:
         return _selection(self.manifest)
 
-    @functools.cached_property
-    def cells(self) -> set[str]:
-        return {cell for part in self.parts for cell in part.manifest.cells}
-
-    @functools.cached_property
-    def undeclared_cells(self) -> set[str]:
-        return {cell for part in self.parts for cell in part.manifest.undeclared_cells}
-
-    def supersedes(self, earlier: "Snapshot") -> bool:
-        """A narrower run does not, and nor does another card's on the same night."""
-        if (self.column, self.manifest.kind) != (earlier.column, earlier.manifest.kind):
-            return False
-        covers = self.selection == earlier.selection or (
-            earlier.cells - self.cells <= self.undeclared_cells
-        )
-        return covers and not self.is_beside(earlier)
-
-    def is_beside(self, other: "Snapshot") -> bool:
-        """On another card, on the same night."""
-        same_card = self.environment.device_name == other.environment.device_name
-        return not same_card and abs(self.started - other.started) < _ONE_NIGHT
-
     @property
     def absent_shards(self) -> list[str]:
         if self.manifest.request.shard is None:
             return []
-        count, seen = self.manifest.request.shard[1], set(map(_shard_index, self.parts))
-        return [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
+        count, seen = self.manifest.request.shard[1], {part.shard for part in self.parts}
+        return [shard for n in range(1, count + 1) if (shard := f"{n}/{count}") not in seen]
 
     def __str__(self) -> str:
-        return f"{self.started:%Y-%m-%d %H:%M} UTC"
+        return str(self.parts[0])
 
 
-def find_snapshots(paths: Iterable[str | os.PathLike[str]], notices: list[str]) -> list[Snapshot]:
+def find_snapshots(
+    paths: Iterable[str | os.PathLike[str]], unreadable: list[Unreadable]
+) -> list[Snapshot]:
     """Oldest first. Each path is a run, or has runs anywhere below it.
 
-    A run that cannot be read goes into `notices`. It is an error only if no other can.
+    A run that cannot be read goes into `unreadable`. It is an error only if no other can.
     """
     folders = {found.resolve(): found for path in paths for found in _run_folders(Path(path))}
-    parts, unreadable = [], []
+    parts, refused = [], []
     for folder in folders.values():
         try:
-            parts.append(Part(folder, load_manifest(folder)))
+            manifest = load_manifest(folder)
         except UsageError as error:
-            unreadable.append(str(error))
+            refused.append(Unreadable(folder, str(error)))
+        else:  # every night has the same thousands of ids
+            parts.append(Part(folder, replace(manifest, cells=[*map(sys.intern, manifest.cells)])))
     if not parts:
-        raise UsageError("\n".join(unreadable) or "no run was given")
-    notices += unreadable
+        raise UsageError("\n".join(each.why for each in refused) or "no run was given")
+    unreadable += refused
     groups: dict[object, list[list[Part]]] = defaultdict(list)
     for part in sorted(_without_repeats(parts), key=lambda part: (part.started, _age(part))):
         request = part.manifest.request
-        count = request.shard and request.shard[1]
-        key = _column(part.manifest.environment), _selection(part.manifest), count, request.batch
-        _join(groups[key], part)
-    snapshots = [Snapshot(joined) for alike in groups.values() for joined in alike]
+        count, machine = request.shard and request.shard[1], part.machine._replace(card="")
+        _join(groups[machine, part.line, _selection(part.manifest), count, request.batch], part)
+    snapshots = [Snapshot(joined) for alike in groups.values() for joined in _on_any_card(alike)]
     return sorted(snapshots, key=lambda snapshot: (snapshot.started, _age(snapshot.parts[0])))
-
-
-def current(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
-    """Those that no later one supersedes: each environment's latest run of each selection."""
-    kept: list[Snapshot] = []
-    for snapshot in reversed(snapshots):
-        if not any(later.supersedes(snapshot) for later in kept):
-            kept.append(snapshot)
-    return kept[::-1]
-
-
-def is_silent(snapshot: Snapshot, newest: datetime.datetime) -> bool:
-    """It has missed the night of the newest run."""
-    return newest - snapshot.started > _A_MISSED_NIGHT
 
 
 def _without_repeats(parts: Sequence[Part]) -> Iterator[Part]:
     """A copy of a run, and a shard that was set aside when it was run again in its folder."""
-    shards = {(part.folder, _shard_index(part)) for part in parts if _shard_index(part)}
+    shards = {(part.folder, part.shard) for part in parts if part.shard}
     by_start: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         above, together = part.folder.parent, by_start[part.manifest.started]
-        set_aside = above.name == EARLIER and (above.parent, _shard_index(part)) in shards
+        set_aside = above.name == EARLIER and (above.parent, part.shard) in shards
         if not set_aside and not any(map(part.is_a_copy_of, together)):
             together.append(part)
             yield part
 
 
 def _join(alike: list[list[Part]], part: Part) -> None:
-    request, last = part.manifest.request, alike[-1] if alike else []
-    others = [known for known in last if _shard_index(known) != _shard_index(part)]
-    is_new = others == last
-    same_night = bool(last) and part.started - last[0].started < _ONE_NIGHT
+    last = next((parts for parts in reversed(alike) if parts[0].machine == part.machine), [])
+    others = [known for known in last if known.shard != part.shard]
+    is_new, batch = others == last, part.manifest.request.batch
+    same_night = bool(last) and part.started - last[0].started < ONE_NIGHT
     # Within a batch, a shard may have waited in a queue, or may be a second attempt.
-    if (
-        request.shard
-        and last
-        and (is_new or same_night if request.batch else is_new and same_night)
-    ):
-        alike[-1] = [*others, part]
+    if part.shard and last and (is_new or same_night if batch else is_new and same_night):
+        last[:] = [*others, part]
     else:
         alike.append([part])
+
+
+def _on_any_card(alike: Sequence[list[Part]]) -> list[list[Part]]:
+    """A pool of unlike cards may share the shards of one run."""
+    joined: list[list[Part]] = []
+    for parts in alike:
+        last, first = joined[-1] if joined else [], parts[0]
+        is_apart = {part.shard for part in last}.isdisjoint(part.shard for part in parts)
+        is_near = last and (
+            first.manifest.request.batch or first.started - last[0].started < ONE_NIGHT
+        )
+        if is_apart and is_near and first.machine != last[0].machine:
+            last += parts
+        else:
+            joined.append(parts)
+    return joined
 
 
 def _run_folders(path: Path) -> Iterator[Path]:
@@ -183,13 +193,6 @@ def _run_folders(path: Path) -> Iterator[Path]:
     yield from sorted(found)
 
 
-def _column(environment: Environment) -> Column:
-    version = environment.versions.get("torch", "unknown")
-    line = re.match(r"\d+\.\d+", version)
-    nightly = " nightly" if "dev" in version else ""
-    return Column(environment.generation, (line[0] if line else version) + nightly)
-
-
 def _selection(manifest: Manifest) -> object:
     """What was asked for, apart from where the subjects' files were."""
     request = replace(
@@ -197,10 +200,6 @@ def _selection(manifest: Manifest) -> object:
     )
     axes = tuple(sorted((axis, tuple(sorted(names))) for axis, names in request.axes.items()))
     return manifest.kind, request.tier, axes, tuple(sorted(request.cells))
-
-
-def _shard_index(part: Part) -> int | None:
-    return part.manifest.request.shard[0] if part.manifest.request.shard else None
 
 
 def _age(part: Part) -> tuple[bool, str]:

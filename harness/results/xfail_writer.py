@@ -1,6 +1,7 @@
 """Xfail entries that excuse a run's failures, and nothing else."""
 
 import contextlib
+import datetime
 import json
 import re
 import stat
@@ -44,7 +45,7 @@ def draft(rows: Sequence[Row], environment: Environment) -> list[Table]:
             "reason": reasons[kind, tuple(values[:1] for values in box)],
         }
         for kind, each in boxes.items()
-        for box in _merged(each)
+        for box in merged(each)
     ]
 
 
@@ -81,14 +82,16 @@ def append(path: Path, tables: Sequence[Table]) -> int:
     return len(new)
 
 
-def as_toml(tables: Sequence[Table]) -> str:
+def as_toml(tables: Sequence[Table], kind: str = "xfail") -> str:
     return "\n".join(
-        "[[xfail]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+        f"[[{kind}]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
         for table in tables
     )
 
 
-def _toml(value: str | tuple[str, ...] | Mapping[str, str]) -> str:
+def _toml(value: str | datetime.date | tuple[str, ...] | Mapping[str, str]) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     if isinstance(value, Mapping):
         pairs = (f"{k if k.isidentifier() else _toml(k)} = {_toml(v)}" for k, v in value.items())
         return f"{{ {', '.join(pairs)} }}"
@@ -105,9 +108,9 @@ def _identity(table: Table) -> Table:
     return {k: list(v) if isinstance(v, tuple) else v for k, v in listed.items()}
 
 
-def _merged(boxes: Sequence[_Box]) -> Iterator[_Box]:
-    """Joins those that differ in one key alone, so that each stays a product of failed cells."""
-    for place in reversed(range(len(_KEYS))):
+def merged(boxes: Sequence[_Box]) -> Iterator[_Box]:
+    """Joins those that differ in one key alone, so that each stays a product of the given ones."""
+    for place in reversed(range(len(boxes[0]))):
         groups: dict[tuple[_Box, bool], tuple[str, ...]] = defaultdict(tuple)
         for box in boxes:
             groups[(*box[:place], (), *box[place + 1 :]), bool(box[place])] += box[place]

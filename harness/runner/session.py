@@ -160,7 +160,8 @@ class Session:
         try:
             run = load_run(self.folder)
             self._writer.append(*(row for row in run.rows if row.outcome is Outcome.MISSING))
-            self._writer.write_atomically(REPORT, render_report(run, self.console.command))
+            page = render_report(run, self.console.command, self.folder)
+            self._writer.write_atomically(REPORT, page)
         except UsageError as error:
             raise self.abandon(error) from None
         self._writer.close()
@@ -204,6 +205,9 @@ def new_manifest(planner: Planner, cells: Iterable[Cell]) -> Manifest:
         ),
         workers=0,
         sources=sources,
+        rulings=planner.rulings,
+        skip_reasons=planner.skip_reasons,
+        home=os.path.expanduser("~"),  # noqa: PTH111  (`Path.home` raises for a user with none)
         cells=[cell.id for cell in cells],
     )
 

@@ -93,8 +93,9 @@ def submit(
     say: Callable[[str], None],
 ) -> list[Job]:
     submitit, out = _submitit(), out.absolute()
-    if not shutil.which("sbatch"):
-        raise UsageError("sbatch was not found: submit from a machine of the Slurm cluster")
+    for program in ("sbatch", "srun", "squeue"):
+        if not shutil.which(program):
+            raise UsageError(f"{program} was not found: submit from a machine of the Slurm cluster")
     if any(out.glob(f"*/*/{MANIFEST}")):
         raise UsageError(f"{out} holds runs already: choose another --out")
     batch, jobs = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.getpid()}", list[Job]()
@@ -125,7 +126,7 @@ def submit(
             ]
             jobs += zip(executor.submit_array(own), own, strict=True)
             say(f"{generation.name}: {shards} shard(s), as job {_array(jobs[-1][0])}")
-    except (submitit.core.utils.FailedJobError, OSError) as error:
+    except (RuntimeError, OSError) as error:  # submitit's refusals share no narrower class
         cancel(jobs)
         raise UsageError(
             f"Slurm took no job for {generation.name}, so all were cancelled: {error}"

@@ -1,11 +1,14 @@
 """A made-up week of nightly runs, and the command line in this process."""
 
+import html
+import re
+from unittest import mock
+
 from click.testing import CliRunner
 
-from benchmarks.made_up_runs import row, write_run
+from benchmarks.made_up_runs import measurement, row, write_run
 from quantcheck.harness.cli.main import main
 from quantcheck.harness.results.codec import encode_row
-from quantcheck.harness.results.records import Measurement
 
 NASTY = '=cmd|<img src=x onerror="document.title=1"></script>[a](http://b) &amp; \x1b[31m\ud800'
 CELLS = {
@@ -36,12 +39,20 @@ def run_of(folder, *rows, planned=None, **options):
     )
 
 
-def timed(median, *, spread=0.01, control=50.0, rounds=15, cell=BENCHED, method="made up"):
-    figures = dict.fromkeys(Measurement.__dataclass_fields__, 1.0)
-    figures |= {"median_us": median, "control_us": control, "rounds": rounds, "method": method}
-    figures |= {f"{name}_us": median * (1 - spread) for name in ("p10", "low")}
-    figures |= {f"{name}_us": median * (1 + spread) for name in ("p90", "high")}
-    return row(cell, bench=Measurement(**figures | {"relative_error": 0.04}), timing=None)
+def timed(median, *, cell=BENCHED, **figures):
+    return row(cell, bench=measurement(median, **figures), timing=None)
+
+
+def agreed(runs, new, *flags):
+    """The count of `compare`, which must be the page's, with the words of both."""
+    result, site = cli("compare", runs, new, *flags), runs.with_name("site")
+    with mock.patch("quantcheck.harness.report.dashboard.site.save_plots", return_value=[]):
+        assert cli("report", runs, "--out", site, *flags).exit_code == 0
+    page = (site / "index.html").read_text()
+    said = result.output.splitlines()[-1], re.search("<h1>quantcheck: (.*)</h1>", page)[1]
+    count, headline = (int(re.sub(r"\D", "", each) or 0) for each in said)
+    assert (headline, result.exit_code) == (count, int(bool(count))), result.output
+    return count, result.output, " ".join(html.unescape(re.sub("<[^>]*>", "", page)).split())
 
 
 def write_week(folder):

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from quantcheck.harness.cli.main import main
 from suites.unit.helpers import ON_GPU, write
+from suites.unit.nights import cli
 
 SUBJECT = "import quantcheck\nsubject = quantcheck.Subject('mine')\n"
 FILES = {
@@ -102,3 +103,19 @@ def test_bad_input_submits_nothing(arguments, words, tmp_path, monkeypatch):
     result = CliRunner().invoke(main, ["submit", "--out", tmp_path / "out", *arguments.split()])
     assert (result.exit_code, (tmp_path / "out").exists()) == (2, False)
     assert words in result.output
+
+
+@pytest.mark.parametrize(
+    ("programs", "words"),
+    [("sbatch squeue scancel", "srun was not found"), ("sbatch srun squeue scancel", "for sm100")],
+)
+def test_a_slurm_that_fails_leaves_one_line_and_no_job(programs, words, tmp_path, monkeypatch):
+    """Its first reply is a job's number, and its second is none."""
+    for name in programs.split():
+        reply = '[ -e "$0.log" ] || echo Submitted batch job 7'
+        write(tmp_path / name, f'#!/bin/sh\n{reply}\necho "$@" >> "$0.log"').chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    places = "--partition", "sm90=a", "--partition", "sm100=b"
+    result = cli("submit", *places, "--out", tmp_path / "out")
+    assert (result.exit_code, words in result.output) == (2, True), result.output
+    assert (tmp_path / "scancel.log").exists() == ("srun" in programs)

@@ -10,9 +10,8 @@ import pytest
 
 from benchmarks.made_up_runs import row
 from quantcheck.harness.cli.list import listing
-from quantcheck.harness.report.dashboard.board import Board
+from quantcheck.harness.history.model import History
 from quantcheck.harness.results.records import Outcome, Request, Row
-from quantcheck.harness.results.snapshots import find_snapshots
 from quantcheck.harness.results.store import MANIFEST, load_run
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.session import Options, Session
@@ -148,22 +147,17 @@ def test_the_undeclared_skips_of_an_older_run_are_not_lost(tier, tmp_path):
     new = run_of(tmp_path / "1", row(A), night=1, tier=tier, undeclared=[B])
     result = cli("compare", tmp_path, new)
     assert (result.exit_code, B in result.output, "out 1" in result.output) == (0, False, False)
-    board = Board(find_snapshots([tmp_path], []), [])
-    assert (board.cells, len(board.columns[0].updates)) == ([A], 1)
+    assert [[*track.timelines] for track in History.of([tmp_path]).tracks] == [[A]]
     exported = csv.DictReader(io.StringIO(cli("export", tmp_path, "--format", "csv").stdout))
     assert [line["id"] for line in exported] == [A]
 
 
 @pytest.mark.parametrize("tier", ["quick", "full"])
-def test_a_cell_that_ran_and_is_no_longer_declared_is_lost_once(tier, tmp_path):
+def test_a_cell_that_ran_and_is_no_longer_declared_stays_lost(tier, tmp_path):
     run_of(tmp_path / "0", row(A), row(B), row(C), tier="quick")
-    kept = [row(A), row(C)] if tier == "quick" else [row(A)]
-    result = cli(
-        "compare", tmp_path, run_of(tmp_path / "1", *kept, night=1, tier=tier, undeclared=[B])
-    )
-    assert result.exit_code == 1
-    assert f"lost: 1\n    {B}\n      its subject no longer declares it" in result.output
-    (view,) = Board(find_snapshots([tmp_path], []), []).columns
-    assert (view.regressions, B in view.latest) == (1, False)
-    later = run_of(tmp_path / "2", *kept, night=2, tier=tier, undeclared=[B])
-    assert cli("compare", tmp_path, later).exit_code == 0
+    for night in (1, 2):
+        new = run_of(tmp_path / str(night), row(A), row(C), night=night, tier=tier, undeclared=[B])
+        result = cli("compare", tmp_path, new)
+        assert result.output.endswith("1 regression(s).\n")
+        for words in (B, "its subject no longer declares it", "first bad 2030-01-02"):
+            assert words in result.output

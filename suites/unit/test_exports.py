@@ -7,10 +7,14 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+from lxml import etree
 from markdown_it import MarkdownIt
 
 import quantcheck
 from benchmarks.made_up_runs import row
+from quantcheck.harness.report.export import FORMATS
+from quantcheck.harness.report.html import render_report
+from quantcheck.harness.results.store import load_run
 from suites.unit.helpers import ROOT
 from suites.unit.nights import BENCHED, CELLS, NASTY, cli, run_of, timed
 
@@ -48,6 +52,14 @@ def test_junit(runs):
     assert "evidence: gpu" in cases[CELLS["steady"]].find("system-out").text
 
 
+def test_junit_obeys_a_published_schema(runs):
+    files = importlib.metadata.files("pyEDAA.Reports")
+    schema = etree.XMLSchema(file=next(f for f in files if f.name == "Any-JUnit.xsd").locate())
+    schema.assertValid(document := etree.fromstring(exported(runs, "junit").encode()))
+    document[0][-1].set("time", "soon")
+    assert not schema.validate(document)
+
+
 def test_markdown_keeps_text_as_text(runs):
     page = MarkdownIt("commonmark").enable("table").render(exported(runs, "markdown"))
     assert "1 passed, 1 xfailed, 1 skipped, 1 xpassed, 1 failed, 1 crashed, 1 missing" in page
@@ -82,6 +94,9 @@ def test_pytorch_v3(runs):
             "training",
             "made-up sm90",
         )
+        assert [(each["name"], each["type"]) for each in record["runners"]] == [
+            ("cuda", "made-up sm90")
+        ]
         extras = [record[part]["extra_info"] for part in ("benchmark", "model", "metric")]
         assert all(type(value) is str for extra in extras for value in extra.values())
 
@@ -91,6 +106,32 @@ def test_github_benchmark(runs):
     point = points[f"sm90, torch 2.13: {BENCHED}"]
     assert (len(points), point["value"], point["unit"], point["range"]) == (1, 100, "us", "± 1")
     assert [p["value"] for p in json.loads(exported(runs / "earlier", "github-benchmark"))] == [300]
+
+
+def test_nothing_timed_leaves_no_file_for_the_action_that_refuses_an_empty_list(tmp_path):
+    (out := tmp_path / "points.json").write_text("[]")
+    run = run_of(tmp_path / "run", row(CELLS["steady"], "failed"))
+    result = cli("export", run, "--format", "github-benchmark", "--out", out)
+    assert (result.exit_code, "no cell was timed" in result.output, out.exists()) == (
+        0,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("home", ["/srv/people/a b", "/mnt/nfs/home/alice", "/Users/alice"])
+def test_nothing_that_is_published_names_a_home_folder(home, tmp_path):
+    failed = row(CELLS["steady"], "failed", reason=f"at {home}/lib.py:3", log=f'File "{home}/x"')
+    run = run_of(tmp_path / "run", failed, expect=[f"{home}/my known.toml"])
+    manifest = json.loads((run / "run.json").read_text()) | {"sources": {"mine": f"{home}/mine.py"}}
+    # An earlier release recorded no home.
+    (run / "run.json").write_text(json.dumps(manifest | ({"home": home} if " " in home else {})))
+    cli("report", run, "--out", tmp_path / "site")
+    texts = [path.read_text() for path in (tmp_path / "site").rglob("*.*")]
+    texts += [render_report(load_run(run), "quantcheck run"), *(exported(run, f) for f in FORMATS)]
+    assert [text[:80] for text in texts if home in text] == []
+    assert "--subject ~/mine.py" in exported(run, "markdown")
+    assert "--expect ~/'my known.toml' --require-device sm90" in exported(run, "markdown")
 
 
 def test_an_export_goes_to_a_file_but_never_over_its_run(runs):

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -12,12 +11,11 @@ import pytest
 
 import quantcheck
 from benchmarks.made_up_runs import row
-from quantcheck.harness.report.compare import digested
-from quantcheck.harness.report.dashboard.board import Board
-from quantcheck.harness.results.changes import Verdict, changes
+from quantcheck.harness.history.model import History
+from quantcheck.harness.report.dashboard.overview import Overview, is_flaky
 from quantcheck.harness.results.snapshots import find_snapshots
 from suites.unit.helpers import ROOT
-from suites.unit.nights import CELLS, cli, run_of, timed, write_week
+from suites.unit.nights import CELLS, agreed, cli, run_of, timed, write_week
 
 A, B = CELLS["steady"], CELLS["breaks"]
 
@@ -31,8 +29,7 @@ def verdicts(folder, *nights, **last):
     """The last night against all before it."""
     for night, made in enumerate(nights):
         run_of(folder / str(night), made, night=night, **(last if night == len(nights) - 1 else {}))
-    *base, new = (digested(snapshot, []) for snapshot in find_snapshots([folder], []))
-    return [change.verdict for change in changes(base, new)]
+    return [finding.change.verdict for finding in History.of([folder]).findings]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +48,15 @@ def verdicts(folder, *nights, **last):
         ("failed skipped", "new skip or xfail", 1),
         ("passed xfailed", "new skip or xfail", 1),
         ("failed xfailed", "new skip or xfail", 1),
-        ("skipped failed failed", "never passed", 0),
+        ("skipped failed failed", "broken earlier", 1),
+        ("passed skipped skipped", "new skip or xfail", 1),
+        ("passed failed skipped skipped", "new skip or xfail", 1),
+        ("passed skipped passed", "fixed", 0),
+        ("passed xfailed xfailed", None, 0),
+        ("passed failed xfailed", "accepted", 0),
+        ("passed failed missing", "lost", 1),
+        ("passed failed missing failed", "broken earlier", 1),
+        ("passed missing passed", None, 0),
         ("passed" + " failed" * 9, "broken earlier", 1),
         ("failed", "new failure", 1),
         ("passed missing", "lost", 1),
@@ -70,12 +75,13 @@ def test_a_change_of_outcome(outcomes, verdict, status, tmp_path):
         ([timed(100), timed(125)], {}, "slower"),
         ([timed(100), timed(70)], {}, "faster"),
         ([timed(100), timed(125, control=62)], {}, "the environment changed"),
-        ([timed(100), timed(125)], {"device": "another card"}, "the environment changed"),
         ([timed(100), timed(125, method="2 threads")], {}, "the environment changed"),
         ([timed(100), timed(125)], {"versions": {"torch": "2.14.0"}}, "slower"),
         ([timed(100), timed(125, rounds=3)], {}, "too little data"),
         ([timed(100, spread=0.2), timed(125, spread=0.2)], {}, "too little data"),
         ([timed(t) for t in (100, 130, 80, 115, 90, 135)], {}, "too little data"),
+        ([timed(t) for t in (100, 101, 99, 200, 201, 100)], {}, "faster"),
+        ([timed(t) for t in (100, 99, 101, 70, 71, 69, 100)], {}, "slower"),
         ([timed(t) for t in (100, 101, 60, 99, 102)], {}, None),
         ([timed(100)], {}, "too little data"),
     ],
@@ -104,11 +110,6 @@ def test_a_cell_is_lost_only_if_the_same_selection_no_longer_has_it(tmp_path):
     assert (result.exit_code, "leaves out 1 cell" in result.output) == (0, True)
 
 
-def headline(runs, site):
-    assert cli("report", runs, "--out", site).exit_code == 0
-    return re.search("<h1>quantcheck: (.*)</h1>", (site / "index.html").read_text())[1]
-
-
 @pytest.mark.parametrize(
     ("tonight", "beside"),
     [
@@ -119,18 +120,14 @@ def headline(runs, site):
         ([row(A), row(B, evidence="offline")], None),
     ],
 )
-def test_no_narrow_run_other_card_or_copy_hides_a_regression(
-    tonight, beside, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("quantcheck.harness.report.dashboard.site.save_trends", lambda *args: None)
+def test_no_narrow_run_other_card_or_copy_hides_a_regression(tonight, beside, tmp_path):
     runs = tmp_path / "runs"
     run_of(runs / "0", row(A), row(B))
     shutil.copytree(run_of(runs / "1/main", *tonight, night=1), runs / "copy")
     if beside:
         rows = [row(A), row(B)] if "device" in beside else [row(A)]
         run_of(runs / "1/beside", *rows, **beside)
-    assert cli("compare", runs, runs / "1").output.endswith("1 regression(s).\n")
-    assert headline(runs, tmp_path / "site") == "1 regression"
+    assert agreed(runs, runs / "1")[0] == 1
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -140,8 +137,26 @@ def test_a_generation_that_is_absent_from_a_night_is_lost(damaged, tmp_path):
     if damaged:
         (run_of(tmp_path / "1/sm100", row(A)) / "run.json").write_text("")
     result = cli("compare", tmp_path, tmp_path / "1")
-    assert (result.exit_code, "lost: sm100" in result.output) == (1, True)
+    assert (result.exit_code, "silent: 1\n  sm100" in result.output) == (1, True)
     assert cli("compare", tmp_path, tmp_path / "1/sm90").exit_code == 0
+
+
+def test_a_pull_request_is_held_against_its_base_whatever_their_dates_and_cards(tmp_path):
+    base = run_of(tmp_path / "base", row(A), row(B, "failed"), night=3)
+    for night in (3, 4):
+        run_of(tmp_path / f"history/{night}/other", row(A), night=night, generation="sm89")
+    run_of(tmp_path / "history/3/own", row(A), night=3)
+    assert cli("compare", tmp_path / "history", run_of(tmp_path / "early", row(A))).exit_code == 0
+    for name, made in (("card", {"device": "another"}), ("torch", {"versions": {"torch": "2.12"}})):
+        assert (
+            cli(
+                "compare", base, run_of(tmp_path / name, row(A), row(B, "failed"), **made)
+            ).exit_code
+            == 0
+        )
+        assert (
+            cli("compare", base, run_of(tmp_path / f"{name}-lost", row(B), **made)).exit_code == 1
+        )
 
 
 def test_another_generation_or_kind_is_no_baseline(tmp_path):
@@ -161,23 +176,36 @@ def test_shards_are_joined_by_night_or_by_batch(tmp_path):
     assert shards("whole", (0, 2), (0.1, 1), (1, 1), (1.1, 2)) == [[], []]
     assert shards("alternating", (0, 1), (1, 2)) == [["2/2"], ["1/2"]]
     assert shards("queued", (0, 1), (1, 2), (1.5, 1), batch="friday") == [[], ["2/2"]]
+    for number, (index, card) in enumerate([(1, "a"), (1, "b"), (2, "a"), (2, "b")]):
+        own = {"night": number / 100, "shard": [index, 2], "device": card}
+        run_of(tmp_path / f"cards/{number}", row([A, B][index - 1]), **own)
+    for folders, count in (("0123", 2), ("03", 1)):
+        found = find_snapshots([tmp_path / "cards" / name for name in folders], [])
+        assert [snapshot.absent_shards for snapshot in found] == [[]] * count
     assert shards("retried", (0, 1), (0, 2), (0.2, 1), batch="friday") == [[]]
 
 
 def test_what_the_board_knows_of_a_week(week):
-    board = Board(find_snapshots([week], []), [])
-    ada, hopper, cpu = board.columns
-    assert [str(view.column) for view in board.columns] == [
+    overview = Overview(history := History.of([week]))
+    ada, hopper, cpu = history.tracks
+    assert [each.name for each in history.tracks] == [
         f"{g}, torch 2.13" for g in ("sm89", "sm90", "cpu")
     ]
-    assert [view.updates[0].is_silent for view in (ada, hopper)] == [True, False]
-    assert (hopper.flaky, board.never_on_a_gpu) == ([CELLS["flaky"]], [CELLS["nowhere"]])
-    assert board.never_reported == ["sm80", "sm100", "sm120", "gfx942", "gfx950"]
-    assert [(w.outcome, w.days, w.from_the_start) for w in hopper.waivers] == [
-        ("xfailed", 4, False),
-        ("skipped", 6, True),
-    ]
-    assert {change.verdict for change in cpu.updates[0].changes} == {Verdict.LOST}
+    assert [overview.age(each) for each in (ada, hopper)] == [4, None]
+    assert [cell for cell, each in hopper.timelines.items() if is_flaky(each)] == [CELLS["flaky"]]
+    assert overview.gaps() == (
+        ["sm80", "sm100", "sm120", "gfx942", "gfx950"],
+        [CELLS["nowhere"]],
+        [],
+    )
+    ages = [(each.outcome, each.nights, each.from_the_start) for each in overview.waivers()]
+    assert ages == [("xfailed", 5, False), ("skipped", 7, True)]
+    assert {each.change.verdict for each in history.findings if each.track is cpu} == {"lost"}
+
+
+def test_a_recipe_that_was_only_ever_emulated_is_a_gap(tmp_path):
+    run_of(tmp_path / "run", row(A), row(CELLS["nowhere"], path="emulated"))
+    assert Overview(History.of([tmp_path])).gaps().only_emulated == ["nvfp4"]
 
 
 def spoil(path, change):
@@ -225,8 +253,7 @@ def mangled(value, rng):
     return rng.choice([None, -1, 0, "", "text", [], [1], {}, {"a": 1}, float("nan"), True])
 
 
-def test_no_value_of_the_wrong_type_ends_a_command(tmp_path, monkeypatch):
-    monkeypatch.setattr("quantcheck.harness.report.dashboard.site.save_trends", lambda *args: None)
+def test_no_value_of_the_wrong_type_ends_a_command(tmp_path):
     good = run_of(tmp_path / "good", row(A), timed(100))
     for seed in range(150):
         rng = random.Random(seed)
@@ -269,4 +296,4 @@ def test_the_stored_runs_are_reported_without_torch(tmp_path):
 
 def test_only_real_runs_are_stored():
     for snapshot in find_snapshots([ROOT / "results"], []):
-        assert snapshot.environment.device_name.split()[0] in ("NVIDIA", "AMD", "Intel(R)")
+        assert snapshot.manifest.environment.device_name.split()[0] in ("NVIDIA", "AMD", "Intel(R)")

@@ -3,13 +3,14 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from quantcheck.harness.report import messages
 from quantcheck.harness.report.html import render_report
 from quantcheck.harness.results.codec import encode_row
-from quantcheck.harness.results.records import Outcome, Row
+from quantcheck.harness.results.records import Evidence, Outcome, Row
 from quantcheck.harness.results.store import Run, RunWriter, load_run
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
@@ -86,8 +87,8 @@ def test_the_page_is_self_contained_escaped_and_plain_about_the_cpu():
     assert " src=" not in page
     assert 'href="http' not in page
     assert "Nothing was verified on a GPU" in page
-    assert "1 passed on CPU" in page
-    assert 'class="gpu"' not in page
+    assert "1 CPU only" in page
+    assert "1 GPU pass" not in page
     assert "--subject &#39;my subject.py&#39; --op linear" in page
     assert "forward latency" in page
     assert "throughput" in page
@@ -115,5 +116,27 @@ def test_the_largest_sizes_are_stated_with_eager_and_compiled_apart_where_they_d
 @pytest.mark.parametrize(("path", "look"), [("native", "gpu"), ("emulated", "emulated")])
 def test_an_emulated_gemm_does_not_look_like_hardware_support(path, look):
     on_gpu = replace(MANIFEST, environment=replace(MANIFEST.environment, device="cuda", gpus=1))
-    page = render_report(Run(on_gpu, [replace(PASSED, path=path)]), "quantcheck run")
-    assert f'<td class="{look}">' in page
+    passed = replace(PASSED, path=path, evidence=Evidence.GPU)
+    header = render_report(Run(on_gpu, [passed]), "quantcheck run").partition("</header>")[0]
+    assert f'<span class="state {look}">' in header
+
+
+@pytest.mark.parametrize(
+    ("outcome", "verdict", "step"),
+    [
+        (Outcome.FAILED, "1 cell failed", "quantcheck repro &#39;my run&#39; "),
+        (
+            Outcome.MISSING,
+            "the run is unfinished",
+            "quantcheck run --resume --out &#39;my run&#39;",
+        ),
+        (Outcome.SKIPPED, "nothing was checked", "Nothing but skips was selected"),
+        (Outcome.PASSED, "every cell is as expected", "Nothing needs mending"),
+    ],
+)
+def test_the_page_opens_with_a_verdict_and_what_to_do_next(outcome, verdict, step):
+    row = Row(cell=CELL, outcome=outcome, reason="why", log="what it printed")
+    page = render_report(Run(MANIFEST, [row]), "quantcheck run", Path("my run"))
+    assert f"<h1>quantcheck: {verdict}</h1>" in page
+    assert step in page.partition("What to do next")[2].partition("</ul>")[0]
+    assert ("what it printed" in page) == (outcome is Outcome.FAILED)

@@ -51,7 +51,7 @@ def test_it_runs_once_for_all_modes_and_is_there_when_the_subject_is_imported(
         assert (own.outcome, own.evidence) == ("passed", "cpu")
         assert (simulated.outcome, simulated.evidence) == ("failed", "offline")
         assert simulated.diagnosis.cause == "gain"
-    assert "Judged eagerly on a simulated sm90: 2 cell(s)" in output
+    assert "Judged eagerly on a simulated sm90: 2 cells" in output
 
 
 def subject_of(call):

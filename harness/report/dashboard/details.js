@@ -1,60 +1,34 @@
-// One cell's dialog. What a result says only ever becomes a text node.
+// One cell's dialog.
 "use strict";
 
 const HISTORY_SHOWN = 30;
 const METRICS = [
-  ["error", "share of the error limit"],
-  ["graphs", "graphs"],
-  ["compile_seconds", "first compiled call (s)"],
-  ["microseconds", "time of a call (µs)"],
+  ["microseconds", "Time of a call (µs)"],
+  ["error", "Share of the error limit"],
+  ["graphs", "Graphs"],
+  ["compile_seconds", "Time to compile (s)"],
 ];
-const chunks = new Map();
-const dialog = document.getElementById("details");
-
-function element(tag, attributes, ...children) {
-  const drawn = tag === "svg" || tag === "polyline";
-  const made = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children.map((child) => child ?? ""));
-  return made;
-}
-
-function breakable(id) {
-  return id.split(/(?<=\/)/).flatMap((part) => [part, element("wbr", {})]);
-}
-
-function badge(letter, count) {
-  const [words, sign, style] = DATA.states[letter] ?? ["not planned", "?", "bad"];
-  const text = count === undefined ? ` ${words}` : ` ${count} ${words}`;
-  return element("span", { class: `state ${style}` }, element("span", { "aria-hidden": "true" }, sign), text);
-}
 
 function table(label, header, rows) {
-  const line = (tag, texts) => element("tr", {}, ...texts.map((text) => element(tag, {}, text)));
-  const body = element("tbody", {}, ...rows.map((row) => line("td", row)));
-  const whole = element("table", {}, element("thead", {}, line("th", header)), body);
+  const line = (tag, texts) => element("tr", {}, ...texts.map((text, place) =>
+    element(tag, place === texts.length - 1 && tag === "td" ? { class: "wide" } : {}, figure(text))));
+  const whole = element("table", {}, element("thead", {}, line("th", header)), element("tbody", {}, ...rows.map((row) => line("td", row))));
   return element("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, whole);
 }
 
-function sparkline(title, values) {
-  const known = values.filter((value) => value !== null);
-  const top = Math.max(...known) || 1;
-  const points = values.flatMap((value, index) =>
-    value === null ? [] : [`${(200 * index) / (values.length - 1)},${42 - (40 * value) / top}`]);
-  const drawing = element("svg", { viewBox: "0 0 200 44", "aria-hidden": "true" }, element("polyline", { points: points.join(" ") }));
-  return element("div", { class: "note" }, `${title}: ${known[0]} → ${known.at(-1)}`, drawing);
-}
-
-function historyOf(details, column) {
+function showHistory(parent, cell, details, machine) {
   const measured = METRICS.filter(([name]) => details[name]);
   const rows = details.runs.map((run, index) => [
-    column.runs[run][0], badge(details.states[index]), ...measured.map(([name]) => details[name][index]), column.runs[run][1],
+    element("span", { class: "whole" }, DATA.runs[run].date), badge(details.states[index]),
+    ...measured.map(([name]) => details[name][index]), DATA.runs[run].versions,
   ]);
-  return [
-    element("h3", {}, "History"),
-    element("div", { class: "trends" }, ...(rows.length > 1 ? measured.map(([name, title]) => sparkline(title, details[name])) : [])),
-    table("History", ["run", "outcome", ...measured.map(([, title]) => title), "environment"], rows.slice(-HISTORY_SHOWN).reverse()),
-  ];
+  const plots = element("div", { class: "plots" });
+  const header = ["Run", "Outcome", ...measured.map(([, title]) => title), "Versions"];
+  parent.append(element("h3", {}, "History"), plots, table("History", header, rows.slice(-HISTORY_SHOWN).reverse()));
+  for (const [name, title] of measured.filter(([name]) => new Set(details[name].filter((value) => value !== null)).size > 1)) {
+    const points = details.runs.map((run, index) => [run, details[name][index]]);
+    timePlot(plots, title, [{ name: cell, points }], { upgrades: machine.upgrades, height: 160 });
+  }
 }
 
 function diagnosisOf({ name, tensor, diagnosis }) {
@@ -73,56 +47,51 @@ function resultOf({ row, rerun }) {
     ["failed", "xpassed"].includes(check.outcome) ? element("span", { class: "state bad" }, check.outcome) : check.outcome,
     check.evidence, check.value, check.limit, check.detail,
   ]);
-  const diagnoses = row.checks.filter((check) => check.diagnosis).map(diagnosisOf);
   const figures = Object.entries(row.bench ?? row.timing ?? {}).filter(([, value]) => value !== null);
   return [
     row.reason ? element("pre", {}, row.reason) : "",
-    diagnoses.length ? element("h3", {}, "Diagnosis") : "",
-    ...diagnoses,
-    element("h3", {}, "Rerun"),
-    element("pre", {}, rerun),
-    element("h3", {}, "Checks"),
-    checks.length ? table("Checks", ["check", "outcome", "evidence", "value", "limit", "detail"], checks) : "None ran.",
-    figures.length ? element("details", {}, element("summary", {}, "Timing"), table("Timing", ["figure", "value"], figures)) : "",
-    element("h3", {}, "Log"),
-    row.log ? element("pre", {}, row.log) : "It printed nothing.",
+    ...row.checks.filter((check) => check.diagnosis).map(diagnosisOf),
+    element("h3", {}, "Run it again"),
+    element("pre", { class: "command" }, rerun),
+    ...(checks.length ? [element("h3", {}, "Checks"), table("Checks", ["Check", "Outcome", "Evidence", "Value", "Limit", "Detail"], checks)] : []),
+    figures.length ? element("details", {}, element("summary", {}, "Timing"), table("Timing", ["Figure", "Value"], figures)) : "",
+    ...(row.log ? [element("h3", {}, "What it printed"), element("pre", { class: "log" }, row.log)] : []),
   ];
 }
 
-function loaded(number, chunk) {
-  chunks.set(number, chunk);
-  const now = state();
-  showDetails(now.get("cell"), now.get("on") ?? now.get("column"));
+function changeOf({ change, isRegression, row }) {
+  if (!change) return "";
+  const [verdict, detail, since] = change;
+  const words = [row.reason && detail.includes(row.reason) ? "" : detail, since].filter(Boolean).join("; ");
+  return element("p", { class: isRegression ? "banner" : "note" }, element("strong", {}, verdict), words && `: ${words}`);
 }
 
-function showDetails(cell, columnName) {
-  const index = DATA.cells.indexOf(cell);
-  if (index < 0) return dialog.close();
-  const number = Math.floor(index / DATA.chunk);
-  if (!chunks.has(number)) return document.head.append(element("script", { src: `cells/${number}.js` }));
-  const all = chunks.get(number)[index % DATA.chunk];
-  const having = [...all.keys()].filter((place) => all[place].runs.length || all[place].change);
-  const place = having.find((each) => DATA.columns[each].name === columnName) ?? having[0];
-  const [details, column] = [all[place], DATA.columns[place]];
-  const links = having.map((each) => {
-    const href = address({ on: DATA.columns[each].name });
-    return element("a", each === place ? { href, "aria-current": "true" } : { href }, DATA.columns[each].name);
-  });
+async function showDetails(cell, machineName) {
+  const [dialog, index] = [byId("details"), DATA.cells.indexOf(cell)];
+  const having = DATA.machines.filter((machine) => index >= 0 && machine.states[index] !== ".");
+  const machine = machineName === null ? having[0] : DATA.machines[machineNamed(machineName)];
+  let details, problem;
+  if (index < 0) problem = element("p", { class: "banner" }, "These runs have no such cell.");
+  else if (!having.includes(machine)) problem = element("p", { class: "banner" }, `These runs have no result for this cell on ${machineName}.`);
+  else {
+    try {
+      details = (await load(`${Math.floor(index / DATA.chunk)}`))[index % DATA.chunk][DATA.machines.indexOf(machine)];
+    } catch (error) {
+      problem = failureToLoad(error, () => showDetails(cell, machineName));
+    }
+  }
+  if (state().get("cell") !== cell) return; // it was closed meanwhile
   const close = element("button", { type: "button" }, "Close");
   close.addEventListener("click", () => dialog.close());
-  dialog.replaceChildren(
-    close,
-    element("h2", { id: "details-title" }, ...breakable(cell)),
-    element("nav", { "aria-label": "Environments" }, ...links),
-    element("p", {}, badge(column.states[index]), details.row?.path ? ` The GEMM was ${details.row.path}.` : ""),
-    details.change ? element("p", { class: "banner" }, details.change) : "",
-    ...(details.row ? resultOf(details) : []),
-    ...historyOf(details, column),
-  );
+  const links = having.map((each) =>
+    element("a", { href: address({ on: each.name }), "data-cell": "", ...(each === machine && { "aria-current": "true" }) }, each.name));
+  dialog.replaceChildren(close, element("h2", { id: "details-title" }, ...breakable(cell)), element("nav", { "aria-label": "Machines" }, ...links), problem ?? "");
   if (!dialog.open) dialog.showModal();
-  return close.focus();
+  close.focus();
+  if (problem) return;
+  const { date, card } = DATA.runs[details.runs.at(-1)];
+  const path = details.row.path ? ` The matrix multiplication was ${details.row.path}.` : "";
+  const status = badge(machine.states[index], { isOld: index in machine.old });
+  dialog.append(element("p", {}, status, ` On ${card}, at ${date}.${path}`), changeOf(details), ...resultOf(details));
+  showHistory(dialog, cell, details, machine);
 }
-
-dialog.addEventListener("close", () => {
-  if (state().has("cell") && !dialog.open) history.replaceState(null, "", address({ cell: "", on: "" }));
-});

@@ -1,6 +1,7 @@
 """Writing the site."""
 
-import gc
+import functools
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -9,50 +10,48 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from quantcheck.harness.report import messages
+from quantcheck.harness.history.changes import Verdict
+from quantcheck.harness.history.model import STALE, History, uncollected
+from quantcheck.harness.history.tracks import Track
+from quantcheck.harness.report import commands
 from quantcheck.harness.report.bench_plots import PLOTS, save_plots
-from quantcheck.harness.report.dashboard.board import FLAKY_WINDOW, Board, ColumnView
-from quantcheck.harness.report.dashboard.data import STATES, letter, scripts
-from quantcheck.harness.report.dashboard.trends import save_trends
-from quantcheck.harness.report.html import templates
-from quantcheck.harness.results.changes import Change, Verdict, since
-from quantcheck.harness.results.snapshots import find_snapshots
+from quantcheck.harness.report.causes import by_cause
+from quantcheck.harness.report.dashboard import overview
+from quantcheck.harness.report.dashboard.data import Scripts
+from quantcheck.harness.report.html import PAGES, render
+from quantcheck.harness.report.public import Homes
 from quantcheck.harness.results.store import writing_to
 from quantcheck.harness.spec.errors import UsageError
 
 INDEX = "index.html"
-_ASSETS = ("dashboard.css", "grid.js", "details.js")
-_OURS = (INDEX, "data.js", "cells", "plots", *_ASSETS)
+_HERE = Path(__file__).parent
+_ASSETS = (PAGES / "quantcheck.css", *sorted(_HERE.glob("*.js")), *sorted(_HERE.glob("uplot/*")))
+_OWN_FILES = "quantcheck-files"
+_OURS = (INDEX, "data.js", "cells", "plots", _OWN_FILES)
 _SIGNATURE = '<meta name="generator" content="quantcheck">'
 
 
-class Cause(NamedTuple):
-    """Changes with one verdict, since the same run."""
-
-    verdict: Verdict
-    since: str
-    changes: list[Change]
+class Plot(NamedTuple):
+    title: str
+    path: str
+    size: Sequence[str]  # so that the page has its height before the image has loaded
 
 
-def write_site(runs: Sequence[Path], out: Path) -> Board:
+@uncollected()
+def write_site(runs: Sequence[Path], out: Path, expect: Sequence[Path] = ()) -> History:
     """An earlier site there is replaced only once the new one is whole."""
-    notices: list[str] = []
-    snapshots = find_snapshots(runs, notices)
     with writing_to(out):
         _require_ours(out)
+    history = History.of(runs, expect)
+    with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
-            gc.disable()  # it would walk millions of rows again and again, and none is garbage
-            try:
-                board = Board(snapshots, notices)
-                _write(board, Path(partial))
-            finally:
-                gc.enable()
+            _write(history, Path(partial))
             for name in reversed(_OURS):
                 shutil.rmtree(out / name, ignore_errors=True)
                 if (new := Path(partial) / name).exists():
                     new.replace(out / name)
-    return board
+    return history
 
 
 def _require_ours(out: Path) -> None:
@@ -63,58 +62,50 @@ def _require_ours(out: Path) -> None:
         )
 
 
-def _write(board: Board, folder: Path) -> None:
-    (folder / "cells").mkdir()
-    for name, text in scripts(board):
+def _write(history: History, folder: Path) -> None:
+    for name in ("cells", _OWN_FILES):
+        (folder / name).mkdir()
+    for path in _ASSETS:
+        shutil.copyfile(path, folder / _OWN_FILES / path.name)
+    homes, board = Homes(source.manifest for source in history.sources), overview.Overview(history)
+    groups, gaps = by_cause(history.findings), board.gaps()
+    for name, text in Scripts(board, groups, gaps, homes):
         (folder / name).write_text(text, encoding="ascii")
-    for name in _ASSETS:
-        shutil.copyfile(Path(__file__).with_name(name), folder / name)
-    plots = [_plots(board, view, folder / "plots" / str(i)) for i, view in enumerate(board.columns)]
-    trends = save_trends(board, folder / "plots" / "trends")
-    page = (
-        templates(Path(__file__).parent)
-        .get_template("index.html.jinja")
-        .render(
-            board=board,
-            states=STATES,
-            signature=_SIGNATURE,
-            flaky_window=FLAKY_WINDOW,
-            trends=trends and trends.relative_to(folder).as_posix(),
-            plots=[
-                [(PLOTS[p.stem], p.relative_to(folder).as_posix()) for p in own] for own in plots
-            ],
-            machine=messages.machine,
-            causes=_causes,
-            tally=lambda view: Counter(letter(entry.digest) for entry in view.latest.values()),
-            by_op=lambda cells: Counter(tuple(cell.split("/")[:2]) for cell in cells).most_common(),
-            link=lambda **state: "#" + urlencode(state),
-        )
+    page = render(
+        "index",
+        homes,
+        history=history,
+        board=board,
+        groups=groups,
+        gaps=gaps,
+        plots=[_plots(history, track, folder, n) for n, track in enumerate(history.tracks)],
+        overview=overview,
+        commands=commands,
+        Verdict=Verdict,
+        quote=homes.quoted,
+        signature=_SIGNATURE,
+        stale_seconds=STALE.total_seconds(),
+        by_op=lambda cells: Counter(tuple(cell.split("/")[:2]) for cell in cells).most_common(),
+        link=lambda **state: "#" + urlencode(state, errors="replace"),
+        rerun=functools.partial(commands.rerun_command, quote=homes.quoted),
     )
     (folder / INDEX).write_text(page, encoding="utf-8", errors="replace")
 
 
-def _plots(board: Board, view: ColumnView, folder: Path) -> list[Path]:
-    timed = [entry for entry in view.latest.values() if entry.row.bench]
+def _plots(history: History, track: Track, site: Path, number: int) -> list[Plot]:
+    timed = [timeline for timeline in track.timelines.values() if timeline.row.bench]
     if not timed:
         return []
+    source, rows = timed[0].last.source, [timeline.row for timeline in timed]
     try:
-        return save_plots(
-            [entry.row for entry in timed], timed[0].part.manifest.environment, folder
-        )
-    except (
-        ValueError,
-        ArithmeticError,
-        UsageError,
-    ) as error:  # an impossible shape or figure
-        board.notices.append(f"cannot plot {timed[0].part.folder}: {type(error).__name__}: {error}")
+        paths = save_plots(rows, source.manifest.environment, site / "plots" / str(number))
+    except (ValueError, ArithmeticError, UsageError) as error:  # an impossible shape or figure
+        history.notices.append(f"cannot plot {source.part.folder}: {type(error).__name__}: {error}")
         return []
+    return [
+        Plot(PLOTS[path.stem], path.relative_to(site).as_posix(), _size(path)) for path in paths
+    ]
 
 
-def _causes(changes: Sequence[Change]) -> list[Cause]:
-    grouped: dict[tuple[object, ...], Cause] = {}
-    for change in changes:
-        key = change.verdict, change.last_good, change.first_bad
-        if key not in grouped:
-            grouped[key] = Cause(change.verdict, since(change), [])
-        grouped[key].changes.append(change)
-    return list(grouped.values())
+def _size(svg: Path) -> Sequence[str]:
+    return re.findall(r'(?:width|height)="(\d+)', svg.read_text(encoding="utf-8"))[:2]

@@ -1,91 +1,63 @@
-"""Error, graph counts, compile time and speed, from night to night."""
+"""Error, graph counts, compile time and speed of a whole track, from run to run."""
 
-import itertools
+import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
-import matplotlib as mpl
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-from matplotlib.figure import Figure
+from quantcheck.harness.history.sources import Source
+from quantcheck.harness.history.timelines import Result
+from quantcheck.harness.history.tracks import Track
+from quantcheck.harness.results.records import BENCH, Outcome
 
-from quantcheck.harness.report import style
-from quantcheck.harness.report.dashboard.board import Board
-from quantcheck.harness.results.digests import Digested
-from quantcheck.harness.results.records import BENCH, MATRIX, Outcome
-
-Series = Callable[[Sequence[Digested]], Iterator[float | None]]
+Points = dict[Source, float]
 
 
-def _each(name: str, summarise: Callable[[list[float]], float]) -> Series:
-    def series(runs: Sequence[Digested]) -> Iterator[float | None]:
-        for run in runs:
-            passed = (digest for digest in run.cells.values() if digest.outcome is Outcome.PASSED)
-            values = [value for digest in passed if (value := getattr(digest, name)) is not None]
-            yield summarise(values) if values else None
+def trends(track: Track) -> dict[str, Points]:
+    """By title. Only the widest job has the first three, so that a narrow run makes no dent."""
+    widest = max(
+        track.jobs.values(), key=lambda job: (job.last.manifest.kind != BENCH, len(job.cells))
+    )
+    passed: dict[Source, list[Result]] = {source: [] for source in widest.sources}
+    firsts = {source.snapshot: source for source in reversed(widest.sources)}
+    for timeline in track.timelines.values():
+        for result in timeline.results:
+            if result.state.outcome is Outcome.PASSED and result.source in passed:
+                passed[firsts[result.source.snapshot]].append(result)
 
-    return series
+    def each_run(name: str, summarise: Callable[[Sequence[float]], float]) -> Points:
+        figures = {s: [getattr(r, name) for r in results] for s, results in passed.items()}
+        known = {
+            s: [value for value in values if value is not None] for s, values in figures.items()
+        }
+        return {source: summarise(values) for source, values in known.items() if values}
 
-
-def _relative_time(runs: Sequence[Digested]) -> Iterator[float | None]:
-    """Chained over the cells that two runs share, so that adding a cell moves nothing."""
-    level = 100.0
-    yield level if any(digest.microseconds for digest in runs[0].cells.values()) else None
-    for before, after in itertools.pairwise(run.cells for run in runs):
-        ratios = [
-            digest.microseconds / then.microseconds
-            for cell, digest in after.items()
-            if digest.microseconds and (then := before.get(cell)) and then.microseconds
-        ]
-        level *= statistics.geometric_mean(ratios or [1.0])
-        yield level if ratios else None
-
-
-# Each is from the first kind of run that a column has.
-_PANELS = (
-    (
-        "worst passing error (% of its limit)",
-        (MATRIX, BENCH),
-        _each("error", lambda v: 100 * max(v)),
-    ),
-    ("graphs for each compiled cell", (MATRIX,), _each("graphs", statistics.fmean)),
-    (
-        "median time of a first compiled call (s)",
-        (MATRIX, BENCH),
-        _each("compile_seconds", statistics.median),
-    ),
-    ("time of a call (% of the first run's)", (BENCH, MATRIX), _relative_time),
-)
+    return {
+        "Time of a call (% of the first)": relative_time(track),
+        "Worst passing error (% of its limit)": each_run("error", lambda values: 100 * max(values)),
+        "Graphs for each compiled cell": each_run("graphs", statistics.fmean),
+        "Median time to compile (s)": each_run("compile_seconds", statistics.median),
+    }
 
 
-def save_trends(board: Board, stem: Path) -> Path | None:
-    """None until some environment has run twice."""
-    if not any(update.previous for view in board.columns for update in view.updates):
-        return None
-    with mpl.rc_context({"text.parse_math": False, "font.size": 9}):
-        figure = Figure(figsize=(11, 5.6), layout="constrained")
-        panels = figure.subplots(2, 2, sharex=True).flatten()
-        for panel, (title, kinds, series) in zip(panels, _PANELS, strict=True):
-            looks = zip(itertools.cycle(style.COLOURS), itertools.cycle(style.MARKERS[:-1]))
-            for view, (colour, marker) in zip(board.columns, looks, strict=False):
-                by_kind = ([r for r in view.runs if r.snapshot.manifest.kind == k] for k in kinds)
-                runs = next(filter(None, by_kind), [])
-                points = zip(runs, series(runs), strict=True) if runs else ()
-                known = [
-                    (run.snapshot.started, value) for run, value in points if value is not None
-                ]
-                look = {
-                    "color": colour,
-                    "marker": marker,
-                    "markersize": 4,
-                    "label": str(view.column),
-                }
-                panel.plot([when for when, _ in known], [value for _, value in known], **look)
-            panel.set_title(title, loc="left")
-            panel.set_ylim(0, panel.get_ylim()[1] * 1.15)
-            panel.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=8))
-            panel.xaxis.set_major_formatter(ConciseDateFormatter(locator))
-            style.tidy(panel)
-        handles = panels[0].get_legend_handles_labels()
-        figure.legend(*handles, loc="outside lower center", ncols=5, frameon=False)
-        return style.save(figure, stem)
+def relative_time(track: Track) -> Points:
+    """The geometric mean of each cell's latest time over its first, so a rerun moves only its own.
+
+    It is of the benchmarks, or of the matrix's noisy times where there is none.
+    """
+    timelines = track.timelines.values()
+    benchmarks = [timeline for timeline in timelines if any(r.bench for r in timeline.results[-3:])]
+    changes, joined = defaultdict[Source, float](float), defaultdict[Source, int](int)
+    for timeline in benchmarks or timelines:
+        before = None
+        for result in timeline.results:
+            if now := result.microseconds:
+                changes[result.source] += math.log(now) - math.log(before or now)
+                joined[result.source] += before is None
+                before = now
+    points, level, cells = {}, math.log(100), 0
+    for source in sorted(changes, key=lambda source: source.started):
+        level += changes[source] / max(cells, 1)
+        cells += joined[source]
+        points[source] = math.exp(min(level, 700))
+    return points

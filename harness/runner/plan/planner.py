@@ -13,9 +13,9 @@ from quantcheck.harness.ops import ops_of
 from quantcheck.harness.ops.base import Op
 from quantcheck.harness.ops.user_shapes import dimensions_of
 from quantcheck.harness.ops.variants import PAST_INT32
-from quantcheck.harness.results.expectations import Entry, load_expectations
+from quantcheck.harness.results.expectations import Entry, load_expectations, load_rulings
 from quantcheck.harness.results.limits import CELLS
-from quantcheck.harness.results.records import Environment, Request
+from quantcheck.harness.results.records import ACCEPT, Environment, Request
 from quantcheck.harness.runner.machine import detect, library_version
 from quantcheck.harness.runner.plan.coverage import Gap, find_gap, unasked_for
 from quantcheck.harness.runner.plan.subjects import (
@@ -104,7 +104,17 @@ class Planner:
             name: load(loaded.subject.expectations) if loaded.subject.expectations else []
             for name, loaded in self.subjects.items()
         }
+        self.rulings = [ruling for path in request.expect for ruling in load_rulings(Path(path))]
+        for subject in self._all:
+            for ruling in load_rulings(subject.expectations) if subject.expectations else ():
+                own = {"subject": [subject.name]} if ruling.kind == ACCEPT else {}
+                self.rulings.append(replace(ruling, keys={**ruling.keys, **own}))
         self._versions: dict[str, str | None] = {}
+
+    @property
+    def skip_reasons(self) -> list[str]:
+        entries = (entry for own in (self._given, *self._own.values()) for entry in own)
+        return list(dict.fromkeys(entry.reason for entry in entries if entry.kind == "skip"))
 
     @property
     def _all(self) -> list[Subject]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from quantcheck.harness.history.sources import Source, sources_of
+from quantcheck.harness.history.timelines import result_of
 from quantcheck.harness.results.codec import as_record
-from quantcheck.harness.results.digests import read
-from quantcheck.harness.results.records import Measurement
-from quantcheck.harness.results.snapshots import Snapshot, find_snapshots
+from quantcheck.harness.results.records import Measurement, Row
+from quantcheck.harness.results.snapshots import Unreadable, find_snapshots
+from quantcheck.harness.results.store import load_rows
 from quantcheck.harness.spec.axes import AXES
 from quantcheck.harness.spec.errors import UsageError
 
@@ -42,12 +43,18 @@ def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
     """
     import pandas as pd
 
-    notices: list[str] = []
     try:
-        snapshots = find_snapshots(paths, notices)
+        snapshots = find_snapshots(paths, unreadable := list[Unreadable]())
     except UsageError as error:
         raise ValueError(str(error)) from None
-    frame = pd.DataFrame(list(flat_rows(snapshots, notices)), columns=[*COLUMNS, "checks"])
+    notices = [each.why for each in unreadable]
+    notices += [f"{s}: shard {n} never reported" for s in snapshots for n in s.absent_shards]
+    records = [
+        flat(row, source)
+        for source in sources_of(snapshots)
+        for row in load_rows(source.part.folder, source.manifest, notices).values()
+    ]
+    frame = pd.DataFrame(records, columns=[*COLUMNS, "checks"])
     numbers = ["seconds", "compile_seconds", *_DERIVED, *(n for n in _MEASURED if n != "method")]
     frame = frame.astype(dict.fromkeys(numbers, float))
     frame["started"] = pd.to_datetime(frame["started"], utc=True)
@@ -56,23 +63,24 @@ def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
     return frame
 
 
-def flat_rows(snapshots: Iterable[Snapshot], notices: list[str]) -> Iterator[dict[str, Any]]:
-    for snapshot in snapshots:
-        notices += [f"{snapshot.column}: shard {s} never reported" for s in snapshot.absent_shards]
-        for part, row, digest in read(snapshot, notices).values():
-            machine, record = part.manifest.environment, as_record(row)
-            timing, bench = record["timing"] or {}, record["bench"] or {}
-            yield {
-                "run": str(part.folder),
-                "started": snapshot.started.isoformat(),
-                "kind": part.manifest.kind,
-                "generation": machine.generation,
-                "device": machine.device_name,
-                "torch": machine.versions.get("torch"),
-                **{name: record[name] for name in (*_OF_THE_ROW, "checks")},
-                "limit_share": digest.error,
-                "graphs": digest.graphs,
-                "forward_us": timing.get("forward_us"),
-                "backward_us": timing.get("backward_us"),
-                **{name: bench.get(name) for name in _MEASURED},
-            }
+def flat(row: Row, source: Source) -> dict[str, Any]:
+    machine, record, result = (
+        source.manifest.environment,
+        as_record(row),
+        result_of(row, source, {}),
+    )
+    timing, bench = record["timing"] or {}, record["bench"] or {}
+    return {
+        "run": str(source.part.folder),
+        "started": source.snapshot.started.isoformat(),
+        "kind": source.manifest.kind,
+        "generation": machine.generation,
+        "device": machine.device_name,
+        "torch": machine.versions.get("torch"),
+        **{name: record[name] for name in (*_OF_THE_ROW, "checks")},
+        "limit_share": result.error,
+        "graphs": result.graphs,
+        "forward_us": timing.get("forward_us"),
+        "backward_us": timing.get("backward_us"),
+        **{name: bench.get(name) for name in _MEASURED},
+    }

@@ -1,0 +1,287 @@
+"""A history, from which `compare`, the exports and the site take all that they say."""
+
+import contextlib
+import datetime
+import gc
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from quantcheck.harness.history.changes import (
+    ACCEPTED_AS,
+    Change,
+    Rules,
+    Verdict,
+    comparable,
+    measured,
+)
+from quantcheck.harness.history.sources import release, sources_of, tracks_of
+from quantcheck.harness.history.speed import noise_of_cells
+from quantcheck.harness.history.timelines import Timeline
+from quantcheck.harness.history.tracks import Job, Track
+from quantcheck.harness.results.expectations import load_rulings
+from quantcheck.harness.results.records import ACCEPT, RETIRE, Outcome, Ruling
+from quantcheck.harness.results.snapshots import Snapshot, Unreadable, find_snapshots
+from quantcheck.harness.spec.generations import GENERATIONS
+
+STALE = datetime.timedelta(hours=30)  # a newest run that is older gets a notice
+_BY_HAND = datetime.timedelta(hours=6)  # a run by hand may come just before a nightly one
+_URGENCY = tuple(Verdict)
+
+
+class Finding(NamedTuple):
+    """A change in a cell or, without a timeline, in a job. An unreadable run has no track."""
+
+    change: Change
+    track: Track | None
+    timeline: Timeline | None = None
+    job: Job | None = None
+
+    @property
+    def whose(self) -> Job | None:
+        """The job itself, or the one that last had the cell."""
+        if self.track and self.timeline:
+            return self.track.job_of(self.timeline.last.source)
+        return self.job
+
+
+class History:
+    def __init__(
+        self,
+        snapshots: Sequence[Snapshot],
+        *,
+        then: Sequence[Snapshot] = (),
+        unreadable: Sequence[Unreadable] = (),
+        rulings: Sequence[Ruling] = (),
+        window: int | None = None,
+    ) -> None:
+        """The runs in `then` come last whatever their dates, as a pull request's do."""
+        self.notices = [each.why for each in unreadable]
+        self.sources = sources_of(snapshots) + sources_of(then, is_apart=True)
+        self.newest = max(self.sources, key=lambda source: source.started)
+        self.tracks = sorted(map(Track, tracks_of(self.sources)), key=_order)
+        _name(self.tracks)
+        with uncollected():
+            self._feed()
+        jobs = [job for track in self.tracks for job in track.jobs.values()]
+        clock = max(job.last.started - _BY_HAND * (len(job.nights) < 2) for job in jobs)
+        late = (job for job in jobs if clock - job.last.night.began > job.patience)
+        self.overdue = {job for job in late if not job.last.night.is_apart}
+        holders = {t.last.source for track in self.tracks for t in track.timelines.values()}
+        carried = (ruling for source in holders for ruling in source.manifest.rulings)
+        self._rulings = list({repr(each): each for each in (*rulings, *carried)}.values())
+        self.notices += (
+            f"no result matches the {each.kind} whose reason is: {each.reason}"
+            for each in rulings
+            if not self._has_what(each)
+        )
+        self._retire()
+        findings = [*self._of_cells(window), *self._of_jobs(), *self._lost_runs(unreadable)]
+        self.findings = sorted(findings, key=lambda each: _URGENCY.index(each.change.verdict))
+
+    @classmethod
+    def of(cls, paths: Iterable[str | os.PathLike[str]], expect: Iterable[Path] = ()) -> "History":
+        rulings, unreadable = read_rulings(expect), list[Unreadable]()
+        return cls(find_snapshots(paths, unreadable), unreadable=unreadable, rulings=rulings)
+
+    @property
+    def regressions(self) -> list[Finding]:
+        return [each for each in self.findings if each.change.verdict.is_regression]
+
+    @property
+    def absent_shards(self) -> list[str]:
+        return [
+            f"{track.name}: shard {shard} never reported"
+            for track in self.tracks
+            for job in track.jobs.values()
+            for shard in job.absent_shards * (job not in self.overdue and job not in track.retired)
+        ]
+
+    def is_old(self, track: Track, timeline: Timeline) -> bool:
+        return track.job_of(timeline.last.source) in self.overdue
+
+    def _feed(self) -> None:
+        track_of = {source: track for track in self.tracks for source in track.sources}
+        for _, shards in itertools.groupby(self.sources, lambda source: source.snapshot):
+            by_track = defaultdict(list)
+            for source in shards:
+                by_track[track_of[source]].append(source)
+            for track, sources in by_track.items():
+                if not track.jobs and (parent := self._parent_of(track)):
+                    track.inherit(parent, sources[0])
+                track.feed(sources, self.notices)
+
+    def _parent_of(self, track: Track) -> Track | None:
+        """The line of torch before it. What is compared with a history takes the nearest there."""
+        first, machine = track.sources[0], track.machine
+
+        def nearness(other: Track) -> tuple[object, ...]:
+            alike = (a == b for a, b in zip(other.machine, machine, strict=True))
+            return *alike, release(other.sources[0].part.line), other.newest.started
+
+        def is_before(other: Track) -> bool:
+            if first.night.is_apart:
+                same_kind = any(s.manifest.kind == first.manifest.kind for s in other.sources)
+                return same_kind and not other.sources[0].night.is_apart
+            lines = (each.part.line for each in other.sources if each.started < first.started)
+            is_older = all(release(line) <= release(first.part.line) for line in lines)
+            return other.machine == machine and is_older
+
+        earlier = [other for other in self.tracks if other.jobs and is_before(other)]
+        if len({other.machine.generation for other in earlier}) > 1:
+            earlier = [each for each in earlier if each.machine.generation == machine.generation]
+        return max(earlier, key=nearness, default=None)
+
+    def _has_what(self, ruling: Ruling) -> bool:
+        any_kind = {"regression": tuple(ACCEPTED_AS.values())}
+        cells = (
+            (track, timeline) for track in self.tracks for timeline in track.timelines.values()
+        )
+        return any(ruling.names(_facts(*cell) | any_kind) for cell in cells)
+
+    def _retire(self) -> None:
+        """Only what has stopped, so that no ruling hides a machine that reports."""
+        for track in self.tracks:
+            ended = {
+                job
+                for job in self.overdue.intersection(track.jobs.values())
+                for ruling in self._rulings
+                if ruling.kind == RETIRE
+                and ruling.reaches(job.last.started)
+                and ruling.names(track.facts(job.last))
+            }
+            for cell, timeline in list(track.timelines.items()) if ended else ():
+                if track.job_of(timeline.last.source) in ended:
+                    del track.timelines[cell]
+            self.overdue -= ended
+            track.retired = ended
+        self.tracks = [t for t in self.tracks if len(t.retired) < len(t.jobs)]
+
+    def _of_cells(self, window: int | None) -> Iterator[Finding]:
+        for track in self.tracks:
+            timed = (
+                timeline.results for timeline in track.timelines.values() if timeline.last.bench
+            )
+            noise = noise_of_cells(measured(comparable(results)) for results in timed)
+            rules = Rules(self.sources[0], window, noise, {})
+            foreign = track.parent and track.parent.machine.generation
+            for timeline in list(track.timelines.values()):
+                change = rules.change_in(timeline)
+                if change and (accepted := self._acceptances(track, timeline)):
+                    change = _after_acceptance(change, replace(rules, accepted=accepted), timeline)
+                if change is None:
+                    continue
+                if foreign and foreign != track.machine.generation:
+                    words = f"{change.verdict}, but the base ran on {foreign}"
+                    change = Change(Verdict.ENVIRONMENT, words)
+                if change.verdict is Verdict.ACCEPTED and not timeline.is_planned:
+                    del track.timelines[timeline.cell]
+                else:
+                    yield Finding(change, track, timeline)
+
+    def _acceptances(self, track: Track, timeline: Timeline) -> dict[str, list[Ruling]]:
+        accepted = defaultdict(list)
+        for ruling in (each for each in self._rulings if each.kind == ACCEPT):
+            facts = _facts(track, timeline)
+            for regression in set(ACCEPTED_AS.values()):
+                if ruling.names(facts | {"regression": (regression,)}):
+                    accepted[regression].append(ruling)
+        return accepted
+
+    def _of_jobs(self) -> Iterator[Finding]:
+        for track in self.tracks:
+            held = defaultdict[Job, int](int)
+            for timeline in track.timelines.values():
+                job, outcome = track.job_of(timeline.last.source), timeline.last.state.outcome
+                held[job] += outcome is not Outcome.SKIPPED and timeline.is_planned
+            for job in (job for job in track.jobs.values() if job not in track.retired):
+                last = job.last
+                # A job that ran once is taken for a run by hand, unless no night came before it.
+                is_regular = len(job.nights) > 1 or (
+                    last.night.is_like(self.sources[0].night) and not self._has_another_seed(track)
+                )
+                if job in self.overdue and held[job] and is_regular:
+                    words = f"its {last.manifest.kind} run has not come again"
+                    yield Finding(Change(Verdict.SILENT, words, last), track, job=job)
+                elif not job.knows_what_it_lost and (job not in self.overdue or held[job]):
+                    for shard in job.absent_shards:
+                        change = Change(Verdict.LOST, f"shard {shard} never reported", None, last)
+                        yield Finding(change, track, job=job)
+
+    def _has_another_seed(self, track: Track) -> bool:
+        """As a job has that takes a new one every night."""
+        return any(
+            other.machine.seed != track.machine.seed
+            and other.machine._replace(seed=track.machine.seed) == track.machine
+            and not other.sources[0].night.is_like(track.sources[0].night)
+            for other in self.tracks
+        )
+
+    def _lost_runs(self, unreadable: Sequence[Unreadable]) -> Iterator[Finding]:
+        """One that cannot be read has no date, so it counts if it lies among the newest."""
+        tonight = (self.sources[-1] if self.sources[-1].night.is_apart else self.newest).night
+        for folder, why in unreadable:
+            if tonight.folder in folder.resolve().parents:
+                yield Finding(Change(Verdict.LOST, why), None)
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """The collector would walk millions of results again and again, and none is garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def read_rulings(paths: Iterable[Path]) -> list[Ruling]:
+    return [ruling for path in paths for ruling in load_rulings(path)]
+
+
+def _facts(track: Track, timeline: Timeline) -> dict[str, tuple[str, ...]]:
+    axes = {axis: (value,) for axis, value in timeline.row.cell._asdict().items()}
+    return track.facts(timeline.last.source) | axes
+
+
+def _after_acceptance(change: Change, rules: Rules, timeline: Timeline) -> Change | None:
+    left = rules.change_in(timeline)
+    was_open = change.verdict.is_regression or change.verdict is Verdict.NEVER_PASSED
+    if not was_open or (left and (left.verdict.is_regression or left.verdict == change.verdict)):
+        return left
+    rulings = rules.accepted.get(ACCEPTED_AS.get(change.verdict, "failure")) or [
+        ruling for each in rules.accepted.values() for ruling in each
+    ]
+    reason = max(rulings, key=lambda ruling: ruling.date).reason
+    return Change(
+        Verdict.ACCEPTED, f"{change.verdict}: {reason}", change.last_good, change.first_bad
+    )
+
+
+def _name(tracks: Sequence[Track]) -> None:
+    """By generation and torch, and then by whatever else tells two apart."""
+
+    def words(track: Track) -> list[str]:
+        (generation, card, targets, seed), line = track.machine, track.newest.part.line
+        built, shapes = " ".join(targets) or "none", " ".join(line.own_shapes)
+        name = f"{generation}, torch {line.torch}"
+        return [name, card, f"target {built}", f"seed {seed}", shapes and f"shape {shapes}"]
+
+    for track in tracks:
+        name, *own = words(track)
+        rivals = [each[1:] for each in map(words, tracks) if each[0] == name]
+        apart = (word for word, *others in zip(own, *rivals, strict=True) if len({*others}) > 1)
+        track.name = ", ".join(filter(None, [name, *apart]))
+
+
+def _order(track: Track) -> tuple[object, ...]:
+    """GPUs first, oldest first."""
+    generation = track.machine.generation
+    names = [*(name for name, known in GENERATIONS.items() if known.is_gpu), generation]
+    return names.index(generation), track.machine, release(track.newest.part.line)

@@ -1,0 +1,141 @@
+"""A track: the timelines of one machine through its upgrades, and the jobs that feed them."""
+
+import datetime
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from quantcheck.harness.history.sources import ALMOST_A_DAY, Source
+from quantcheck.harness.history.timelines import State, Timeline, result_of
+from quantcheck.harness.results.records import Outcome, Row
+from quantcheck.harness.results.snapshots import ONE_NIGHT
+from quantcheck.harness.results.store import load_rows, missing
+
+_DAY = datetime.timedelta(days=1)
+_GAPS_REMEMBERED = 7
+
+
+@dataclass(eq=False)
+class Job:
+    """The runs of one selection on one track."""
+
+    sources: list[Source] = field(default_factory=list)
+    cells: set[str] = field(default_factory=set)
+    absent_shards: list[str] = field(default_factory=list)  # of its last run
+    knows_what_it_lost: bool = False  # an earlier run tells which cells those shards had
+
+    @property
+    def last(self) -> Source:
+        return self.sources[-1]
+
+    @property
+    def nights(self) -> list[datetime.datetime]:
+        nights: list[datetime.datetime] = []
+        for began in sorted(source.night.began for source in self.sources):
+            if not nights or began - nights[-1] >= ONE_NIGHT:
+                nights.append(began)
+        return nights
+
+    @property
+    def patience(self) -> datetime.timedelta:
+        """How long after its last night it is overdue. A weekly job has a week."""
+        gaps = [b - a for a, b in itertools.pairwise(self.nights[-_GAPS_REMEMBERED - 1 :])]
+        days = round(statistics.median_low(gaps or [_DAY]) / _DAY)
+        return ALMOST_A_DAY + max(days - 1, 0) * _DAY
+
+
+class Track:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources, self.machine = sources, sources[0].part.machine
+        self.name = ""  # which tells it from the history's others
+        self.parent: Track | None = None  # whose past it shares
+        self.timelines: dict[str, Timeline] = {}
+        self.jobs: dict[object, Job] = {}
+        self.retired: set[Job] = set()
+        self._states: dict[object, State] = {}
+
+    @property
+    def newest(self) -> Source:
+        return self.sources[-1]
+
+    def job_of(self, source: Source) -> Job:
+        if (job := self.jobs.get(source.snapshot.selection)) is None:
+            job = self.jobs[source.snapshot.selection] = Job()
+        return job
+
+    def facts(self, source: Source) -> dict[str, tuple[str, ...]]:
+        """By the keys with which a ruling names a machine."""
+        generation, card, targets, seed = self.machine
+        facts = {"generation": generation, "card": card, "torch": source.part.line.torch}
+        facts |= {"seed": str(seed), "kind": source.manifest.kind}
+        return {key: (value,) for key, value in facts.items()} | {"target": targets}
+
+    def feed(self, sources: Sequence[Source], notices: list[str]) -> None:
+        """With the shards of one run, or those of them that were on this card."""
+        first = sources[0]
+        snapshot, job = first.snapshot, self.job_of(first)
+        for source in sources:
+            for cell, row in load_rows(source.part.folder, source.manifest, notices).items():
+                self._add(cell, row, source)
+        if any(source.versions != first.versions for source in sources):
+            notices.append(f"{self.name}: the shards of {first} had different versions")
+
+        # A shard that is run again leaves those alone that have reported.
+        recent = {
+            source.part.shard: source.manifest.cells
+            for source in job.sources
+            if source.night.is_apart == first.night.is_apart
+            and first.started - source.started < ALMOST_A_DAY
+            and source.part.shard in snapshot.absent_shards
+        }
+        job.absent_shards = [shard for shard in snapshot.absent_shards if shard not in recent]
+        planned = set(
+            itertools.chain(*(p.manifest.cells for p in snapshot.parts), *recent.values())
+        )
+        undeclared = {cell for part in snapshot.parts for cell in part.manifest.undeclared_cells}
+        self._lose(undeclared, first, "its subject no longer declares it")
+        job.cells -= undeclared
+        job.knows_what_it_lost = bool(job.cells - planned)
+        if job.absent_shards:
+            why = f"shard {', '.join(job.absent_shards)} never reported"
+            self._lose(job.cells - planned, first, why, is_planned=True)
+        else:
+            self._lose(job.cells - planned, first, "it is no longer planned")
+            job.cells &= planned
+        job.cells.update(*(source.manifest.cells for source in sources))
+        job.sources += sources
+
+    def inherit(self, parent: "Track", first: Source) -> None:
+        """Its first run is held against the earlier nights of another track."""
+        self.parent = parent
+        if first.night.is_apart and (job := parent.jobs.get(first.snapshot.selection)):
+            self.job_of(first).cells = set(job.cells)
+            for cell in job.cells & parent.timelines.keys():
+                self._timeline(cell, parent.timelines[cell].row, first)
+
+    def _add(self, cell: str, row: Row, source: Source) -> Timeline:
+        timeline = self.timelines.get(cell) or self._timeline(cell, row, source)
+        timeline.results.append(result_of(row, source, self._states))
+        timeline.row, timeline.is_planned = row, True
+        return timeline
+
+    def _timeline(self, cell: str, row: Row, source: Source) -> Timeline:
+        self.timelines[cell] = timeline = Timeline(cell, [], row)
+        is_first = self.parent and source.night.is_like(self.sources[0].night)
+        if self.parent and is_first and (past := self.parent.timelines.get(cell)):
+            timeline.results += (
+                r for r in past.results if not r.source.night.is_like(source.night)
+            )
+        return timeline
+
+    def _lose(
+        self, cells: Iterable[str], source: Source, why: str, *, is_planned: bool = False
+    ) -> None:
+        for timeline in filter(None, map(self.timelines.get, sorted(cells))):
+            if all(each.state.outcome is Outcome.SKIPPED for each in timeline.results):
+                if not is_planned:
+                    del self.timelines[timeline.cell]
+            elif timeline.is_planned:
+                row = replace(missing(timeline.row.cell), reason=why)
+                self._add(timeline.cell, row, source).is_planned = is_planned
