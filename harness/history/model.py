@@ -205,7 +205,8 @@ class History:
                     last.night.is_like(self.sources[0].night) and not self._has_another_seed(track)
                 )
                 if job in self.overdue and held[job] and is_regular:
-                    words = f"its {last.manifest.kind} run has not come again"
+                    size = f"{len(job.cells):,} cell{'s' * (len(job.cells) != 1)}"
+                    words = f"its {last.manifest.kind} run of {size} has not come again"
                     yield Finding(Change(Verdict.SILENT, words, last), track, job=job)
                 elif not job.knows_what_it_lost and (job not in self.overdue or held[job]):
                     for shard in job.absent_shards:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from quantcheck.harness.results.records import Manifest
 from quantcheck.harness.results.store import EARLIER, MANIFEST, ROWS, load_manifest
 from quantcheck.harness.spec.errors import UsageError
-from quantcheck.harness.spec.generations import NO_TARGET
+from quantcheck.harness.spec.generations import DEFAULT_TARGET, NO_TARGET
 
 # Without a --batch name, shards that start further apart than this are of different nights.
 ONE_NIGHT = datetime.timedelta(hours=12)
@@ -66,7 +66,9 @@ class Part:
     @functools.cached_property
     def machine(self) -> Machine:
         where, request = self.manifest.environment, self.manifest.request
-        targets = tuple(sorted(set(request.targets) - {NO_TARGET}))
+        # A benchmark has no targets, and belongs with the runs that have the usual ones.
+        named = request.targets or [DEFAULT_TARGET.name] * (not where.gpus)
+        targets = tuple(sorted(set(named) - {NO_TARGET}))
         return Machine(
             where.generation, where.device_name * bool(where.gpus), targets, request.seed
         )

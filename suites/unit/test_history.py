@@ -203,6 +203,12 @@ def test_what_the_board_knows_of_a_week(week):
     assert {each.change.verdict for each in history.findings if each.track is cpu} == {"lost"}
 
 
+def test_a_cpu_s_benchmark_is_on_the_machine_of_its_usual_run(tmp_path):
+    run_of(tmp_path / "matrix", row(A), generation="cpu", targets=["sm90"])
+    run_of(tmp_path / "bench", timed(1), generation="cpu", kind="bench")
+    assert [track.name for track in History.of([tmp_path]).tracks] == ["cpu, torch 2.13"]
+
+
 def test_a_recipe_that_was_only_ever_emulated_is_a_gap(tmp_path):
     run_of(tmp_path / "run", row(A), row(CELLS["nowhere"], path="emulated"))
     assert Overview(History.of([tmp_path])).gaps().only_emulated == ["nvfp4"]
