@@ -90,10 +90,15 @@ jobs:
           pattern: run-*
           merge-multiple: true
           path: ${{ env.TONIGHT }}
-      - name: Keep the last 60 nights, and every tenth before them for an old regression's date
+      # Older nights stay where they date an old regression, or an acceptance.
+      - name: Keep the last 60 nights, the first, every tenth, and those that an entry names
         working-directory: history
         run: |
-          printf '%s\n' */ | sort -V | head -n -60 | sed '1d; /0\/$/d' | xargs -r rm -r
+          grep -rhoP '"date": \K"[\d-]{10}' --include=run.json "$GITHUB_RUN_NUMBER" \
+            | sed 's/^/"started": /' > "$RUNNER_TEMP/named" || true
+          for night in $(printf '%s\n' */ | sort -V | head -n -60 | sed '1d; /0\/$/d'); do
+            grep -rqFf "$RUNNER_TEMP/named" --include=run.json "$night" || rm -r "$night"
+          done
           git add --all
           git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
             commit --allow-empty --message "Add the runs of $GITHUB_SHA"

@@ -97,7 +97,7 @@ class Rules:
             return None
         change = self._of_outcomes(reported)
         if timeline.last.bench and not (change and change.verdict.is_regression):
-            speed = self._of_speed(reported)
+            speed = self._still_slower(reported) or self._of_speed(reported)
             return speed if change is None or (speed and speed.verdict.is_regression) else change
         return change
 
@@ -148,6 +148,15 @@ class Rules:
     def _is_early(self, source: Source) -> bool:
         night = source.night
         return not night.is_apart and night.began - self.start.night.began < ALMOST_A_DAY
+
+    def _still_slower(self, results: Sequence[Result]) -> Change | None:
+        """Times that were taken in another way cannot show that it has recovered."""
+        timed = [each for each in results if each.bench]
+        for way in sorted({*map(_conditions, timed)} - {_conditions(timed[-1])}):
+            change = self._of_speed([each for each in timed if _conditions(each) == way])
+            if change and change.verdict is Verdict.SLOWER:
+                return change
+        return None
 
     def _of_speed(self, results: Sequence[Result]) -> Change | None:
         *earlier, now = timed = [each for each in results if each.bench]

@@ -30,6 +30,7 @@ from quantcheck.harness.spec.generations import GENERATIONS
 
 STALE = datetime.timedelta(hours=30)  # a newest run that is older gets a notice
 _BY_HAND = datetime.timedelta(hours=6)  # a run by hand may come just before a nightly one
+_REGRESSIONS = tuple(dict.fromkeys(ACCEPTED_AS.values()))
 _URGENCY = tuple(Verdict)
 
 
@@ -74,11 +75,7 @@ class History:
         holders = {t.last.source for track in self.tracks for t in track.timelines.values()}
         carried = (ruling for source in holders for ruling in source.manifest.rulings)
         self._rulings = list({repr(each): each for each in (*rulings, *carried)}.values())
-        self.notices += (
-            f"no result matches the {each.kind} whose reason is: {each.reason}"
-            for each in rulings
-            if not self._has_what(each)
-        )
+        self.notices += self._unmatched(rulings)
         self._retire()
         findings = [*self._of_cells(window), *self._of_jobs(), *self._lost_runs(unreadable)]
         self.findings = sorted(findings, key=lambda each: _URGENCY.index(each.change.verdict))
@@ -136,12 +133,11 @@ class History:
             earlier = [each for each in earlier if each.machine.generation == machine.generation]
         return max(earlier, key=nearness, default=None)
 
-    def _has_what(self, ruling: Ruling) -> bool:
-        any_kind = {"regression": tuple(ACCEPTED_AS.values())}
-        cells = (
-            (track, timeline) for track in self.tracks for timeline in track.timelines.values()
-        )
-        return any(ruling.names(_facts(*cell) | any_kind) for cell in cells)
+    def _unmatched(self, rulings: Sequence[Ruling]) -> Iterator[str]:
+        cells = ((track, each) for track in self.tracks for each in track.timelines.values())
+        known = [_facts(*cell) for cell in cells] if rulings else []
+        for ruling in (each for each in rulings if not any(map(each.names, known))):
+            yield f"no result matches the {ruling.kind} whose reason is: {ruling.reason}"
 
     def _retire(self) -> None:
         """Only what has stopped, so that no ruling hides a machine that reports."""
@@ -184,11 +180,10 @@ class History:
                     yield Finding(change, track, timeline)
 
     def _acceptances(self, track: Track, timeline: Timeline) -> dict[str, list[Ruling]]:
-        accepted = defaultdict(list)
-        for ruling in (each for each in self._rulings if each.kind == ACCEPT):
-            facts = _facts(track, timeline)
-            for regression in set(ACCEPTED_AS.values()):
-                if ruling.names(facts | {"regression": (regression,)}):
+        accepted, facts = defaultdict(list), _facts(track, timeline)
+        for ruling in self._rulings:
+            if ruling.kind == ACCEPT and ruling.names(facts):
+                for regression in ruling.keys.get("regression", facts["regression"]):
                     accepted[regression].append(ruling)
         return accepted
 
@@ -201,9 +196,7 @@ class History:
             for job in (job for job in track.jobs.values() if job not in track.retired):
                 last = job.last
                 # A job that ran once is taken for a run by hand, unless no night came before it.
-                is_regular = len(job.nights) > 1 or (
-                    last.night.is_like(self.sources[0].night) and not self._has_another_seed(track)
-                )
+                is_regular = len(job.nights) > 1 or last.night.is_like(self.sources[0].night)
                 if job in self.overdue and held[job] and is_regular:
                     size = f"{len(job.cells):,} cell{'s' * (len(job.cells) != 1)}"
                     words = f"its {last.manifest.kind} run of {size} has not come again"
@@ -212,15 +205,6 @@ class History:
                     for shard in job.absent_shards:
                         change = Change(Verdict.LOST, f"shard {shard} never reported", None, last)
                         yield Finding(change, track, job=job)
-
-    def _has_another_seed(self, track: Track) -> bool:
-        """As a job has that takes a new one every night."""
-        return any(
-            other.machine.seed != track.machine.seed
-            and other.machine._replace(seed=track.machine.seed) == track.machine
-            and not other.sources[0].night.is_like(track.sources[0].night)
-            for other in self.tracks
-        )
 
     def _lost_runs(self, unreadable: Sequence[Unreadable]) -> Iterator[Finding]:
         """One that cannot be read has no date, so it counts if it lies among the newest."""
@@ -248,13 +232,15 @@ def read_rulings(paths: Iterable[Path]) -> list[Ruling]:
 
 def _facts(track: Track, timeline: Timeline) -> dict[str, tuple[str, ...]]:
     axes = {axis: (value,) for axis, value in timeline.row.cell._asdict().items()}
-    return track.facts(timeline.last.source) | axes
+    # An acceptance outlasts an upgrade.
+    others = {"torch": track.lines, "regression": _REGRESSIONS}
+    return track.facts(timeline.last.source) | axes | others
 
 
 def _after_acceptance(change: Change, rules: Rules, timeline: Timeline) -> Change | None:
     left = rules.change_in(timeline)
     was_open = change.verdict.is_regression or change.verdict is Verdict.NEVER_PASSED
-    if not was_open or (left and (left.verdict.is_regression or left.verdict == change.verdict)):
+    if not was_open or (left and left.verdict not in (Verdict.FIXED, Verdict.FASTER)):
         return left
     rulings = rules.accepted.get(ACCEPTED_AS.get(change.verdict, "failure")) or [
         ruling for each in rules.accepted.values() for ruling in each

@@ -14,6 +14,8 @@ from quantcheck.harness.results.snapshots import ONE_NIGHT, Line, Machine, Part,
 
 # A job that runs daily may start this long after the last time.
 ALMOST_A_DAY = datetime.timedelta(hours=21)
+_TOGETHER = datetime.timedelta(hours=1)
+_MOST_TURNS = 4
 
 
 class Night(NamedTuple):
@@ -95,6 +97,7 @@ def tracks_of(sources: Sequence[Source]) -> Iterator[list[Source]]:
             free = [t for t in tracks if not any(_side_by_side(runs, each, place) for each in t)]
             free.sort(key=lambda track: place[track[-1][-1]])
             free.sort(key=lambda track: _is_nightly(track[-1][0].part.line) == _is_nightly(line))
+            free.sort(key=lambda track: track[-1][0].part.line.own_shapes == line.own_shapes)
             if free:
                 free[-1].append(runs)
             else:
@@ -107,7 +110,8 @@ def _is_nightly(line: Line) -> bool:
 
 
 def _side_by_side(a: Sequence[Source], b: Sequence[Source], place: Mapping[Source, int]) -> bool:
-    """They shared a night, or took turns more often than an upgrade and its undoing would."""
+    """They began together, or took turns more often than a trial and an upgrade would."""
     pairs = itertools.pairwise(sorted([*a, *b], key=place.__getitem__))
-    turns = [(first, second) for first, second in pairs if first.part.line != second.part.line]
-    return len(turns) > 2 or any(first.night.is_like(second.night) for first, second in turns)
+    turns = [(one.night, other.night) for one, other in pairs if one.part.line != other.part.line]
+    gaps = [abs(other.began - one.began) for one, other in turns if one.is_like(other)]
+    return len(turns) > _MOST_TURNS or len(gaps) > 1 or any(gap < _TOGETHER for gap in gaps)

@@ -112,7 +112,11 @@ def _middle(logs: _Logs) -> float:
 def _noise(logs: _Logs) -> float:
     """From the differences of successive runs, in which a drift is constant and a step is rare."""
     differences = np.diff(logs)
-    scatter = np.abs(differences - np.median(differences[:-1])) / math.sqrt(2)
+    return min(_scatter(differences - drift) for drift in (0.0, np.median(differences)))
+
+
+def _scatter(differences: _Logs) -> float:
+    scatter = np.abs(differences) / math.sqrt(2)
     rough = max(1.4826 * float(np.quantile(scatter, 0.5, method="lower")), _USUAL_NOISE)
     kept = scatter[scatter < 2.5 * rough]
     return math.sqrt((kept @ kept + _USUAL_WEIGHT * _USUAL_NOISE**2) / (len(kept) + _USUAL_WEIGHT))

@@ -22,6 +22,7 @@ class Job:
 
     sources: list[Source] = field(default_factory=list)
     cells: set[str] = field(default_factory=set)
+    opening: Source | None = None  # of its last run, which later shards may add to
     absent_shards: list[str] = field(default_factory=list)  # of its last run
     knows_what_it_lost: bool = False  # an earlier run tells which cells those shards had
 
@@ -37,6 +38,17 @@ class Job:
                 nights.append(began)
         return nights
 
+    def is_continued_by(self, source: Source) -> bool:
+        """By a shard that is run again, which leaves those alone that have reported."""
+        if (opening := self.opening) is None or not source.snapshot.absent_shards:
+            return False
+        return (
+            opening.night.is_apart == source.night.is_apart
+            and source.manifest.request.batch in (None, opening.manifest.request.batch)
+            and source.started - opening.night.began < ALMOST_A_DAY
+            and (source.part.shard in self.absent_shards or source.versions == opening.versions)
+        )
+
     @property
     def patience(self) -> datetime.timedelta:
         """How long after its last night it is overdue. A weekly job has a week."""
@@ -48,6 +60,7 @@ class Job:
 class Track:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources, self.machine = sources, sources[0].part.machine
+        self.lines = tuple(dict.fromkeys(source.part.line.torch for source in sources))
         self.name = ""  # which tells it from the history's others
         self.parent: Track | None = None  # whose past it shares
         self.timelines: dict[str, Timeline] = {}
@@ -81,38 +94,32 @@ class Track:
         if any(source.versions != first.versions for source in sources):
             notices.append(f"{self.name}: the shards of {first} had different versions")
 
-        # A shard that is run again leaves those alone that have reported.
-        recent = {
-            source.part.shard: source.manifest.cells
-            for source in job.sources
-            if source.night.is_apart == first.night.is_apart
-            and first.started - source.started < ALMOST_A_DAY
-            and source.part.shard in snapshot.absent_shards
-        }
-        job.absent_shards = [shard for shard in snapshot.absent_shards if shard not in recent]
-        planned = set(
-            itertools.chain(*(p.manifest.cells for p in snapshot.parts), *recent.values())
-        )
+        planned = {cell for part in snapshot.parts for cell in part.manifest.cells}
         undeclared = {cell for part in snapshot.parts for cell in part.manifest.undeclared_cells}
         self._lose(undeclared, first, "its subject no longer declares it")
         job.cells -= undeclared
-        job.knows_what_it_lost = bool(job.cells - planned)
-        if job.absent_shards:
-            why = f"shard {', '.join(job.absent_shards)} never reported"
-            self._lose(job.cells - planned, first, why, is_planned=True)
+        if job.is_continued_by(first):
+            job.absent_shards = [s for s in job.absent_shards if s in snapshot.absent_shards]
         else:
-            self._lose(job.cells - planned, first, "it is no longer planned")
-            job.cells &= planned
+            job.opening, job.absent_shards = first, snapshot.absent_shards
+            job.knows_what_it_lost = bool(job.cells - planned)
+            if job.absent_shards:
+                why = f"shard {', '.join(job.absent_shards)} never reported"
+                self._lose(job.cells - planned, first, why, is_planned=True)
+            else:
+                self._lose(job.cells - planned, first, "it is no longer planned")
+                job.cells &= planned
         job.cells.update(*(source.manifest.cells for source in sources))
         job.sources += sources
 
     def inherit(self, parent: "Track", first: Source) -> None:
-        """Its first run is held against the earlier nights of another track."""
+        """Each cell's first result is held against the earlier nights of another track."""
         self.parent = parent
         if first.night.is_apart and (job := parent.jobs.get(first.snapshot.selection)):
-            self.job_of(first).cells = set(job.cells)
-            for cell in job.cells & parent.timelines.keys():
-                self._timeline(cell, parent.timelines[cell].row, first)
+            ran = (parent.timelines.get(cell) for cell in job.cells)
+            for timeline in filter(_ever_ran, filter(None, ran)):
+                self.job_of(first).cells.add(timeline.cell)
+                self._timeline(timeline.cell, timeline.row, first)
 
     def _add(self, cell: str, row: Row, source: Source) -> Timeline:
         timeline = self.timelines.get(cell) or self._timeline(cell, row, source)
@@ -122,8 +129,7 @@ class Track:
 
     def _timeline(self, cell: str, row: Row, source: Source) -> Timeline:
         self.timelines[cell] = timeline = Timeline(cell, [], row)
-        is_first = self.parent and source.night.is_like(self.sources[0].night)
-        if self.parent and is_first and (past := self.parent.timelines.get(cell)):
+        if self.parent and (past := self.parent.timelines.get(cell)):
             timeline.results += (
                 r for r in past.results if not r.source.night.is_like(source.night)
             )
@@ -133,9 +139,13 @@ class Track:
         self, cells: Iterable[str], source: Source, why: str, *, is_planned: bool = False
     ) -> None:
         for timeline in filter(None, map(self.timelines.get, sorted(cells))):
-            if all(each.state.outcome is Outcome.SKIPPED for each in timeline.results):
+            if not _ever_ran(timeline):
                 if not is_planned:
                     del self.timelines[timeline.cell]
             elif timeline.is_planned:
                 row = replace(missing(timeline.row.cell), reason=why)
                 self._add(timeline.cell, row, source).is_planned = is_planned
+
+
+def _ever_ran(timeline: Timeline) -> bool:
+    return any(each.state.outcome is not Outcome.SKIPPED for each in timeline.results)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from quantcheck.harness.history.changes import Change, Verdict
+from quantcheck.harness.history.changes import ACCEPTED_AS, Change, Verdict
 from quantcheck.harness.history.model import Finding
 from quantcheck.harness.results.records import UNKNOWN, Outcome, Row
 
@@ -60,7 +60,8 @@ def by_cause(findings: Iterable[Finding]) -> list[Group]:
         # A drift has no one day, so those of one machine are one group.
         when = track and track.name if change.is_gradual else (day, change.versions)
         alike = _FIGURE.sub("", cause) if change.verdict in _FAILURES else cause
-        key = change.verdict, alike, when, None if timeline else track and track.name
+        kind = ACCEPTED_AS.get(change.verdict, change.verdict)  # a new failure keeps its link
+        key = kind, alike, when, None if timeline else track and track.name
         groups.setdefault(key, (cause, []))[1].append(finding)
     order = list(Verdict)
     found = [Group(*each, f"{zlib.crc32(ascii(key).encode()):08x}") for key, each in groups.items()]

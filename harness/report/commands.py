@@ -41,11 +41,17 @@ def job_command(manifest: Manifest, shard: str | None, quote: Quote) -> str:
 def acceptance(findings: Sequence[Finding]) -> str:
     """For regressions of one kind: entries that name their cells, and no others."""
     cells = [(track, timeline) for _, track, timeline, _ in findings if track and timeline]
-    named = ((*timeline.row.cell, *track.machine[:2]) for track, timeline in cells)
-    boxes = [tuple((value,) if value else () for value in each) for each in dict.fromkeys(named)]
+    keys = (*AXES, "generation", "card", "torch", "target", "seed")
+    boxes = [
+        (
+            *((value,) for value in timeline.row.cell),
+            *(tuple(filter(None, facts[key])) for key in keys[len(AXES) :]),
+        )
+        for track, timeline in cells
+        for facts in [track.facts(timeline.last.source)]
+    ]
     date = max(timeline.last.source.started for _, timeline in cells).date()
     common = {"regression": ACCEPTED_AS[findings[0].change.verdict], "date": date, "reason": ""}
-    keys = (*AXES, "generation", "card")
     tables = ({k: v for k, v in zip(keys, box, strict=True) if v} for box in merged(boxes))
     return as_toml([table | common for table in tables], ACCEPT)
 

@@ -13,7 +13,7 @@ from quantcheck.harness.report.causes import by_cause
 from quantcheck.harness.report.commands import job_command
 from quantcheck.harness.report.messages import counted
 from quantcheck.harness.report.public import Homes
-from quantcheck.harness.results.snapshots import Snapshot, Unreadable, find_snapshots
+from quantcheck.harness.results.snapshots import ONE_NIGHT, Snapshot, Unreadable, find_snapshots
 from quantcheck.harness.results.store import MANIFEST
 from quantcheck.harness.spec.errors import UsageError
 
@@ -29,7 +29,9 @@ def compare(
 ) -> bool:
     """True if a regression is open once the runs in `new` have joined those in `base`."""
     roots, above = {folder.resolve() for folder in base}, new.resolve().parents
-    is_in_history = not roots.isdisjoint(above)
+    is_a_run = (new / MANIFEST).exists()
+    is_listed = new.resolve() in roots and (len(roots) > 1 or not is_a_run)  # as by `history/*`
+    is_in_history = is_listed or not roots.isdisjoint(above)
     history, fresh = _history(base, new, window, expect, is_in_history=is_in_history)
     jobs = {(t, s.manifest.kind): s for t in history.tracks for s in t.sources if s in fresh}
     if not is_in_history and not any(
@@ -38,13 +40,16 @@ def compare(
         raise UsageError("no run of BASE is of the kind and the GPU generation of one in NEW")
 
     # One job of a night, or a pull request, answers for its own machines alone.
-    is_a_night = is_in_history and (above[0] in roots or not (new / MANIFEST).exists())
+    is_a_night = is_in_history and (is_listed or above[0] in roots or not is_a_run)
 
     def counts(finding: Finding) -> bool:
         if is_a_night or finding.track is None:
             return is_a_night or not is_in_history
         if finding.timeline:
-            return (finding.track, finding.timeline.last.source.manifest.kind) in jobs
+            source = finding.timeline.last.source
+            return source in fresh or (
+                is_in_history and (finding.track, source.manifest.kind) in jobs
+            )
         return finding.job is not None and finding.job.last in fresh
 
     own = list(filter(counts, history.findings))
@@ -75,8 +80,17 @@ def _history(
         pairs = itertools.product(snapshot.parts, parts)
         return any(a.folder.samefile(b.folder) or a.is_a_copy_of(b) for a, b in pairs)
 
+    def is_by_then(snapshot: Snapshot) -> bool:
+        """Another job of the same night may begin later."""
+        after = snapshot.started - latest[-1].started
+        return after <= datetime.timedelta() or (after < ONE_NIGHT and job(snapshot) not in jobs)
+
+    def job(snapshot: Snapshot) -> object:
+        return snapshot.parts[0].machine, snapshot.parts[0].line, snapshot.selection
+
     if is_in_history:
-        earlier, then = [each for each in given if each.started <= latest[-1].started], []
+        jobs = set(map(job, latest))
+        earlier, then = list(filter(is_by_then, given)), []
     else:
         earlier, then = [each for each in given if not is_new(each)] or given, latest
     unreadable = in_base if is_in_history else in_new

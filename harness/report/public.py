@@ -10,15 +10,18 @@ from quantcheck.harness.results.records import Manifest
 
 # For a run that did not record its own.
 _USUAL_HOMES = r"(?:/[\w.-]+)*?/(?:home|Users)/[^/\s'\"]+|/root"
+# A path also begins after a compiler's flag, such as -I, and after a terminal's colour code.
+_START = r"(?:(?<![\w.~-])|(?<=-[A-Za-z])|(?<=[\d\[]m)|(?<=\[K)|(?<=-isystem))"
 
 
 class Homes:
     def __init__(self, manifests: Iterable[Manifest]) -> None:
-        known = {os.path.expanduser("~"), *(each.home or "" for each in manifests)}  # noqa: PTH111
-        known |= {os.path.realpath(home) for home in known if home.isprintable() and home}
+        recorded = {each.home for each in manifests}
+        known = {os.path.expanduser("~"), *filter(None, recorded)}  # noqa: PTH111
+        known |= {os.path.realpath(home) for home in known if home.isprintable()}
         homes = sorted(filter(None, (home.rstrip("/") for home in known)), key=len, reverse=True)
-        either = "|".join([*map(re.escape, homes), _USUAL_HOMES])
-        self._pattern = re.compile(rf"(?<![\w.~-])(?:{either})(?![\w.-])")
+        either = "|".join([*map(re.escape, homes), *[_USUAL_HOMES] * (None in recorded)])
+        self._pattern = re.compile(rf"{_START}(?:{either or '(?!)'})(?![\w.-])")
 
     def hidden(self, value: Any) -> Any:
         """In a text, or in every text of plain lists and dictionaries."""

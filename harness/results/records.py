@@ -212,7 +212,7 @@ class Ruling:
     keys: Mapping[str, Sequence[str]] = field(default_factory=dict)  # with what each may be
 
     def names(self, facts: Mapping[str, Sequence[str]]) -> bool:
-        return all({*allowed} & {*facts.get(key, ())} for key, allowed in self.keys.items())
+        return all(any(each in self.keys[key] for each in facts.get(key, ())) for key in self.keys)
 
     def reaches(self, moment: datetime.datetime) -> bool:
         return moment.date().isoformat() <= self.date

@@ -115,7 +115,8 @@ def merged(boxes: Sequence[_Box]) -> Iterator[_Box]:
         for box in boxes:
             groups[(*box[:place], (), *box[place + 1 :]), bool(box[place])] += box[place]
         boxes = [
-            (*rest[:place], values, *rest[place + 1 :]) for (rest, _), values in groups.items()
+            (*rest[:place], tuple(dict.fromkeys(values)), *rest[place + 1 :])
+            for (rest, _), values in groups.items()
         ]
     yield from boxes
 

@@ -4,6 +4,7 @@ import csv
 import importlib.metadata
 import io
 import json
+from urllib.parse import quote_plus
 from xml.etree import ElementTree
 
 import pytest
@@ -122,14 +123,15 @@ def test_nothing_timed_leaves_no_file_for_the_action_that_refuses_an_empty_list(
 @pytest.mark.parametrize("home", ["/srv/people/a b", "/mnt/nfs/home/alice", "/Users/alice"])
 def test_nothing_that_is_published_names_a_home_folder(home, tmp_path):
     failed = row(CELLS["steady"], "failed", reason=f"at {home}/lib.py:3", log=f'File "{home}/x"')
-    run = run_of(tmp_path / "run", failed, expect=[f"{home}/my known.toml"])
+    skipped = row(CELLS["broke"], "skipped", reason=f"cc -I{home}/include \x1b[01m{home}/a.c")
+    run = run_of(tmp_path / "run", failed, skipped, expect=[f"{home}/my known.toml"])
     manifest = json.loads((run / "run.json").read_text()) | {"sources": {"mine": f"{home}/mine.py"}}
     # An earlier release recorded no home.
     (run / "run.json").write_text(json.dumps(manifest | ({"home": home} if " " in home else {})))
     cli("report", run, "--out", tmp_path / "site")
     texts = [path.read_text() for path in (tmp_path / "site").rglob("*.*")]
     texts += [render_report(load_run(run), "quantcheck run"), *(exported(run, f) for f in FORMATS)]
-    assert [text[:80] for text in texts if home in text] == []
+    assert [text[:80] for text in texts if home in text or quote_plus(home) in text] == []
     assert "--subject ~/mine.py" in exported(run, "markdown")
     assert "--expect ~/'my known.toml' --require-device sm90" in exported(run, "markdown")
 

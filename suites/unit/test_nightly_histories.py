@@ -133,9 +133,9 @@ def test_a_job_that_did_not_report_is_in_the_headline(runs, silent, name, nights
     assert 'errors="1"' in cli("export", runs, "--format", "junit").stdout.splitlines()[1]
 
 
-def test_a_weekly_job_a_run_by_hand_and_a_new_seed_each_night_are_not_silent(runs):
+def test_a_weekly_job_and_a_run_by_hand_are_not_silent(runs):
     for night in range(12):
-        run_of(runs / f"{night}/quick", *rows()[:2], night=night, tier="quick", seed=night)
+        run_of(runs / f"{night}/quick", *rows()[:2], night=night, tier="quick")
         if night % 7 == 0:
             run_of(runs / f"{night}/full", *rows(), night=night, generation="sm100")
     run_of(runs / "by-hand", *rows(), night=4.5, generation="cpu")
@@ -200,6 +200,42 @@ def test_an_unreadable_run_of_the_last_night_is_lost_in_both(runs):
         run_of(runs / f"{night}/good", *rows(), night=night)
         (run_of(runs / f"{night}/cut", *rows()) / "run.json").write_text("{")
     assert_both_say(runs, 2, 1, "2/cut/run.json is damaged")
+
+
+@pytest.mark.parametrize("layout", ["{}/{}", "{}-{}"])
+def test_yesterday_s_late_shard_does_not_stand_for_tonight_s(runs, layout):
+    for night, shard in ((0, 1), (0.35, 2), (1, 1), (1.35, 2), (2, 1)):
+        new = layout.format(int(night), shard)
+        run_of(runs / new, *rows()[shard - 1 :: 2], night=night, shard=[shard, 2])
+    assert_both_say(runs, new.partition("/")[0], 5, "shard 2/2 never reported")
+
+
+@pytest.mark.parametrize(
+    "lines", ["13 13 14 13 13 14 14", "13 13 13 14 14 14 14"], ids=["undone", "at once"]
+)
+@pytest.mark.parametrize("hours", [24, 14])
+def test_an_upgrade_leaves_no_silent_job_and_hides_no_slowdown(runs, lines, hours):
+    for run, line in enumerate(lines.split()):
+        made = {"night": run * hours / 24, "versions": {"torch": f"2.{line}.0"}}
+        run_of(runs / f"{run}/matrix", *rows(), own_shapes=["8x8"], **made)
+        run_of(runs / f"{run}/bench", *times(run >= 5), kind="bench", **made)
+    assert_both_say(runs, 6, 1, "slower")
+
+
+def test_a_slowdown_is_open_on_every_night_also_after_another_way_of_timing(runs):
+    for night in range(8):
+        method = "another" if night >= 6 else "usual"
+        run_of(runs / str(night), timed(150 if night else 100, method=method), night=night)
+        assert_both_say(runs, night, int(night > 0))
+
+
+def test_a_job_that_began_a_minute_after_the_compared_one_is_not_silent(runs):
+    for night in range(3):
+        run_of(runs / f"{night}-sm90", *rows(), night=night)
+        run_of(runs / f"{night}-sm100", *rows(), night=night + 0.001, generation="sm100")
+    assert_both_say(runs, "2-sm90", 0)
+    run_of(runs / "3-sm90", *rows(), night=3)
+    assert cli("compare", *runs.iterdir(), runs / "3-sm90").exit_code == 1
 
 
 def planted(runs, seed):

@@ -1,9 +1,12 @@
 """Accepting a regression and retiring a machine, in an expectations file."""
 
+import os
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from benchmarks.made_up_runs import row
 from quantcheck import Subject, UsageError
@@ -13,7 +16,7 @@ from quantcheck.harness.results.records import Request
 from quantcheck.harness.results.store import load_manifest
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.session import new_manifest
-from suites.unit.helpers import write
+from suites.unit.helpers import ROOT, write
 from suites.unit.nights import CELLS, agreed, run_of, timed
 
 A, B = CELLS["steady"], CELLS["breaks"]
@@ -59,6 +62,34 @@ def test_the_page_s_entry_names_no_cell_of_another_cause(tmp_path):
     page = agreed(runs, run_of(runs / "1", *failed, night=1))[2]
     known = pasted(page.partition("new failure other")[0], tmp_path)
     assert agreed(runs, runs / "1", "--expect", known)[0] == 1
+
+
+def test_the_page_s_entry_outlasts_an_upgrade_and_spares_another_line_of_torch(tmp_path):
+    runs = tmp_path / "runs"
+    for night, line in enumerate(["2.13", "2.13", "2.14"]):
+        for name, torch, reason in (("a", line, "one"), ("b", "2.16.0.dev1", "other")):
+            made = row(A, "failed", reason=reason) if night else row(A)
+            run_of(runs / f"{night}/{name}", made, night=night, versions={"torch": torch})
+        if night == 1:
+            known = pasted(agreed(runs, runs / "1")[2].partition("new failure other")[0], tmp_path)
+    count, said, _ = agreed(runs, runs / "2", "--expect", known)
+    assert (count, "broken earlier: 1\n  sm90, torch 2.16 nightly" in said) == (1, True)
+
+
+def test_the_workflow_keeps_the_nights_that_a_verdict_needs(tmp_path):
+    steps = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"]["publish"]
+    (step,) = (each for each in steps["steps"] if each.get("working-directory") == "history")
+    runs, known = tmp_path / "runs", '[[accept]]\nmode = "eager"\ndate = 2030-01-15\nreason = "x"'
+    for night in range(1, 91):
+        outcome = "failed" if night >= 13 else "passed"
+        run = run_of(runs / str(night), row(A, outcome), row(B, outcome), night=night)
+    carried = replace(load_manifest(run), rulings=load_rulings(write(tmp_path / "k.toml", known)))
+    (run / "run.json").write_text(encode_manifest(carried))
+    given = os.environ | {"GITHUB_RUN_NUMBER": "90", "RUNNER_TEMP": str(tmp_path)}
+    script = step["run"].partition("git add")[0]
+    subprocess.run(["bash", "-ec", script], cwd=runs, env=given, check=True)
+    assert sorted(int(each.name) for each in runs.iterdir())[:6] == [1, 10, 14, 20, 30, 31]
+    assert agreed(runs, run)[0] == 1
 
 
 def test_an_entry_that_names_nothing_is_a_warning(tmp_path):

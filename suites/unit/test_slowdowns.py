@@ -16,7 +16,7 @@ def test_steps_and_drifts_are_found_with_few_false_alarms():
 def test_a_drift_does_not_widen_the_limit():
     steady, drifting = ([nightly**n for n in range(30)] for nightly in (1.0, 1.08))
     limits = [Levels(noisy(each, random.Random(0)))._noise for each in (steady, drifting)]
-    assert abs(limits[0] - limits[1]) < 1e-9
+    assert limits[1] < 1.1 * limits[0]
     assert slowdown(noisy(drifting, random.Random(0))).is_gradual
 
 

@@ -71,10 +71,9 @@ class Scripts:
         known = {index: each for index, each in enumerate(now) if each}
         changed = {i: self._changes[t] for i, t in known.items() if t in self._changes}
         reasons = (each.row.reason if each else "" for each in now)
-        lines = dict.fromkeys(source.part.line.torch for source in track.sources)
         return {
             "name": track.name,
-            "formerly": [f"{track.machine.generation}, torch {line}" for line in lines],
+            "formerly": [f"{track.machine.generation}, torch {line}" for line in track.lines],
             "generation": track.machine.generation,
             "states": "".join(letter_of(each.row) if each else NOT_PLANNED for each in now),
             "reasons": [self._reasons.setdefault(reason, len(self._reasons)) for reason in reasons],

@@ -83,6 +83,7 @@ def _write(history: History, folder: Path) -> None:
         commands=commands,
         Verdict=Verdict,
         quote=homes.quoted,
+        hidden=homes.hidden,
         signature=_SIGNATURE,
         stale_seconds=STALE.total_seconds(),
         by_op=lambda cells: Counter(tuple(cell.split("/")[:2]) for cell in cells).most_common(),
