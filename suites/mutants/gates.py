@@ -129,7 +129,8 @@ def _catching(mutant: Mutant, config: CellConfig, calls: Sequence[Inputs]) -> se
     right = replace(config, builder=mutant.over.build)
     plain = config.recipe.with_casts(lambda cast: UNQUANTISED)
     with isolated(config), Instances(config).interpreting():
-        faulty, correct = _results(config, calls), _results(right, calls)
+        faulty, seen = _results(config, calls), _observed(right, calls)
+        correct = [dict(_readable(each)) for each in seen]
         faulty_eager, correct_eager = (
             _results(replace(each, part_of_stack=EAGER), calls) if config.mode.compiled else own
             for each, own in ((config, faulty), (right, correct))
@@ -139,7 +140,8 @@ def _catching(mutant: Mutant, config: CellConfig, calls: Sequence[Inputs]) -> se
         # The kernel ops' operands come quantised, so their reference is the exact product.
         is_given = isinstance(config.op, GemmOp) or config.op.recipes is not None
         setting = inputs.setting if is_given else replace(inputs.setting, recipe=plain)
-        exact = config.op.expect(setting, inputs.sample, {}).tensors
+        written = {name: seen[index].results[name] for name in inputs.signature.caches}
+        exact = config.op.expect(setting, replace(inputs.sample, written=written), {}).tensors
         for name in faulty[index].keys() & correct[index].keys():
             reference, good = _legal(exact[name]), correct[index][name]
             pair = (
@@ -158,8 +160,12 @@ def _legal(expectation: object) -> Tensor:
 
 
 def _results(config: CellConfig, calls: Sequence[Inputs]) -> list[dict[str, Tensor]]:
+    return [dict(_readable(seen)) for seen in _observed(config, calls)]
+
+
+def _observed(config: CellConfig, calls: Sequence[Inputs]) -> list[Observation]:
     instance = Instances(config).build(calls[0])
-    return [dict(_readable(instance.run(inputs))) for inputs in calls]
+    return [instance.run(inputs) for inputs in calls]
 
 
 def _readable(seen: Observation) -> Iterator[tuple[str, Tensor]]:
