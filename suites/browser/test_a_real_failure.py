@@ -24,7 +24,7 @@ SUBJECT = """
     @subject.implements("quantize", recipes=["fp8_static"])
     def build(case):
         scale = case.scales["input"]
-        print("built in", os.path.abspath(__file__))
+        print("reading", os.path.expanduser("~/weights"))
 
         def call(x):
             exact = (x.float() / scale).clamp(-448, 448)
@@ -68,7 +68,7 @@ def test_both_pages_and_the_job_summary_show_the_cause_and_a_command_that_works(
     blank.goto((tmp_path / "quantcheck/report.html").as_uri())
     expect(blank.locator("h1")).to_have_text("quantcheck: 1 cell failed")
     expect(blank.locator(".cause > summary")).to_contain_text(CAUSE)
-    expect(blank.get_by_text("built in ~/my project/mine.py")).to_be_visible()
+    expect(blank.get_by_text("reading ~/weights")).to_be_visible()
     shown = [blank.locator(".cause .command").inner_text()]
 
     assert cli("report", tmp_path / "quantcheck", "--out", tmp_path / "site").exit_code == 0
