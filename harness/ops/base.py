@@ -239,7 +239,8 @@ class Op(ABC):
         return 1 if is_free or not dimension.usual else setting.recipe.alignment
 
     def suits(self, setting: Setting, family: Family, sample: Callable[[], Sample]) -> bool:
-        return True
+        activation = self.activation(setting)
+        return not family.needs_a_clamp or bool(activation and activation.clamp)
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         """The bytes are those of the input, the weights and the output."""

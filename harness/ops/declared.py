@@ -118,6 +118,8 @@ class DeclaredOp(Op):
 
     def suits(self, setting: Setting, family: Family, sample: Callable[[], Sample]) -> bool:
         """Not where float32 would overflow or underflow on the way, or the maths is undefined."""
+        if not super().suits(setting, family, sample):
+            return False
         made = self._run(setting, sample())[0]
         if not family.nonfinite and not all(each.isfinite().all() for each in made.values):
             return False

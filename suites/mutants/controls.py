@@ -157,6 +157,13 @@ NORM_QUANT = Control(
 ACTIVATION_QUANT = Control(
     "plain_activation_quant", fused_quantizers.gated(), "activation_quant", "w8a8_fp8_block"
 )
+CLAMPED_QUANT = Control(
+    "plain_clamped_quant",
+    fused_quantizers.gated(experts.clamped_swiglu()),
+    "activation_quant",
+    "w8a8_fp8",
+    variant="clamped_swiglu",
+)
 NORM_FUSION = Control(
     "reference_norm_fusion",
     fused_quantizers.fusing(),
@@ -168,6 +175,9 @@ NORM_FUSION = Control(
 )
 PAGED = Control("paged_loop", paged.paged(), "paged_attention", _STATIC, variant="mixed")
 MOE = Control("mixture_loop", experts.mixture(), "moe", _STATIC, variant="unrouted")
+GEGLU_MOE = Control(
+    "geglu_mixture", experts.mixture(activation=experts.geglu()), "moe", "bf16", variant="geglu"
+)
 MOE_IN_TURN = Control(
     "mixture_added_in_turn",
     experts.mixture(combine=experts.added_in_turn),

@@ -41,6 +41,7 @@ class Family:
     empty_caches: bool = False  # some of attention's queries see no key
     nonfinite: str | None = None  # the fill that holds a NaN or an infinity
     leaves_gaps: bool = False  # a kernel may skip part of a result, and leave what memory held
+    needs_a_clamp: bool = False  # in the activation. Other curves are lost in rounding there
 
     @property
     def is_extreme(self) -> bool:
@@ -97,6 +98,7 @@ _SAME_SIGN = _all("same_sign", patterns.positive)
 _FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
 _SUBNORMALS = _revealing("subnormals", patterns.subnormals)
 _TINY, _HUGE = _gains("tiny", -30.3, -8.6, -28.1), _gains("huge", 40.3, 12.6, 30.1)
+_TINY_WEIGHT = _gains("tiny_weight", 3.3, -30.3, 4.1)
 _NAN, _NAN_WEIGHT = (
     _poisoned("nan", "input", math.nan, 37),
     _poisoned("nan_weight", "weight", math.nan, 1005),
@@ -137,6 +139,7 @@ FOR_GEMMS = (
     _NAN_WEIGHT,
     _NAN_GRADIENT,
     _ZERO_WEIGHT,
+    _TINY_WEIGHT,
     _SAME_SIGN,
     _revealing("identity_input", patterns.far_apart_blocks, through="input"),
     _revealing("identity_gradient", patterns.far_apart_blocks, through="grad_output"),
@@ -223,13 +226,28 @@ FOR_CHAINS = (
     _NAN_GRADIENT,
     *_FAINT_ALONG_SUMS,
 )
+# The forms of GELU differ by a tenth in the first. The second lies below a clamp's limit.
+_TAILS = {
+    -3.0: Family("negative_tail", bias=False),
+    -10.0: Family("far_negative_tail", bias=False, needs_a_clamp=True),
+}
 FOR_ACTIVATIONS = (
     Family("saturating", weight=Fill(patterns.gaussian, 0.25)),
-    # Here the forms of GELU differ by a tenth.
-    Family(
-        "negative_tail", weight=Fill(patterns.gaussian, 0.015), bias=False, preactivation_shift=-3.0
+    *(
+        replace(family, weight=Fill(patterns.gaussian, 0.015), preactivation_shift=centre)
+        for centre, family in _TAILS.items()
     ),
 )
+
+
+def _tails_without_a_bias(gain: float) -> list[Family]:
+    weight = Fill(patterns.wrapped_identity, gain)
+    return [
+        replace(family, input=Fill(patterns.near_one, centre), weight=weight)
+        for centre, family in _TAILS.items()
+    ]
+
+
 FOR_MIXTURES = (
     GAUSSIAN,
     UNLIKE_BLOCKS,
@@ -243,6 +261,7 @@ FOR_MIXTURES = (
     _gains("vanishing", -18.4, -4.6, 0),  # after the activation, below torchao's floor
     _NAN,
     FOR_ACTIVATIONS[0],
+    *_tails_without_a_bias(1.6),  # the first expert's weights are smaller by that much
     *FOR_EXPERTS,
 )
 # For a declared op, which leaves out those that take its maths out of range.
@@ -252,7 +271,8 @@ FOR_ANY_MATHS = (
     _SAME_SIGN,
     _NEAR_EPS,
     Family("saturating", input=Fill(patterns.gaussian, 7.3)),
-    Family("negative_tail", input=Fill(patterns.around_one, -3.0)),
+    *_tails_without_a_bias(1.0),
+    _TINY_WEIGHT,
 )
 
 
@@ -270,6 +290,8 @@ FOR_ATTENTION = (
     _attending("huge_scores", Fill(patterns.gaussian, 16.0), patterns.unlike_blocks),
     _attending("negative_scores", Fill(patterns.around_one, -16.0), patterns.around_one),
     _attending("rising_scores", Fill(patterns.around_one, 1.0), patterns.rising_rows),
+    # ±16,000, through which a mask of -10,000 leaks.
+    _attending("scores_beyond_a_mask", Fill(patterns.ones, 1536.0), patterns.last_row_apart),
     # Every key weighs the same, so one too many or too few shows.
     _attending("equal_scores", _ZEROS),
     _attending("same_sign", Fill(patterns.gaussian, 0.3), value=patterns.positive),

@@ -48,6 +48,16 @@ def zeros(canvas: Canvas) -> Tensor:
     return torch.zeros(canvas.rows, canvas.columns, dtype=torch.float64)
 
 
+def ones(canvas: Canvas) -> Tensor:
+    return zeros(canvas) + 1
+
+
+def last_row_apart(canvas: Canvas) -> Tensor:
+    values = -ones(canvas)
+    values[-1] = 1
+    return values
+
+
 def identity(canvas: Canvas) -> Tensor:
     """Makes a GEMM show its other operand's quantiser."""
     return torch.eye(canvas.rows, canvas.columns, dtype=torch.float64)
@@ -61,6 +71,10 @@ def wrapped_identity(canvas: Canvas) -> Tensor:
 
 def around_one(canvas: Canvas) -> Tensor:
     return canvas.uniform() + 0.5
+
+
+def near_one(canvas: Canvas) -> Tensor:
+    return canvas.uniform() * 0.4 + 0.8
 
 
 def rising_rows(canvas: Canvas) -> Tensor:

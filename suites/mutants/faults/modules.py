@@ -72,6 +72,10 @@ def _zero_if_tiny(y: Tensor, x: Tensor, case: Case) -> Tensor:
     return y - (y * (y.abs().max() < 1e-6)).detach()
 
 
+def _zero_for_tiny_rows(amax: Tensor, top: float) -> Tensor:
+    return linears.covering_power_of_two(amax, top) * (amax > 2.0**-24)
+
+
 def _layer_with(operand: str, faulty: linears.Quantizer) -> Builder:
     return linears.fused(only_in(operand, faulty))
 
@@ -167,6 +171,12 @@ def _swiglu_cut_off(u: Tensor, v: Tensor) -> Tensor:
 
 _TENSOR, _ROW, _MX, _FUSED = controls.DIVIDING, controls.ROWWISE, controls.MX, controls.FUSED
 MUTANTS = (
+    Mutant(
+        "tiny_weight_rows_zeroed",
+        controls.ROWWISE,
+        schemes.linear("weight", decode=_zero_for_tiny_rows),
+        r"\[tiny_weight\]",
+    ),
     _in(" ".join(OPERANDS), "silent_bfloat16", _TENSOR, "unquantised", quantizes=False),
     *(
         _in(name, f"{name}_unquantised", _TENSOR, "unquantised", quantizes=False)

@@ -77,6 +77,13 @@ MUTANTS = (
         operands="input",
     ),
     Mutant(
+        "gate_clamped_from_below",
+        controls.CLAMPED_QUANT,
+        fused_quantizers.gated(experts.clamped_swiglu(lowest_gate=-7)),
+        r"\[far_negative_tail\]",
+    ),
+    Mutant("finite_mask", controls.PAGED, paged.paged(masked=-1e4), r"\[scores_beyond_a_mask\]"),
+    Mutant(
         "pages_taken_as_consecutive", controls.PAGED, paged.paged(pages_of=_in_sequence), _OUTPUT
     ),
     Mutant(
@@ -120,6 +127,12 @@ MUTANTS = (
         paged.paged(capped=lambda scores, cap: scores.clamp(-cap, cap)),
         _OUTPUT,
         variant="soft_cap",
+    ),
+    Mutant(
+        "experts_with_erf_gelu",
+        controls.GEGLU_MOE,
+        experts.mixture(activation=experts.geglu("none")),
+        r"\[negative_tail\]",
     ),
     Mutant(
         "routing_weights_renormalised",

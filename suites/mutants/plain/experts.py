@@ -19,6 +19,23 @@ def swiglu(hidden: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def geglu(approximate: str = "tanh") -> Callable[[Tensor], Tensor]:
+    def activation(hidden: Tensor) -> Tensor:
+        gate, up = hidden.chunk(2, dim=-1)
+        return F.gelu(gate, approximate=approximate) * up
+
+    return activation
+
+
+def clamped_swiglu(lowest_gate: float | None = None) -> Callable[[Tensor], Tensor]:
+    def activation(hidden: Tensor) -> Tensor:
+        gate, up = hidden.float().chunk(2, dim=-1)
+        gate = gate.clamp(lowest_gate, 7)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+    return activation
+
+
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     return (rows * weights[:, :, None]).sum(dim=1)
 

@@ -21,6 +21,7 @@ class Paged:
     written_with: str = "value"  # the scale by which the values are divided
     most_queries: int | None = None  # of a sequence, that it answers
     wider: int = 0  # than its window
+    masked: float = -torch.inf  # the score of a key that is hidden
     sinks: Callable[[Tensor], Tensor] = lambda sinks: sinks
     capped: Callable[[Tensor, float], Tensor] = lambda scores, cap: cap * (scores / cap).tanh()
 
@@ -66,7 +67,7 @@ class Paged:
         if options["soft_cap"]:
             scores = self.capped(scores, options["soft_cap"])
         hidden = (positions > own) | (positions <= own - window - self.wider)
-        scores = scores.masked_fill(hidden, -torch.inf)
+        scores = scores.masked_fill(hidden, self.masked)
         if options["sinks"]:
             sinks = self.sinks(self.case.params["sinks"]).float()[:, None, None]
             scores = torch.cat([scores, sinks.expand(-1, count, 1)], dim=-1)
