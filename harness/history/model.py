@@ -19,17 +19,18 @@ from quantcheck.harness.history.changes import (
     comparable,
     measured,
 )
-from quantcheck.harness.history.sources import release, sources_of, tracks_of
+from quantcheck.harness.history.lines import is_no_newer, numbers, tracks_of
+from quantcheck.harness.history.schedules import overdue
+from quantcheck.harness.history.sources import sources_of
 from quantcheck.harness.history.speed import noise_of_cells
 from quantcheck.harness.history.timelines import Timeline
 from quantcheck.harness.history.tracks import Job, Track
 from quantcheck.harness.results.expectations import load_rulings
 from quantcheck.harness.results.records import ACCEPT, RETIRE, Outcome, Ruling
-from quantcheck.harness.results.snapshots import Snapshot, Unreadable, find_snapshots
+from quantcheck.harness.results.snapshots import ONE_NIGHT, Snapshot, Unreadable, find_snapshots
 from quantcheck.harness.spec.generations import GENERATIONS
 
 STALE = datetime.timedelta(hours=30)  # a newest run that is older gets a notice
-_BY_HAND = datetime.timedelta(hours=6)  # a run by hand may come just before a nightly one
 _REGRESSIONS = tuple(dict.fromkeys(ACCEPTED_AS.values()))
 _URGENCY = tuple(Verdict)
 
@@ -68,10 +69,7 @@ class History:
         _name(self.tracks)
         with uncollected():
             self._feed()
-        jobs = [job for track in self.tracks for job in track.jobs.values()]
-        clock = max(job.last.started - _BY_HAND * (len(job.nights) < 2) for job in jobs)
-        late = (job for job in jobs if clock - job.last.night.began > job.patience)
-        self.overdue = {job for job in late if not job.last.night.is_apart}
+        self.overdue = overdue(self.tracks)
         holders = {t.last.source for track in self.tracks for t in track.timelines.values()}
         carried = (ruling for source in holders for ruling in source.manifest.rulings)
         self._rulings = list({repr(each): each for each in (*rulings, *carried)}.values())
@@ -113,20 +111,20 @@ class History:
                 track.feed(sources, self.notices)
 
     def _parent_of(self, track: Track) -> Track | None:
-        """The line of torch before it. What is compared with a history takes the nearest there."""
+        """The line or the seed before it. A run that is compared takes the nearest there is."""
         first, machine = track.sources[0], track.machine
 
         def nearness(other: Track) -> tuple[object, ...]:
             alike = (a == b for a, b in zip(other.machine, machine, strict=True))
-            return *alike, release(other.sources[0].part.line), other.newest.started
+            return *alike, numbers(other.lines[0]), other.newest.started
 
         def is_before(other: Track) -> bool:
             if first.night.is_apart:
                 same_kind = any(s.manifest.kind == first.manifest.kind for s in other.sources)
                 return same_kind and not other.sources[0].night.is_apart
             lines = (each.part.line for each in other.sources if each.started < first.started)
-            is_older = all(release(line) <= release(first.part.line) for line in lines)
-            return other.machine == machine and is_older
+            is_older = all(is_no_newer(line, first.part.line) for line in lines)
+            return other.machine._replace(seed=machine.seed) == machine and is_older
 
         earlier = [other for other in self.tracks if other.jobs and is_before(other)]
         if len({other.machine.generation for other in earlier}) > 1:
@@ -207,10 +205,21 @@ class History:
                         yield Finding(change, track, job=job)
 
     def _lost_runs(self, unreadable: Sequence[Unreadable]) -> Iterator[Finding]:
-        """One that cannot be read has no date, so it counts if it lies among the newest."""
-        tonight = (self.sources[-1] if self.sources[-1].night.is_apart else self.newest).night
+        """One that cannot be read has no date, so its folder must say if it is of the newest."""
+        newest = self.sources[-1] if self.sources[-1].night.is_apart else self.newest
+        tonight, older = [], []
+        for source in self.sources if unreadable else ():
+            is_tonight = source.night.is_like(newest.night)
+            (tonight if is_tonight else older).append(numbers(str(source.part.folder.resolve())))
         for folder, why in unreadable:
-            if tonight.folder in folder.resolve().parents:
+            path = folder.resolve()
+            if older and max(older) < min(tonight):  # the names hold dates or counts
+                is_recent = numbers(str(path)) >= min(tonight)
+            else:
+                age = newest.part.folder.stat().st_mtime - path.stat().st_mtime
+                is_recent = age < ONE_NIGHT.total_seconds()
+            nights = {s.night for s in self.sources if s.night.folder in path.parents}
+            if any(map(newest.night.is_like, nights)) if nights else is_recent:
                 yield Finding(Change(Verdict.LOST, why), None)
 
 
@@ -253,22 +262,30 @@ def _after_acceptance(change: Change, rules: Rules, timeline: Timeline) -> Chang
 
 def _name(tracks: Sequence[Track]) -> None:
     """By generation and torch, and then by whatever else tells two apart."""
+    libraries = sorted({name for track in tracks for name, _ in track.newest.part.line.libraries})
 
     def words(track: Track) -> list[str]:
-        (generation, card, targets, seed), line = track.machine, track.newest.part.line
+        (generation, card, targets, seed), line = track.newest.part.machine, track.newest.part.line
         built, shapes = " ".join(targets) or "none", " ".join(line.own_shapes)
         name = f"{generation}, torch {line.torch}"
         return [name, card, f"target {built}", f"seed {seed}", shapes and f"shape {shapes}"]
 
-    for track in tracks:
-        name, *own = words(track)
-        rivals = [each[1:] for each in map(words, tracks) if each[0] == name]
-        apart = (word for word, *others in zip(own, *rivals, strict=True) if len({*others}) > 1)
-        track.name = ", ".join(filter(None, [name, *apart]))
+    def releases(track: Track) -> list[str]:
+        last = dict(each for source in track.sources for each in source.part.line.libraries)
+        return [f"{name} {last[name]}" if name in last else "" for name in libraries]
+
+    def apart(own: list[str], rivals: Iterable[list[str]]) -> list[str]:
+        return [word for word, *others in zip(own, *rivals, strict=True) if len({*others}) > 1]
+
+    named = {track: words(track) for track in tracks}
+    for track, own in named.items():
+        told = apart(own, (each for each in named.values() if each[0] == own[0]))
+        told += apart(releases(track), (releases(t) for t in tracks if named[t] == own))
+        track.name = ", ".join(filter(None, [own[0], *told]))
 
 
 def _order(track: Track) -> tuple[object, ...]:
     """GPUs first, oldest first."""
     generation = track.machine.generation
     names = [*(name for name, known in GENERATIONS.items() if known.is_gpu), generation]
-    return names.index(generation), track.machine, release(track.newest.part.line)
+    return names.index(generation), track.machine, numbers(track.newest.part.line.torch)

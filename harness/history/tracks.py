@@ -1,19 +1,13 @@
 """A track: the timelines of one machine through its upgrades, and the jobs that feed them."""
 
 import datetime
-import itertools
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from quantcheck.harness.history.sources import ALMOST_A_DAY, Source
+from quantcheck.harness.history.sources import ALMOST_A_DAY, Source, nights_of
 from quantcheck.harness.history.timelines import State, Timeline, result_of
 from quantcheck.harness.results.records import Outcome, Row
-from quantcheck.harness.results.snapshots import ONE_NIGHT
 from quantcheck.harness.results.store import load_rows, missing
-
-_DAY = datetime.timedelta(days=1)
-_GAPS_REMEMBERED = 7
 
 
 @dataclass(eq=False)
@@ -32,11 +26,7 @@ class Job:
 
     @property
     def nights(self) -> list[datetime.datetime]:
-        nights: list[datetime.datetime] = []
-        for began in sorted(source.night.began for source in self.sources):
-            if not nights or began - nights[-1] >= ONE_NIGHT:
-                nights.append(began)
-        return nights
+        return nights_of(self.sources)
 
     def is_continued_by(self, source: Source) -> bool:
         """By a shard that is run again, which leaves those alone that have reported."""
@@ -48,13 +38,6 @@ class Job:
             and source.started - opening.night.began < ALMOST_A_DAY
             and (source.part.shard in self.absent_shards or source.versions == opening.versions)
         )
-
-    @property
-    def patience(self) -> datetime.timedelta:
-        """How long after its last night it is overdue. A weekly job has a week."""
-        gaps = [b - a for a, b in itertools.pairwise(self.nights[-_GAPS_REMEMBERED - 1 :])]
-        days = round(statistics.median_low(gaps or [_DAY]) / _DAY)
-        return ALMOST_A_DAY + max(days - 1, 0) * _DAY
 
 
 class Track:
@@ -79,7 +62,7 @@ class Track:
 
     def facts(self, source: Source) -> dict[str, tuple[str, ...]]:
         """By the keys with which a ruling names a machine."""
-        generation, card, targets, seed = self.machine
+        generation, card, targets, seed = source.part.machine
         facts = {"generation": generation, "card": card, "torch": source.part.line.torch}
         facts |= {"seed": str(seed), "kind": source.manifest.kind}
         return {key: (value,) for key, value in facts.items()} | {"target": targets}

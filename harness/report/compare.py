@@ -55,7 +55,7 @@ def compare(
     own = list(filter(counts, history.findings))
     others = list(itertools.filterfalse(counts, history.regressions))
     lines = [line for (track, _), source in jobs.items() for line in _heading(track, source)]
-    lines += _lines(own, Homes(source.manifest for source in history.sources))
+    lines += _lines(own, Homes.of(history))
     lines += (f"Warning: {notice}" for notice in dict.fromkeys(_warnings(history, others)))
     count = sum(each.change.verdict.is_regression for each in own)
     for line in (*lines, f"{count} regression(s)." if count else "No regression."):

@@ -63,7 +63,7 @@ class _Suite(NamedTuple):
 
 
 def junit(history: History) -> str:
-    root, homes = ElementTree.Element("testsuites", name="quantcheck"), _homes(history)
+    root, homes = ElementTree.Element("testsuites", name="quantcheck"), Homes.of(history)
     regressions = {each.timeline: each.change for each in history.regressions}
 
     def add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> Any:
@@ -105,7 +105,7 @@ def junit(history: History) -> str:
 
 
 def markdown(history: History) -> str:
-    homes, count = _homes(history), len(history.regressions)
+    homes, count = Homes.of(history), len(history.regressions)
 
     def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
         return _table(header, homes.hidden([[*map(str, row)] for row in rows]))
@@ -150,7 +150,7 @@ def markdown(history: History) -> str:
 
 
 def as_csv(history: History) -> str:
-    homes = _homes(history)
+    homes = Homes.of(history)
 
     def inert(value: object) -> object:
         """A spreadsheet would take such a text for a formula."""
@@ -272,10 +272,6 @@ def _line(group: Group) -> tuple[object, ...]:
         "; ".join(group.machines),
         change.since,
     )
-
-
-def _homes(history: History) -> Homes:
-    return Homes(source.manifest for source in history.sources)
 
 
 def _text(value: object) -> str:

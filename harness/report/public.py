@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
+from quantcheck.harness.history.model import History
 from quantcheck.harness.results.records import Manifest
 
 # For a run that did not record its own.
@@ -22,6 +23,10 @@ class Homes:
         homes = sorted(filter(None, (home.rstrip("/") for home in known)), key=len, reverse=True)
         either = "|".join([*map(re.escape, homes), *[_USUAL_HOMES] * (None in recorded)])
         self._pattern = re.compile(rf"{_START}(?:{either or '(?!)'})(?![\w.-])")
+
+    @classmethod
+    def of(cls, history: History) -> "Homes":
+        return cls(source.manifest for source in history.sources)
 
     def hidden(self, value: Any) -> Any:
         """In a text, or in every text of plain lists and dictionaries."""

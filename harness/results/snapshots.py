@@ -19,6 +19,7 @@ from quantcheck.harness.spec.generations import DEFAULT_TARGET, NO_TARGET
 
 # Without a --batch name, shards that start further apart than this are of different nights.
 ONE_NIGHT = datetime.timedelta(hours=12)
+_NO_LIBRARIES = ("torch", "quantcheck", "commit")
 
 
 class Machine(NamedTuple):
@@ -35,6 +36,7 @@ class Line(NamedTuple):
 
     torch: str  # its release line, such as "2.13" or "2.17 nightly"
     own_shapes: tuple[str, ...]
+    libraries: tuple[tuple[str, str], ...]  # each name with its release, such as "1.2.0 nightly"
 
 
 class Unreadable(NamedTuple):
@@ -75,10 +77,19 @@ class Part:
 
     @functools.cached_property
     def line(self) -> Line:
-        version = self.manifest.environment.versions.get("torch", "unknown")
-        release = re.match(r"\d+\.\d+", version)
-        torch = (release[0] if release else version) + " nightly" * ("dev" in version)
-        return Line(torch, tuple(sorted(self.manifest.request.own_shapes)))
+        versions = self.manifest.environment.versions
+        libraries = (
+            (name, _release(version, r"\d+(\.\d+)*"))
+            for name, version in sorted(versions.items())
+            if name not in _NO_LIBRARIES
+        )
+        torch = _release(versions.get("torch", "unknown"), r"\d+\.\d+")
+        return Line(torch, tuple(sorted(self.manifest.request.own_shapes)), tuple(libraries))
+
+    @property
+    def place(self) -> object:
+        """The shards of one run may differ in it, if no two of them are the same shard."""
+        return self.machine.card, self.line.libraries
 
     @property
     def shard(self) -> str | None:
@@ -140,8 +151,9 @@ def find_snapshots(
     for part in sorted(_without_repeats(parts), key=lambda part: (part.started, _age(part))):
         request = part.manifest.request
         count, machine = request.shard and request.shard[1], part.machine._replace(card="")
-        _join(groups[machine, part.line, _selection(part.manifest), count, request.batch], part)
-    snapshots = [Snapshot(joined) for alike in groups.values() for joined in _on_any_card(alike)]
+        line = part.line._replace(libraries=())
+        _join(groups[machine, line, _selection(part.manifest), count, request.batch], part)
+    snapshots = [Snapshot(joined) for alike in groups.values() for joined in _in_any_place(alike)]
     return sorted(snapshots, key=lambda snapshot: (snapshot.started, _age(snapshot.parts[0])))
 
 
@@ -158,7 +170,7 @@ def _without_repeats(parts: Sequence[Part]) -> Iterator[Part]:
 
 
 def _join(alike: list[list[Part]], part: Part) -> None:
-    last = next((parts for parts in reversed(alike) if parts[0].machine == part.machine), [])
+    last = next((parts for parts in reversed(alike) if parts[0].place == part.place), [])
     others = [known for known in last if known.shard != part.shard]
     is_new, batch = others == last, part.manifest.request.batch
     same_night = bool(last) and part.started - last[0].started < ONE_NIGHT
@@ -169,8 +181,8 @@ def _join(alike: list[list[Part]], part: Part) -> None:
         alike.append([part])
 
 
-def _on_any_card(alike: Sequence[list[Part]]) -> list[list[Part]]:
-    """A pool of unlike cards may share the shards of one run."""
+def _in_any_place(alike: Sequence[list[Part]]) -> list[list[Part]]:
+    """A pool of unlike cards may share the shards of one run, and an upgrade may come between."""
     joined: list[list[Part]] = []
     for parts in alike:
         last, first = joined[-1] if joined else [], parts[0]
@@ -178,7 +190,7 @@ def _on_any_card(alike: Sequence[list[Part]]) -> list[list[Part]]:
         is_near = last and (
             first.manifest.request.batch or first.started - last[0].started < ONE_NIGHT
         )
-        if is_apart and is_near and first.machine != last[0].machine:
+        if is_apart and is_near and first.place != last[0].place:
             last += parts
         else:
             joined.append(parts)
@@ -193,6 +205,11 @@ def _run_folders(path: Path) -> Iterator[Path]:
     if not found:
         raise UsageError(f"no run in or under {path}: a run's folder holds {MANIFEST}")
     yield from sorted(found)
+
+
+def _release(version: str, numbers: str) -> str:
+    release = re.match(numbers, version)
+    return (release[0] if release else version) + " nightly" * ("dev" in version)
 
 
 def _selection(manifest: Manifest) -> object:

@@ -93,14 +93,14 @@ class Scripts:
         }
 
     def _upgrades(self, track: Track) -> list[tuple[int, str]]:
-        """Each change of versions, at the first run that has it. A new commit alone is none."""
+        """Each change of versions, at the first run that has it. A new commit or seed is none."""
         last: dict[object, Source] = {}
         found: dict[tuple[object, str], int] = {}
         for source in track.sources:
             before = last.get(source.snapshot.selection, source)
             last[source.snapshot.selection] = source
             moved = version_change(before, source).split(", ")
-            if words := ", ".join(each for each in moved if not each.startswith("commit ")):
+            if words := ", ".join(w for w in moved if not w.startswith(("commit ", "seed "))):
                 found.setdefault((source.night.began.date(), words), self._runs[source])
         return [(run, words) for (_, words), run in found.items()]
 

@@ -13,7 +13,7 @@ from quantcheck.harness.history.timelines import Timeline
 from quantcheck.harness.history.tracks import Track
 from quantcheck.harness.report.causes import Group
 from quantcheck.harness.report.states import by_op_and_recipe
-from quantcheck.harness.results.records import Evidence, Outcome, Row
+from quantcheck.harness.results.records import NATIVE, Evidence, Outcome, Row
 from quantcheck.harness.spec.generations import GENERATIONS
 
 FLAKY_WINDOW = 10
@@ -65,11 +65,11 @@ class Overview:
             if track and timeline
         }
 
-    def answer(self, question: str, track: Track | None = None) -> Answer:
+    def answer(self, question: str, track: Track) -> Answer:
         found = [
             each
             for each in self.history.findings
-            if each.change.verdict in QUESTIONS[question] and track in (None, each.track)
+            if each.change.verdict in QUESTIONS[question] and each.track is track
         ]
         return Answer(len(found), min(filter(None, map(since, found)), default=None))
 
@@ -108,7 +108,7 @@ class Overview:
                     on_a_gpu[timeline.cell] = None
                 if state.emulated:
                     emulated[timeline.row.cell.recipe] = None
-            if timeline.row.evidence is Evidence.GPU and timeline.row.path == "native":
+            if timeline.row.evidence is Evidence.GPU and timeline.row.path == NATIVE:
                 native[timeline.row.cell.recipe] = None
         seen = {source.part.machine.generation for source in self.history.sources}
         return Gaps(

@@ -67,7 +67,7 @@ def _write(history: History, folder: Path) -> None:
         (folder / name).mkdir()
     for path in _ASSETS:
         shutil.copyfile(path, folder / _OWN_FILES / path.name)
-    homes, board = Homes(source.manifest for source in history.sources), overview.Overview(history)
+    homes, board = Homes.of(history), overview.Overview(history)
     groups, gaps = by_cause(history.findings), board.gaps()
     for name, text in Scripts(board, groups, gaps, homes):
         (folder / name).write_text(text, encoding="ascii")
