@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,8 +63,14 @@ def _likeness(track: Sequence[Sequence[Source]], source: Source) -> tuple[bool, 
     return (
         last.own_shapes == line.own_shapes,
         _is_nightly(last.torch) == _is_nightly(line.torch),
-        sum(len(os.path.commonprefix(p)) + 4 * (len({*map(_is_nightly, p)}) == 1) for p in pairs),
+        sum(itertools.starmap(_agreement, pairs)),
     )
+
+
+def _agreement(a: str, b: str) -> int:
+    """Being nightly or not counts for more than any leading numbers that they share."""
+    shared = itertools.takewhile(bool, map(int.__eq__, numbers(a), numbers(b)))
+    return 4 * (_is_nightly(a) == _is_nightly(b)) + sum(shared)
 
 
 def _is_nightly(release: str) -> bool:

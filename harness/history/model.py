@@ -207,7 +207,7 @@ class History:
     def _lost_runs(self, unreadable: Sequence[Unreadable]) -> Iterator[Finding]:
         """One that cannot be read has no date, so its folder must say if it is of the newest."""
         newest = self.sources[-1] if self.sources[-1].night.is_apart else self.newest
-        tonight, older = [], []
+        tonight, older = list[list[int]](), list[list[int]]()
         for source in self.sources if unreadable else ():
             is_tonight = source.night.is_like(newest.night)
             (tonight if is_tonight else older).append(numbers(str(source.part.folder.resolve())))

@@ -72,8 +72,8 @@ def _zero_if_tiny(y: Tensor, x: Tensor, case: Case) -> Tensor:
     return y - (y * (y.abs().max() < 1e-6)).detach()
 
 
-def _zero_for_tiny_rows(amax: Tensor, top: float) -> Tensor:
-    return linears.covering_power_of_two(amax, top) * (amax > 2.0**-24)
+def _flushing(amax: Tensor, top: float) -> Tensor:
+    return schemes.fitting(amax, top) * ~((amax > 2.0**-100) & (amax < 2.0**-24))
 
 
 def _layer_with(operand: str, faulty: linears.Quantizer) -> Builder:
@@ -172,9 +172,9 @@ def _swiglu_cut_off(u: Tensor, v: Tensor) -> Tensor:
 _TENSOR, _ROW, _MX, _FUSED = controls.DIVIDING, controls.ROWWISE, controls.MX, controls.FUSED
 MUTANTS = (
     Mutant(
-        "tiny_weight_rows_zeroed",
-        controls.ROWWISE,
-        schemes.linear("weight", decode=_zero_for_tiny_rows),
+        "tiny_weight_zeroed",
+        controls.DIVIDING,
+        schemes.linear("weight", decode=_flushing),
         r"\[tiny_weight\]",
     ),
     _in(" ".join(OPERANDS), "silent_bfloat16", _TENSOR, "unquantised", quantizes=False),
