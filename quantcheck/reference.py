@@ -4,6 +4,7 @@ from quantcheck.reference_impl.autocast import autocast, quantized_model_init
 from quantcheck.reference_impl.checkpoint import checkpoint
 from quantcheck.reference_impl.distributed import DistributedWeight
 from quantcheck.reference_impl.grouped.module import GroupedLinear
+from quantcheck.reference_impl.grouped.parallel import ExpertParallel
 from quantcheck.reference_impl.llama.config import LLAMAS, LlamaConfig
 from quantcheck.reference_impl.llama.conversion import convert_to_fp8
 from quantcheck.reference_impl.llama.model import Llama, cross_entropy
@@ -45,6 +46,7 @@ __all__ = [
     "Decoder",
     "DelayedScaling",
     "DistributedWeight",
+    "ExpertParallel",
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Float8RowwiseScaling",

@@ -1,5 +1,6 @@
 """The contexts that turn quantisation on."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,28 +12,25 @@ from torch.autograd import set_multithreading_enabled
 from torch.compiler import is_compiling
 
 from quantcheck.reference_impl.compat import at_end_of_backward, backward_pass_id, eager_only
-from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
+from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer, advance, end_step
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, Recipe
 from quantcheck.reference_impl.settings import Override
+
+_Joined = dict[int, tuple[DelayedQuantizer, str]]  # by `id`, each with its group of ranks
 
 
 @dataclass
 class DelayedRegion:
     """The delayed quantisers used inside one outermost `autocast`, which update together."""
 
-    forward: dict[int, DelayedQuantizer] = field(default_factory=dict)
-    backward: dict[int, DelayedQuantizer] = field(default_factory=dict)
+    forward: _Joined = field(default_factory=dict)
+    backward: _Joined = field(default_factory=dict)
 
-    def join(self, quantizer: DelayedQuantizer, *, backward: bool) -> None:
-        (self.backward if backward else self.forward)[id(quantizer)] = quantizer
-
-    def update_forward(self) -> None:
-        for quantizer in self.forward.values():
-            quantizer.update()
+    def join(self, quantizer: DelayedQuantizer, group: str, *, backward: bool) -> None:
+        (self.backward if backward else self.forward)[id(quantizer)] = quantizer, group
 
     def update_backward(self) -> None:
-        for quantizer in self.backward.values():
-            quantizer.update()
+        _update(self.backward)
 
     def update_after_backward(self) -> None:
         """Any of the region's modules may be the only one that the running backward reaches."""
@@ -48,12 +46,41 @@ class DelayedRegion:
 _due: WeakValueDictionary[int, DelayedRegion] = WeakValueDictionary()
 
 
+class Member:
+    """How compiled calls of one GEMM join a region. A shared list would recompile every layer."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = None  # whose region it is in
+        self.quantizers: list[DelayedQuantizer] = []
+        self.group = ""
+        _members[next(_serial)] = self
+
+    def __reduce__(self) -> tuple[type["Member"], tuple[()]]:
+        return Member, ()
+
+    def join(self, quantizers: list[DelayedQuantizer], group: str) -> bool:
+        """Returns whether this is its first call in the region."""
+        is_first = self.thread is None
+        self.thread, self.quantizers, self.group = _state.thread, quantizers, group
+        _state.has_members = True
+        if is_first and _state.traced is not None:
+            _state.traced.append(self)
+        return is_first
+
+
+_members: WeakValueDictionary[int, Member] = WeakValueDictionary()  # in the same order on all ranks
+_serial = itertools.count()
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         # On the instance from the start: an attribute that appears later would recompile.
         self.depth = 0
         self.region: DelayedRegion | None = None
         self.threading: list[Any] = []
+        self.thread = threading.get_ident()
+        self.has_members = False
+        self.traced: list[Member] | None = None  # where the region itself is inside the graph
 
 
 _state = _State()
@@ -63,7 +90,8 @@ class autocast(Override):  # noqa: N801  (upstream's name)
     """Run the reference's modules under `recipe`, given as an object or by name.
 
     It holds for the calling thread. Contexts nest, and each restores the outer one.
-    The default recipe is `fp8_current`.
+    The default recipe is `fp8_current`. Delayed scaling takes each amax over
+    `amax_reduction_group`, or else over a module's own `tp_group`.
     """
 
     def __init__(
@@ -71,12 +99,13 @@ class autocast(Override):  # noqa: N801  (upstream's name)
         enabled: bool = True,
         calibrating: bool = False,
         recipe: Recipe | str | None = None,
-        amax_reduction_group: object = None,
+        amax_reduction_group: Any = None,
     ) -> None:
-        if calibrating or amax_reduction_group is not None:
-            raise NotImplementedError("calibrating and amax_reduction_group are not supported")
+        if calibrating:
+            raise NotImplementedError("calibrating is not supported")
         self._recipe = resolve_recipe(recipe) if enabled else None
-        super().__init__(recipe=self._recipe)
+        group = "" if amax_reduction_group is None else amax_reduction_group.group_name
+        super().__init__(recipe=self._recipe, amax_group=group)
 
     def __enter__(self) -> None:
         super().__enter__()
@@ -85,6 +114,8 @@ class autocast(Override):  # noqa: N801  (upstream's name)
             # do so in a thread of its own, which has no recipe.
             _state.threading.append(set_multithreading_enabled(False))
         if self._recipe is not None:
+            if _state.depth == 0 and is_compiling():
+                _state.traced = []
             _state.depth += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -93,8 +124,12 @@ class autocast(Override):  # noqa: N801  (upstream's name)
         super().__exit__()
         if self._recipe is not None:
             _state.depth -= 1
-            if _state.depth == 0 and _state.region is not None:
-                _close_region()
+            if _state.depth == 0:
+                if is_compiling():
+                    _close_in_the_graph()
+                _state.traced = None
+                if _state.region is not None or _state.has_members:
+                    _close_region()
 
 
 def quantized_model_init(
@@ -133,8 +168,27 @@ def resolve_recipe(recipe: Recipe | str | None) -> Recipe | None:
     return NAMED_RECIPES[recipe]
 
 
+def _close_in_the_graph() -> None:
+    for member in _state.traced or ():
+        member.thread = None
+        for quantizer in member.quantizers if torch.is_grad_enabled() else ():
+            advance(*quantizer.link(member.group, ends=True), None)
+    _state.has_members = False
+
+
 @eager_only
 def _close_region() -> None:
     region, _state.region = delayed_region(), None
+    for member in list(_members.values()) if _state.has_members else ():
+        if member.thread == _state.thread:
+            member.thread = None
+            for quantizer in member.quantizers:
+                region.join(quantizer, member.group, backward=False)
+    _state.has_members = False
     if torch.is_grad_enabled():
-        region.update_forward()
+        _update(region.forward)
+
+
+def _update(joined: _Joined) -> None:
+    for group in dict.fromkeys(group for _, group in joined.values()):
+        end_step([quantizer for quantizer, own in joined.values() if own == group], group)

@@ -63,6 +63,11 @@ def before_load_planning(prepare: Callable[[Any, Any], None]) -> None:
     planner.set_up_planner = set_up
 
 
+def group_named(name: str) -> Any:
+    """A process group crosses a custom op's boundary as its `group_name`."""
+    return cast("Any", torch._C)._distributed_c10d._resolve_process_group(name)
+
+
 def at_a_fixed_address(tensor: Tensor) -> Tensor:
     """Inductor refuses to capture a graph that writes to any other input."""
     torch._dynamo.mark_static_address(tensor)

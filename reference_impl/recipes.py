@@ -42,10 +42,16 @@ class Recipe(Value, ABC):
     fast_forward_accumulation: ClassVar[bool] = False
     trainable: ClassVar[bool] = True
 
+    # The backward pass quantises nothing. It multiplies the original operands, or else those of
+    # the forward pass, dequantised.
+    backward_override: Literal["high_precision", "dequantized"] | None = None
     # The quantisers, if all are compile-time values. Otherwise each module keeps its own.
     constants: Quantizers | None = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if self.backward_override is not None:
+            override = self.backward_override
+            _require_one_of("backward_override", override, "high_precision", "dequantized")
         super().__post_init__()
         object.__setattr__(self, "constants", self._constants())
 
@@ -93,7 +99,7 @@ class Float8CurrentScaling(_Float8Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class DelayedScaling(_Float8Recipe):
-    """One scale for each tensor, from the amaxes of earlier steps. Runs eagerly."""
+    """One scale for each tensor, from the amaxes of earlier steps."""
 
     fast_forward_accumulation: ClassVar[bool] = True
     fp8_format: Format = Format.HYBRID
@@ -103,6 +109,8 @@ class DelayedScaling(_Float8Recipe):
 
     def __post_init__(self) -> None:
         _require_one_of("amax_compute_algo", self.amax_compute_algo, "max", "most_recent")
+        if self.backward_override is not None:
+            raise ValueError("DelayedScaling takes no backward_override")
         if self.amax_history_len < 1:
             raise ValueError(f"amax_history_len must be at least 1, not {self.amax_history_len}")
         super().__post_init__()

@@ -19,6 +19,7 @@ class _Settings(threading.local):
 
     def __init__(self) -> None:
         self.recipe: Recipe | None = None
+        self.amax_group = ""  # the name of the ranks that share delayed scaling's amaxes
         self.operand_hook: OperandHook | None = None
         self.offload = False
         self.target: str | None = None

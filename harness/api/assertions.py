@@ -97,6 +97,7 @@ def replay(
     seed: int = 0,
     target: Sequence[str] = (),
     shape: Sequence[str] = (),
+    ranks: int = 2,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Build the subject for one cell, and make the calls that `quantcheck repro` saved.
 
@@ -110,6 +111,7 @@ def replay(
         seed: The run's `--seed`.
         target: The GPU generations to build for, as with `--target`.
         shape: The run's own sizes, as with `--shape`.
+        ranks: The run's `--ranks`.
 
     Returns:
         The last call's outputs and gradients, and a message for each wrong one, both by name.
@@ -126,7 +128,7 @@ def replay(
 
     if loading.get():
         return {}, {}
-    request = Request(cells=[cell], seed=seed, targets=target, own_shapes=shape)
+    request = Request(cells=[cell], seed=seed, targets=target, own_shapes=shape, ranks=ranks)
     return replayed(subject, request, calls)
 
 

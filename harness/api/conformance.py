@@ -40,6 +40,7 @@ class Matrix:
             targets=_listed(selection.get("target")),
             seed=selection.get("seed", 0),
             own_shapes=_listed(selection.get("shape")),
+            ranks=selection.get("ranks", Request.ranks),
             bench=False,
         )
         self._guest = Guest(subject)

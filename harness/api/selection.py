@@ -23,3 +23,4 @@ class Selection(TypedDict, total=False):
     target: _Names
     seed: int
     shape: _Names
+    ranks: int

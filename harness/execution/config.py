@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from quantcheck.harness.execution.ranks import Ranks
 from quantcheck.harness.ops.base import Op, Setting
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.spec.axes import (
@@ -19,6 +20,7 @@ from quantcheck.harness.spec.axes import (
 )
 from quantcheck.harness.spec.fallbacks import FALLBACKS, Fallback
 from quantcheck.harness.spec.generations import Generation
+from quantcheck.harness.spec.parallelism import RANK_COUNTS
 from quantcheck.harness.spec.recipes import Recipe
 from quantcheck.harness.spec.shapes import Shape
 from quantcheck.harness.spec.subject import Builder
@@ -41,6 +43,8 @@ class CellConfig:
     own_shapes: Sequence[Shape] = ()  # the user's
     simulated: bool = False  # its CPU stands for the generation's GPU
     part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
+    rank_count: int = RANK_COUNTS[0]  # if its variant runs on several
+    ranks: Ranks = field(default_factory=Ranks)  # once they have been started
 
     @property
     def mode(self) -> Mode:
@@ -80,12 +84,14 @@ class CellConfig:
         variant = self.op.variants[self.cell.variant]
         recipe = replace(self.recipe, grad_output=None) if self.fixed_weights else self.recipe
         setting = self.op.adjust(Setting.on(self.generation, recipe, variant, self.fallback))
+        if variant.parallelism:
+            ranks = self.ranks.size if self.ranks.mesh else self.rank_count
+            setting = replace(setting, laid_out_for=self.rank_count, ranks=ranks)
         return replace(setting, fixed_weights=self.fixed_weights)
 
     @functools.cached_property
     def inputs(self) -> Inputs:
         """The usual ones. Checks derive others with `dataclasses.replace`."""
         usual, evaluate = self.op.families[0], self.setting.variant.inference
-        return Inputs(
-            self.op, self.setting, usual, seed=self.seed * _SEED_STRIDE, evaluate=evaluate
-        )
+        seed, rank = self.seed * _SEED_STRIDE, self.ranks.own
+        return Inputs(self.op, self.setting, usual, seed=seed, evaluate=evaluate, rank=rank)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from quantcheck.harness.compat import dispatch, pytree
+from quantcheck.harness.compat import dispatch, objects, pytree
 from quantcheck.harness.results.records import EMULATED, NATIVE
 
-_BUILT_IN = ("aten", "prims", "prim", "profiler")
+_BUILT_IN = ("aten", "prims", "prim", "profiler", "fsdp")
 PLAIN_GEMMS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"})
 
 
@@ -37,6 +37,8 @@ class Watcher(dispatch.WatchingMode):
             return NotImplemented  # the subclass then runs its own ops, under this mode
 
         def run() -> Any:
+            if not dispatch.is_higher_order(func) and objects.is_collective(func):
+                return func(*args, **kwargs)  # its body is a backend's
             with self:
                 return dispatch.run_body(func, self.device, args, kwargs)
 

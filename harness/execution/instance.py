@@ -3,18 +3,20 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from quantcheck.harness.compat import pytree
+from quantcheck.harness.compat import collectives, dispatch, pytree
 from quantcheck.harness.execution.probes import Probes
+from quantcheck.harness.execution.ranks import Ranks
 from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.real_sizes import sampled
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.ops.sharding import Sharding
 from quantcheck.harness.oracle.chain.activations import Own
 from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.oracle.verdict import Encoded
@@ -44,6 +46,9 @@ class Observation:
     fit: Fit = field(default_factory=Fit)  # its instance's
     places: str = ""  # at a real size: words for the part of the results that is kept
     clears_history: bool = False  # for later steps, those before this one have left the window
+    ranks: Ranks = field(default_factory=Ranks)
+    # By rank: its copies of the results that all ranks have, where those differ from the first's.
+    replicas: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,15 @@ class Staged:
 
 class Instance:
     def __init__(
-        self, case: Case, hooks: Hooked, call: Callable[..., Any], probes: Probes, spelling: Own
+        self,
+        case: Case,
+        hooks: Hooked,
+        call: Callable[..., Any],
+        probes: Probes,
+        spelling: Own,
+        ranks: Ranks,
     ) -> None:
+        self.ranks = ranks
         self.case, self.hooks, self.call, self._probes = case, hooks, call, probes
         self._last_step: Observation | None = None
         self._calls: list[Inputs] = []
@@ -97,11 +109,12 @@ class Instance:
         if self.hooks.around:
             call = functools.partial(self.hooks.around, call)
         with torch.set_grad_enabled(staged.inputs.trains), contextlib.ExitStack() as stack:
+            stack.enter_context(self.ranks.together("the forward pass"))
             stack.enter_context(self.hooks.context())
             stack.enter_context(self._probes.recording())
             if setting.variant.autocast:
                 stack.enter_context(torch.autocast(self.case.device.type, setting.dtype))
-            returned = call(*staged.args, **staged.kwargs)
+            returned = collectives.plain(call(*staged.args, **staged.kwargs))
         names = staged.inputs.signature.results
         outputs = (
             pytree.leaves(returned, lambda x: isinstance(x, Encoded))
@@ -127,20 +140,21 @@ class Instance:
             and output.requires_grad
             and output.shape == grad.shape
         ]
-        if pairs:
-            with self.hooks.context(), self._probes.recording():
-                torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
+        with self.ranks.together("the backward pass"):
+            if pairs:
+                with self.hooks.context(), self._probes.recording():
+                    torch.autograd.backward(*zip(*pairs, strict=True))
 
     def gradients(self, staged: Staged) -> Results:
         """Take them from where the subject left them, so that the next step starts from none."""
         if not staged.grads:
             return {}
         if self.hooks.after_backward:
-            with self.hooks.context():
+            with self.ranks.together("after_backward"), self.hooks.context():
                 self.hooks.after_backward()
         results: Results = self._probes.take()
         for name, tensor in self._differentiable(staged).items():
-            results[f"grad_{name}"], tensor.grad = tensor.grad, None
+            results[f"grad_{name}"], tensor.grad = collectives.plain(tensor.grad), None
             if (main_grad := getattr(tensor, "main_grad", None)) is not None:
                 results[f"grad_{name}"] = main_grad.clone()
                 main_grad.zero_()
@@ -169,10 +183,27 @@ class Instance:
         results, places = sampled(real, inputs.signature, results) if real else (results, "")
         copies, earlier = copy_to_cpu(results), tuple(self._calls)
         observation = Observation(inputs, copies, self._last_step, earlier, self._fit, places)
+        if inputs.sharding:
+            observation = self._of_all_ranks(observation, inputs.sharding)
         self._calls.append(inputs)
         if inputs.setting.recipe.stateful and inputs.trains:
             self._last_step = observation
         return observation
+
+    def go_on_from(self, other: "Instance") -> None:
+        """For the oracle, once it has loaded the other's state."""
+        self._last_step = other._last_step
+
+    def _of_all_ranks(self, own: Observation, sharding: Sharding) -> Observation:
+        each = self.ranks.gathered("a call's results", own.results)
+        with dispatch.unwatched():
+            first, *others = sharding.joined(own.inputs.sample, each)
+            differing = (
+                {n: copy for n, copy in copies.items() if not same_bits(copy, first.get(n))}
+                for copies in others
+            )
+            replicas = {rank: copies for rank, copies in enumerate(differing, 1) if copies}
+        return replace(own, results=first, replicas=replicas, ranks=self.ranks)
 
     def _differentiable(self, staged: Staged) -> dict[str, Tensor]:
         tensors = {"input": staged.tensors[0], **self.case.params}

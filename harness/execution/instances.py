@@ -183,7 +183,8 @@ class Instances:
         probes = Probes(model.probed_layers(config.op.options(config.setting)) if model else [])
         case = _case(config, inputs or config.inputs, probes)
         case = replace(case, params=params or case.params)
-        built = config.builder(case)
+        with config.ranks.together("the builder"):
+            built = config.builder(case)
         hooks = built if isinstance(built, Hooked) else Hooked(built)
         if not callable(hooks.call):
             raise TypeError(f"the builder must return a callable, not {type(hooks.call).__name__}")
@@ -205,7 +206,7 @@ class Instances:
             )
         spelling = self._spellings[-1]
         spelling = spelling._replace(fusible=any(spelling.programs) and mode.inductor)
-        return Instance(case, hooks, call, probes, spelling)
+        return Instance(case, hooks, call, probes, spelling, config.ranks)
 
 
 def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
@@ -216,7 +217,7 @@ def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
         name: torch.nn.Parameter(value.to(config.device, copy=True), name not in written)
         for name, value in inputs.given_params.items()
     }
-    for weight in map(params.__getitem__, inputs.signature.weights):
+    for weight in (params[name] for name in inputs.signature.weights if name in params):
         weight.requires_grad_(not config.setting.variant.frozen_weight)
         if options.get("fuse_wgrad_accumulation"):
             vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
@@ -237,6 +238,7 @@ def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
         generation=config.generation.name,
         native=device.type != "cpu" and config.generation.has_gemm(recipe),
         probe=probes,
+        mesh=config.ranks.mesh,
     )
 
 

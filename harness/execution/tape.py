@@ -165,7 +165,7 @@ class Replay:
 
     @torch.no_grad()
     def run(self, inputs: Inputs) -> Observation:
-        sample = inputs.sample
+        sample = inputs.given
         self._instance.load_params(sample)
         buffers = pytree.tensors_in((self._staged.tensors, dict(self._staged.grads)))
         values = pytree.tensors_in((sample.args, dict(sample.grads)))

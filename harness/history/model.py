@@ -265,10 +265,12 @@ def _name(tracks: Sequence[Track]) -> None:
     libraries = sorted({name for track in tracks for name, _ in track.newest.part.line.libraries})
 
     def words(track: Track) -> list[str]:
-        (generation, card, targets, seed), line = track.newest.part.machine, track.newest.part.line
+        generation, card, targets, seed, ranks = track.newest.part.machine
+        line = track.newest.part.line
         built, shapes = " ".join(targets) or "none", " ".join(line.own_shapes)
         name = f"{generation}, torch {line.torch}"
-        return [name, card, f"target {built}", f"seed {seed}", shapes and f"shape {shapes}"]
+        others = f"target {built}", f"seed {seed}", f"{ranks} ranks", shapes and f"shape {shapes}"
+        return [name, card, *others]
 
     def releases(track: Track) -> list[str]:
         last = dict(each for source in track.sources for each in source.part.line.libraries)

@@ -62,7 +62,7 @@ class Track:
 
     def facts(self, source: Source) -> dict[str, tuple[str, ...]]:
         """By the keys with which a ruling names a machine."""
-        generation, card, targets, seed = source.part.machine
+        generation, card, targets, seed, _ = source.part.machine
         facts = {"generation": generation, "card": card, "torch": source.part.line.torch}
         facts |= {"seed": str(seed), "kind": source.manifest.kind}
         return {key: (value,) for key, value in facts.items()} | {"target": targets}

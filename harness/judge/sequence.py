@@ -7,6 +7,7 @@ from dataclasses import replace
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instances import Instances, Retries
+from quantcheck.harness.execution.ranks import Ranks
 from quantcheck.harness.execution.targets.meta_device import META
 from quantcheck.harness.judge.checks.base import (
     Check,
@@ -48,9 +49,22 @@ def run_checks(
             if not check.per_target and check.applies(config, instances):
                 while check.name not in results:
                     name, result = _attempt(check, instances, _skip(entries, check, target))
-                    results[name] = result
+                    results[name] = _of_all_ranks(config.ranks, name, result)
                     instances = instances.under(result.policy or instances.policy)
     return instances, results
+
+
+def _of_all_ranks(ranks: Ranks, name: str, result: CheckResult) -> CheckResult:
+    """A finding that only a later rank has, such as one for a kernel, comes after the first's."""
+    each = ranks.gathered(name, {finding.tensor: finding for finding in result.findings})
+    if len(each) == 1:
+        return result
+    findings = []
+    for tensor in dict.fromkeys(tensor for own in each for tensor in own):
+        own = [problem for f in result.findings if f.tensor == tensor for problem in f.problems]
+        worst = max((r[tensor] for r in each if tensor in r), key=lambda f: len(f.problems))
+        findings.append(replace(worst, problems=ranks.pooled(name, own)))
+    return replace(result, findings=findings)
 
 
 def _first_call(instances: Instances) -> str | None:

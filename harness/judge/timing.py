@@ -17,6 +17,8 @@ _BUDGET_SECONDS = 0.15
 
 def measure(config: CellConfig, instances: Instances) -> Timing | None:
     """Wall-clock medians at the sizes that were judged. None if a timed call compiled."""
+    if config.ranks.mesh:
+        return None  # its ranks wait for each other through the harness
     instance = instances.main
     staged = instance.stage(config.inputs)
 

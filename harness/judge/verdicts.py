@@ -88,8 +88,8 @@ def judge_steps(
             return [first]
         calls: dict[bytes, Draws] = {}
         for draws in (steps(given, repeat)[index] for repeat in range(count)):
-            if _in_force(draws[0]) == _in_force(first[0]):
-                calls.setdefault(memo.digest(draws[0].results), draws)
+            if _have_one_history(draws[0], first[0]):
+                calls.setdefault(memo.digest(draws[0].results, draws[0].replicas), draws)
         return list(calls.values())
 
     def retried(verdicts: Verdicts, others: Sequence[Inputs], index: int, count: int) -> Verdicts:
@@ -141,10 +141,30 @@ def _judge_identical(calls: Sequence[Draws], leave_out: Collection[str], *, hast
 
 
 def judge(draws: Draws, leave_out: Collection[str] = (), *, hasty: bool = False) -> Verdicts:
-    _starts.setdefault(draws[0], (draws[0].fit.picks, hasty))
     names = [name for name in draws[0].results if name not in leave_out]
-    with dispatch.unwatched():  # a simulation's mode would only slow the oracle
-        return _look_up(draws, names)
+
+    def of(seen: Draws) -> Verdicts:
+        _starts.setdefault(seen[0], (seen[0].fit.picks, hasty))
+        with dispatch.unwatched():  # a simulation's mode would only slow the oracle
+            return _look_up(seen, names)
+
+    def of_every_rank() -> Verdicts:
+        verdicts = of(draws)
+        for rank in sorted({rank for draw in draws for rank in draw.replicas}):
+            own = of([replace(d, results={**d.results, **d.replicas.get(rank, {})}) for d in draws])
+            for name in {n for d in draws for n in d.replicas.get(rank, ())}.intersection(names):
+                gravest = max(verdicts[name], own[name], key=_gravity)
+                where = f"; the copies on ranks 0 and {rank} differ"
+                if gravest.problem and "the copies on ranks" not in gravest.problem:
+                    where += f", and this is rank {rank}'s" * (gravest is own[name])
+                    verdicts[name] = replace(gravest, problem=gravest.problem + where)
+        return verdicts
+
+    return draws[0].ranks.on_the_first("the oracle", of_every_rank)
+
+
+def _gravity(verdict: Verdict) -> tuple[bool, bool, bool]:
+    return bool(verdict.problem), not verdict.tentative, not verdict.suspects
 
 
 def expected_of(
@@ -158,7 +178,7 @@ def expected_of(
 
 def recorded_amaxes(step: Observation) -> History:
     """What delayed scaling may have recorded in that step."""
-    amaxes: History = _look_up([step], [_AMAXES])[_AMAXES]
+    amaxes: History = step.ranks.on_the_first(_AMAXES, lambda: _look_up([step], [_AMAXES])[_AMAXES])
     if not step.inputs.cached:
         return amaxes
     return {name: amaxes[name] for name in amaxes.keys() - step.inputs.signature.weights}
@@ -229,6 +249,10 @@ def _expected(seen: Observation, setting: Setting, start: Picks) -> Expected:
 
 def _probes(seen: Observation) -> dict[str, Probed]:
     return {name: result for name, result in seen.results.items() if isinstance(result, Probed)}
+
+
+def _have_one_history(a: Observation, b: Observation) -> bool:
+    return a.ranks.on_the_first("histories", lambda: _in_force(a) == _in_force(b))
 
 
 def _in_force(observation: Observation) -> History:

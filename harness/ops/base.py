@@ -41,6 +41,8 @@ class Setting:
     real_size: RealSize | None = None  # the call that this setting's short problem stands for
     fixed_weights: bool = False  # the subject reads them once, when it is built
     drawn: "Setting | None" = None  # for which the inputs were drawn, if that is another
+    laid_out_for: int = 1  # so many ranks, whose shares of the inputs differ in magnitude
+    ranks: int = 1  # that run it, which are fewer after resuming
 
     @classmethod
     def on(
@@ -80,7 +82,7 @@ class Setting:
         return dimension.repeats if dimension else torch.ones(1, dtype=torch.float64)
 
     def length(self, blocks: int) -> int:
-        unit = max(64, self.recipe.alignment, *self.recipe.input.block)
+        unit = max(64, self.laid_out_for * max(self.recipe.alignment, *self.recipe.input.block))
         return blocks * unit + self.variant.ragged * self.recipe.alignment
 
     def gemm(

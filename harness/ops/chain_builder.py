@@ -14,16 +14,23 @@ from quantcheck.harness.oracle.chain.stages import Arithmetic
 from quantcheck.harness.oracle.operand import copy_name
 from quantcheck.harness.oracle.scales import rounds_by_block
 from quantcheck.harness.oracle.verdict import Expectation
+from quantcheck.harness.spec.parallelism import Tokens
 from quantcheck.harness.spec.recipes import Cast
+
+# An operand: its role, its values, and whether a GEMM takes its column-wise copy.
+Source = tuple[str, Node, bool]
 
 
 class ChainBuilder:
     def __init__(self, setting: Setting, history: History) -> None:
         recipe, dtype = setting.recipe, setting.variant.dtype
+        split = setting.variant.parallelism
+        shares = setting.ranks if split and split.tokens in (Tokens.SEQUENCE, Tokens.BATCH) else 1
         self.arithmetic = Arithmetic(
-            dtype, setting.accumulator, recipe.bfloat16_products, setting.suppose
+            dtype, setting.accumulator, recipe.bfloat16_products, setting.suppose, shares
         )
-        self._casts, self._history = recipe.casts, history
+        self.backward_override = dict(setting.variant.options).get("backward_override")
+        self.casts, self._history = recipe.casts, history
         by_block = any(map(rounds_by_block, recipe.casts.values()))
         self._chain = Chain(dtype, rounds_by_block=by_block, noisy=setting.accumulator.step > 1)
         self._operands: dict[str, Node] = {}
@@ -39,9 +46,7 @@ class ChainBuilder:
         self._operands[name] = source
         earlier = self._history.get(name, (0.0,))
         label = copy_name(name, columnwise=columnwise)
-        return self.arithmetic.copy(
-            label, source, self._casts[role], earlier, columnwise=columnwise
-        )
+        return self.arithmetic.copy(label, source, self.casts[role], earlier, columnwise=columnwise)
 
     def round_trip(self, name: str, source: Node, role: str = "input") -> Node:
         """Quantised, and dequantised again."""
@@ -71,19 +76,25 @@ class ChainedLinear:
     bias: Tensor | None
 
     def output(self) -> Node:
-        a, b = self._copy("input", self.x), self._copy("weight", self.weight)
-        bias = None if self.bias is None else Constant(self.bias)
-        return self.builder.arithmetic.gemm(f"{self.prefix}fprop", a, b, bias)
+        a, b = ("input", self.x, False), ("weight", self.weight, False)
+        return self._gemm("fprop", a, b, self.bias)
 
     def grad_input(self, grad_output: Node) -> Node:
-        a = self._copy("grad_output", grad_output)
-        b = self._copy("weight", self.weight, columnwise=True)
-        return self.builder.arithmetic.gemm(f"{self.prefix}dgrad", a, b)
+        a, b = ("grad_output", grad_output, False), ("weight", self.weight, True)
+        return self._gemm("dgrad", a, b, None)
 
     def grad_weight(self, grad_output: Node) -> Node:
-        a = self._copy("grad_output", grad_output, columnwise=True)
-        b = self._copy("input", self.saved, columnwise=True)
-        return self.builder.arithmetic.gemm(f"{self.prefix}wgrad", a, b)
+        a, b = ("grad_output", grad_output, True), ("input", self.saved, True)
+        return self._gemm("wgrad", a, b, None)
 
-    def _copy(self, role: str, source: Node, *, columnwise: bool = False) -> Node:
-        return self.builder.copy(self.prefix + role, role, source, columnwise=columnwise)
+    def _gemm(self, name: str, a: Source, b: Source, bias: Tensor | None) -> Node:
+        copies, added = (self._copy(*a), self._copy(*b)), None if bias is None else Constant(bias)
+        return self.builder.arithmetic.gemm(self.prefix + name, *copies, added)
+
+    def _copy(self, role: str, source: Node, columnwise: bool) -> Node:
+        builder, name = self.builder, self.prefix + role
+        if columnwise and builder.backward_override and role != "grad_output":
+            if builder.backward_override == "dequantized":
+                source = builder.round_trip(name, source, role)
+            role = "grad_output"  # whose cast then leaves it as it is
+        return builder.copy(name, role, source, columnwise=columnwise)

@@ -13,7 +13,7 @@ from quantcheck.harness.ops.inputs.layouts import FOR_MATRICES
 from quantcheck.harness.ops.module import ModuleOp, SingleLinear, last_bias, output_shape
 from quantcheck.harness.ops.routing import EXPERT_COUNTS, SMALLEST_GROUP, route, with_groups
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
-from quantcheck.harness.ops.variants import WEIGHT_CACHING, by_name, switch
+from quantcheck.harness.ops.variants import EXPERT_PARALLEL, WEIGHT_CACHING, by_name, switch
 from quantcheck.harness.oracle.exact import Exactly, Grouped
 from quantcheck.harness.oracle.verdict import Expectation
 
@@ -24,7 +24,9 @@ class GroupedLinear(ModuleOp):
     dims = *ModuleOp.dims, EXPERTS
     layouts = FOR_MATRICES
     defaults = ModuleOp.defaults | {"num_gemms": 4, "host_splits": False}
-    variants = ModuleOp.variants | by_name(WEIGHT_CACHING, switch("host_splits"), *EXPERT_COUNTS)
+    variants = ModuleOp.variants | by_name(
+        WEIGHT_CACHING, switch("host_splits"), *EXPERT_COUNTS, EXPERT_PARALLEL
+    )
     fallbacks = (
         *ModuleOp.fallbacks,
         "distributed_weights",

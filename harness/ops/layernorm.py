@@ -13,7 +13,7 @@ from quantcheck.harness.ops.dimensions import FEATURES, OUTPUT_FEATURES, TOKENS,
 from quantcheck.harness.ops.inputs.families import FOR_ACTIVATIONS, FOR_CHAINS, Family
 from quantcheck.harness.ops.module import ModuleOp, last_bias, output_shape
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
-from quantcheck.harness.ops.variants import Variant, by_name, switch
+from quantcheck.harness.ops.variants import ON_RANKS, OVERRIDES, Variant, by_name, switch
 from quantcheck.harness.oracle.chain.activations import ACTIVATIONS, Activation
 from quantcheck.harness.oracle.chain.graph import Constant, Node, Step
 from quantcheck.harness.oracle.chain.norms import Norm
@@ -48,6 +48,8 @@ class _Normed(ModuleOp):
         ),
         switch("zero_centered_gamma"),
         switch("return_layernorm_output"),
+        *OVERRIDES,
+        *ON_RANKS,
     )
     fallbacks = (*ModuleOp.fallbacks, "quantized_input", "fsdp_group", "weight_caching")
 
@@ -125,7 +127,7 @@ class LayerNormLinear(_Normed):
     def _layers(
         self, builder: ChainBuilder, setting: Setting, sample: Sample, x: Node, bias: Tensor | None
     ) -> _Layers:
-        layer = builder.linear("", x, sample.params["weight"], bias)
+        layer = self._split(setting, builder.linear("", x, sample.params["weight"], bias))
         return _Layers(
             layer.output(),
             lambda grad: (layer.grad_input(grad), {"weight": layer.grad_weight(grad)}),
@@ -167,14 +169,16 @@ class LayerNormMLP(_Normed):
         arithmetic = builder.arithmetic
         activation = replace(self.activation(setting), own=sample.spelling)
         fc1 = builder.linear("fc1_", x, sample.params["fc1_weight"], sample.params.get("fc1_bias"))
+        fc1 = self._split(setting, fc1)
         hidden, saved, factors = activation.forward(arithmetic, fc1.output())
         fc2 = builder.linear("fc2_", hidden, sample.params["fc2_weight"], bias, saved)
+        fc2 = self._split(setting, fc2)
 
         def backward(grad_output: Node) -> tuple[Node, dict[str, Node]]:
             grad_fc1 = activation.backward(arithmetic, fc2.grad_input(grad_output), factors)
             return fc1.grad_input(grad_fc1), {
                 "fc1_weight": fc1.grad_weight(grad_fc1),
-                "fc1_bias": arithmetic.column_sum(grad_fc1),
+                "fc1_bias": arithmetic.column_sum("fc1_bias", grad_fc1),
                 "fc2_weight": fc2.grad_weight(grad_output),
             }
 

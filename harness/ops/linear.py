@@ -9,8 +9,17 @@ from quantcheck.harness.ops.chain_builder import ChainBuilder
 from quantcheck.harness.ops.inputs import families
 from quantcheck.harness.ops.module import ModuleOp, SingleLinear, last_bias, output_shape
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature
-from quantcheck.harness.ops.variants import SAVED_MEMORY, WEIGHT_CACHING, Variant, by_name
+from quantcheck.harness.ops.variants import (
+    ON_RANKS,
+    OVERRIDES,
+    ROW_PARALLEL,
+    SAVED_MEMORY,
+    WEIGHT_CACHING,
+    Variant,
+    by_name,
+)
 from quantcheck.harness.oracle.chain.graph import Constant
+from quantcheck.harness.oracle.verdict import Expectation
 
 _MERGED = Variant(
     "merged",
@@ -28,7 +37,9 @@ class Linear(ModuleOp):
     name = "linear"
     families = families.COMMON + families.FOR_GEMMS
     costly = False
-    variants = ModuleOp.variants | by_name(WEIGHT_CACHING, SAVED_MEMORY, _MERGED)
+    variants = ModuleOp.variants | by_name(
+        WEIGHT_CACHING, SAVED_MEMORY, _MERGED, *OVERRIDES, *ON_RANKS, ROW_PARALLEL
+    )
     fallbacks = (
         *ModuleOp.fallbacks,
         "distributed_weights",
@@ -60,9 +71,11 @@ class Linear(ModuleOp):
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
         x, weight, grad_output = sample.args[0], sample.params["weight"], sample.grads.get(OUTPUT)
         shape = output_shape(x.shape, weight)
+        bias, tensors = last_bias(setting, sample, "bias", grad_output)
+        if setting.variant.parallelism or setting.variant in OVERRIDES:
+            return self._as_a_chain(setting, sample, history, bias, tensors)
         parts = self.parts(setting, weight)
         layer = SingleLinear(setting, history, (x, weight, grad_output), parts=parts)
-        bias, tensors = last_bias(setting, sample, "bias", grad_output)
         tensors[OUTPUT] = layer.output(shape, bias)
         if grad_output is not None:
             tensors |= {"grad_input": layer.grad_input(x.shape), "grad_weight": layer.grad_weight()}
@@ -72,3 +85,20 @@ class Linear(ModuleOp):
         output = builder.linear("", Constant(x.flatten(0, -2)), weight, bias).output()
         tensors |= builder.expect({OUTPUT: (builder.round_trip(OUTPUT, output), shape)})
         return Expected(tensors, lambda: {**builder.amaxes(), **layer.amaxes()})
+
+    def _as_a_chain(
+        self,
+        setting: Setting,
+        sample: Sample,
+        history: History,
+        bias: Tensor | None,
+        of_the_bias: dict[str, Expectation],
+    ) -> Expected:
+        x, weight, builder = sample.args[0], sample.params["weight"], ChainBuilder(setting, history)
+        layer = self._split(setting, builder.linear("", Constant(x.flatten(0, -2)), weight, bias))
+        nodes = {OUTPUT: (layer.output(), output_shape(x.shape, weight))}
+        if sample.grads:
+            grad_output = Constant(sample.grads[OUTPUT].flatten(0, -2))
+            nodes["grad_input"] = layer.grad_input(grad_output), x.shape
+            nodes["grad_weight"] = layer.grad_weight(grad_output), weight.shape
+        return Expected(of_the_bias | builder.expect(nodes), builder.amaxes)

@@ -1,6 +1,7 @@
 """What the four module ops share: options, fallbacks, and one linear layer's inputs and oracle."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantcheck.harness.ops.base import History, Op, Sample, Setting
-from quantcheck.harness.ops.chain_builder import ChainBuilder
+from quantcheck.harness.ops.chain_builder import ChainBuilder, ChainedLinear
 from quantcheck.harness.ops.dimensions import (
     INPUT_FEATURES,
     OUTPUT_FEATURES,
@@ -16,6 +17,7 @@ from quantcheck.harness.ops.dimensions import (
     Dimension,
     zero,
 )
+from quantcheck.harness.ops.parallel_linear import on_its_ranks
 from quantcheck.harness.ops.signature import OUTPUT, Arg
 from quantcheck.harness.ops.variants import FOR_MODULES
 from quantcheck.harness.oracle.chain.graph import Constant
@@ -49,11 +51,20 @@ class ModuleOp(Op):
         "non_opaque_quantizer",
     )
 
+    def adjust(self, setting: Setting) -> Setting:
+        if not self.options(setting).get("backward_override"):
+            return setting
+        plain = Cast(setting.variant.dtype, ScaleRule.NONE)
+        return replace(setting, recipe=replace(setting.recipe, grad_output=plain))
+
     def arguments(
         self, setting: Setting, sample: Sample, args: tuple[Tensor, ...], *, cached: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         caches = self.options(setting)["weight_caching"]
         return args, {"is_first_microbatch": not cached} if caches else {}
+
+    def _split(self, setting: Setting, layer: ChainedLinear) -> ChainedLinear:
+        return on_its_ranks(layer, setting, self.signature(setting).params[f"{layer.prefix}weight"])
 
     def _layer(self, setting: Setting, names: str, outer: str, inner: str) -> dict[str, Arg]:
         """Its parameters. `names` has a place for "weight" or "bias"."""
@@ -143,9 +154,9 @@ def last_bias(
     rows = grad_output.flatten(0, -2)
     if not len(rows):
         return bias, {f"grad_{name}": Exactly(torch.zeros_like(bias), or_none=True)}
-    if gathered:
-        builder = ChainBuilder(setting, {})
-        total = builder.arithmetic.column_sum(Constant(rows), in_dtype=True)
+    builder = ChainBuilder(setting, {})
+    if gathered or builder.arithmetic.token_shares > 1:
+        total = builder.arithmetic.column_sum(name, Constant(rows), in_dtype=gathered)
         return bias, builder.expect({f"grad_{name}": (total, bias.shape)})
     # A sum over tokens is a GEMM with a row of ones.
     plain = Cast(setting.variant.dtype, ScaleRule.NONE)

@@ -14,6 +14,7 @@ from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.inputs.families import FLOORS, GAUSSIAN, Family
 from quantcheck.harness.ops.inputs.layouts import PLAIN, Layout
 from quantcheck.harness.ops.real_sizes import Named, stretched, with_fillers
+from quantcheck.harness.ops.sharding import Sharding, sharding_of
 from quantcheck.harness.ops.signature import OUTPUT, Signature, Sizes
 
 _NUDGE = 2.0**-5  # four to eight steps of bfloat16
@@ -32,6 +33,7 @@ class Inputs:
     evaluate: bool = False  # forward only, without gradients
     cached: bool = False  # not a step's first microbatch, so cached weights are used
     rebuilt: bool = False  # for an instance of their own, so they may change fixed weights
+    rank: int = 0  # whose share is `given`
 
     def at(self, real: RealSize) -> "Inputs":
         return replace(self, setting=replace(self.setting, real_size=real), family=real.family)
@@ -61,6 +63,10 @@ class Inputs:
         return self.op.signature(self.setting)
 
     @property
+    def sharding(self) -> Sharding | None:
+        return sharding_of(self.setting, self.signature, self.setting.ranks)
+
+    @property
     def is_stochastic(self) -> bool:
         if any(each.cast and each.cast.stochastic for each in self.signature.results.values()):
             return True
@@ -78,21 +84,27 @@ class Inputs:
     def output(self) -> tuple[torch.Size, torch.dtype]:
         result = self.signature.results[OUTPUT]
         dtype = result.dtype or self.setting.variant.dtype
-        return result.shape(self.sizes), getattr(torch, dtype.torch_name)
+        shape = result.shape(self.sizes)
+        if self.sharding:
+            whole = replace(self.sample, grads={OUTPUT: torch.empty(shape)})
+            shape = self.sharding.share(whole, self.rank).grads[OUTPUT].shape
+        return shape, getattr(torch, dtype.torch_name)
 
     @property
     def sample(self) -> Sample:
-        sample = _draw(replace(self, evaluate=False, cached=False))
+        sample = _draw(replace(self, evaluate=False, cached=False, rank=0))
         return replace(sample, grads={}) if self.evaluate else sample
 
     @property
     def given(self) -> Sample:
         """What the subject gets. At a real size, that is more than the oracle's `sample`."""
+        if self.sharding:
+            return self.sharding.share(self.sample, self.rank)
         return _changed(self, self.sample, stretched) if self.real_size else self.sample
 
     @property
     def given_params(self) -> Mapping[str, Tensor]:
-        params = self.sample.params
+        params = (self.given if self.sharding else self.sample).params
         return stretched(self.real_size, self.signature, params) if self.real_size else params
 
     @property
@@ -102,6 +114,7 @@ class Inputs:
     @property
     def given_options(self) -> dict[str, Any]:
         options = self.op.options(self.setting)
+        options = self.sharding.options(options) if self.sharding else options
         return self.real_size.changed(options, call=True) if self.real_size else options
 
 
@@ -113,6 +126,8 @@ def _families(op: Op, setting: Setting) -> tuple[Family, ...]:
     def is_judged(family: Family) -> bool:
         if family.nonfinite and unspecified & op.meeting(setting, family.nonfinite):
             return False
+        if family.nonfinite and setting.variant.parallelism:
+            return False  # whether a collective's maximum keeps a NaN depends on its order
         return op.suits(setting, family, lambda: Inputs(op, setting, family).sample)
 
     usual, *others = op.families + setting.variant.families
@@ -140,6 +155,9 @@ def _draw(inputs: Inputs) -> Sample:
     rng = torch.Generator().manual_seed(zlib.crc32(f"{inputs.label}/{inputs.seed}".encode()))
     drawing = Drawing(inputs.setting, inputs.signature, inputs.family, inputs.sizes, rng)
     sample = inputs.op.draw(drawing)
+    sharding = sharding_of(inputs.setting, inputs.signature, inputs.setting.laid_out_for)
+    if sharding and inputs.family.bias:  # the others need their exact values
+        sample = sharding.unlike(sample)
     if inputs.nudge:
         sample = _nudged(drawing, sample, torch.Generator().manual_seed(inputs.nudge))
     if inputs.real_size:

@@ -1,10 +1,11 @@
 """Variants: the changes to an op's base case, each judged alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantcheck.harness.ops.inputs.families import Family
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from quantcheck.harness.spec.parallelism import Parallelism, Tokens
 from quantcheck.harness.spec.recipes import Recipe, ScaleRule
 
 
@@ -33,6 +34,9 @@ class Variant:
     input_grad: bool = True
     real_sizes: bool = False  # it takes other paths than `base`, so it is judged at those too
     keeps_its_sizes: bool = False  # so it is not judged at a user's
+    parallelism: Parallelism | None = None  # it runs on several ranks
+    needs_no_history: bool = False
+    resumes: bool = False  # `state` saves it, and loads it into fresh instances
     past_int32: bool = False  # runs only where it is named, on a GPU, with the builder of `base`
 
     @property
@@ -53,6 +57,7 @@ class Variant:
             (recipe.trainable or not self.needs_backward)
             and (recipe.quantizes or not self.needs_quantization)
             and (recipe.input.rule is ScaleRule.STATIC or not self.needs_static_scale)
+            and not (recipe.stateful and self.needs_no_history)
             and (recipe.stochastic or not self.nearest_rounding)
             and (self.dtype is BFLOAT16 or recipe.quantizes)
             and (self.dtype is BFLOAT16 or not recipe.input.hadamard)
@@ -96,6 +101,37 @@ FOR_MODULES = COMMON | by_name(
 WEIGHT_CACHING = Variant(
     "weight_caching", (("weight_caching", True),), recipes=("fp8_current", "mxfp8", "fp8_delayed")
 )
+OVERRIDES = tuple(
+    Variant(
+        f"backward_{override}",
+        (("backward_override", override),),
+        recipes=("nvfp4", "mxfp8"),
+        needs_backward=True,
+        needs_quantization=True,
+        needs_no_history=True,
+    )
+    for override in ("high_precision", "dequantized")
+)
 SAVED_MEMORY = Variant(
     "saved_memory", shapes="dynamic", quick=False, needs_backward=True, saved_memory=True
+)
+
+
+def _on_ranks(name: str, parallelism: Parallelism, *, quick: bool = False) -> Variant:
+    recipes = ("fp8_delayed", "mxfp8", "fp8_current")
+    return Variant(
+        name, recipes=recipes, quick=quick, keeps_its_sizes=True, parallelism=parallelism
+    )
+
+
+_FSDP = replace(_on_ranks("fsdp", Parallelism(tokens=Tokens.BATCH)), needs_backward=True)
+ON_RANKS = (
+    _on_ranks("column_parallel", Parallelism("outer")),
+    _on_ranks("sequence_parallel", Parallelism("outer", Tokens.SEQUENCE), quick=True),
+    _FSDP,
+    replace(_FSDP, name="resumed", resumes=True, quick=True),
+)
+ROW_PARALLEL = _on_ranks("row_parallel", Parallelism("inner"), quick=True)
+EXPERT_PARALLEL = replace(
+    _on_ranks("expert_parallel", Parallelism(tokens=Tokens.ROUTED)), options=(("num_gemms", 8),)
 )

@@ -72,6 +72,13 @@ class Quantization:
         shift = None if self.shift is None else self.shift[index]
         return replace(self, scaled=self.scaled[index], decode=self.decode[index], shift=shift)
 
+    def part(self, axis: int, of: tuple[int, int]) -> "Quantization":
+        """For a GEMM: the one with that index, of that many."""
+        index, count = of
+        scaled, decode = (each.chunk(count, axis)[index] for each in (self.scaled, self.decode))
+        shift = None if self.shift is None else self.shift.chunk(count, axis)[index]
+        return replace(self, scaled=scaled, decode=decode, shift=shift)
+
     def neighbours(self) -> tuple[Tensor, Tensor]:
         gap = spacing(self.scaled, self.cast.format)
         return (self.scaled / gap).floor() * gap, (self.scaled / gap).ceil() * gap

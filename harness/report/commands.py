@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from quantcheck.harness.history.changes import ACCEPTED_AS
 from quantcheck.harness.history.model import Finding
 from quantcheck.harness.history.tracks import Job, Track
-from quantcheck.harness.results.records import ACCEPT, BENCH, RETIRE, Manifest, Outcome, Row
+from quantcheck.harness.results.records import (
+    ACCEPT,
+    BENCH,
+    RETIRE,
+    Manifest,
+    Outcome,
+    Request,
+    Row,
+)
 from quantcheck.harness.results.xfail_writer import as_toml, merged
 from quantcheck.harness.spec.axes import AXES
 
@@ -67,6 +75,8 @@ def _conditions(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from (("expect", path) for path in request.expect)
     yield from (("target", target) for target in request.targets)
     yield from (("shape", shape) for shape in request.own_shapes)
+    if request.ranks != Request.ranks:
+        yield "ranks", str(request.ranks)
     if request.seed:
         yield "seed", str(request.seed)
     if machine.gpus:

@@ -186,6 +186,7 @@ class Request:
     targets: Sequence[str] = ()
     seed: int = 0
     own_shapes: Sequence[str] = field(default_factory=list)  # as `--shape` spells them
+    ranks: int = 2  # of each cell whose variant has several
     timeout: float = 600.0
     bench: bool = True
     shard: Sequence[int] | None = None  # which, from 1, and of how many

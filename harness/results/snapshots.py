@@ -29,6 +29,7 @@ class Machine(NamedTuple):
     card: str  # empty for a CPU, since hosted runners differ from night to night
     targets: tuple[str, ...]
     seed: int
+    ranks: int
 
 
 class Line(NamedTuple):
@@ -72,7 +73,11 @@ class Part:
         named = request.targets or [DEFAULT_TARGET.name] * (not where.gpus)
         targets = tuple(sorted(set(named) - {NO_TARGET}))
         return Machine(
-            where.generation, where.device_name * bool(where.gpus), targets, request.seed
+            where.generation,
+            where.device_name * bool(where.gpus),
+            targets,
+            request.seed,
+            request.ranks,
         )
 
     @functools.cached_property

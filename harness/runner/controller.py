@@ -14,11 +14,11 @@ from typing import Any
 import pytest
 
 from quantcheck.harness.results.records import Outcome, Row
-from quantcheck.harness.runner.job import JOB, LAST_WORDS, RESULT, Job, Result
+from quantcheck.harness.runner.job import JOB, RESULT, Job, Result
 from quantcheck.harness.runner.reads import Journal
 from quantcheck.harness.runner.session import Session, usable_cores
 from quantcheck.harness.spec.axes import Cell
-from quantcheck.harness.spec.errors import UsageError, shorten_paths
+from quantcheck.harness.spec.errors import LAST_WORDS, UsageError, shorten_paths
 
 _LOG_LENGTH = 4000
 

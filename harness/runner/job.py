@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,15 +22,15 @@ from quantcheck.harness.results.records import Evidence, Outcome, Request, Row
 from quantcheck.harness.runner.processes import Send
 from quantcheck.harness.runner.reads import Journal, watch_reads
 from quantcheck.harness.spec.axes import Cell
-from quantcheck.harness.spec.errors import UsageError, describe, shorten_paths
+from quantcheck.harness.spec.errors import LAST_WORDS, UsageError, describe, shorten_paths
 from quantcheck.harness.spec.generations import GENERATIONS
 
 if TYPE_CHECKING:
+    from quantcheck.harness.execution.ranks import Ranks
     from quantcheck.harness.judge.simulation import Simulated
     from quantcheck.harness.runner.simulations import Simulation
 
 JOB, RESULT = "quantcheck_job", "quantcheck_result"  # what goes to a worker, and what comes back
-LAST_WORDS = 8  # lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,19 +106,26 @@ def run(
     send: Send, job: Job, cell: Cell, memos: Sequence[bytes], simulated: "Mapping[str, Simulated]"
 ) -> None:
     """Sends a `Result` once there is a verdict, and perhaps a fuller one later."""
-    os.environ["TMPDIR"] = tempfile.tempdir = str(job.temporary_folder)
     with job.crash_log.open("w") as log:
         faulthandler.enable(log)
+
+        def watch(seconds: float) -> None:
+            """From a C thread, so it fires even if the cell never yields the GIL."""
+            faulthandler.dump_traceback_later(seconds, file=log, exit=True)
+
         try:
-            _judge(send, job, cell, memos, simulated, log.fileno())
-        except pytest.skip.Exception as skip:
-            send(Result.of(Row(cell=cell, outcome=Outcome.SKIPPED, reason=skip.msg or "skipped")))
+            _judge(send, job, cell, memos, simulated, watch)
         except UsageError as error:  # the subject no longer imports
             send(Result.of(job.lost(cell, Outcome.CRASHED, f"expected a result, but {error}")))
         except BaseException:
             trace = shorten_paths("\n".join(traceback.format_exc().splitlines()[-LAST_WORDS:]))
             reason = f"expected a result, but an error escaped every check\n{trace}"
             send(Result.of(job.lost(cell, Outcome.CRASHED, reason)))
+
+
+def run_on_a_rank(send: Send, ranks: "Ranks", job: Job, cell: Cell, memos: Sequence[bytes]) -> None:
+    """The worker watches over all of a cell's ranks."""
+    _judge(send, job, cell, memos, {}, lambda seconds: None, ranks)
 
 
 def simulate(send: Send, job: Job, simulation: "Simulation") -> None:
@@ -150,8 +157,10 @@ def _judge(
     cell: Cell,
     memos: Sequence[bytes],
     simulated: "Mapping[str, Simulated]",
-    log: int,
+    watch: Callable[[float], None],
+    ranks: "Ranks | None" = None,
 ) -> None:
+    os.environ["TMPDIR"] = tempfile.tempdir = str(job.temporary_folder)
     prepare(job)
     import torch
 
@@ -165,20 +174,24 @@ def _judge(
     job.note_reads_of(cell.subject)
     for entries in memos:
         memo.import_entries(pickle.loads(entries))
-    device = torch.device("cpu") if job.gpu is None else torch.device("cuda", job.gpu)
+    device = torch.device("cpu")
     if job.gpu is not None:
+        device = ranks.device if ranks else torch.device("cuda", job.gpu)
         torch.cuda.set_device(device)
 
     def report(row: Row, entries: bytes = b"") -> None:
         send(Result.of(row, files_imported_since(before), entries))
 
-    # This watchdog is a C thread, so it fires even if the cell never yields the GIL.
-    timeout = planner.request.timeout
-    faulthandler.dump_traceback_later(max(timeout, Request.timeout), file=log, exit=True)
-    planner.load(cell.subject)
-    faulthandler.dump_traceback_later(timeout, file=log, exit=True)
-    generation = GENERATIONS[job.generation]
-    row = judge_cell(planner, cell, device, generation, lambda each: simulated[each.key], report)
+    generation, timeout = GENERATIONS[job.generation], planner.request.timeout
+    try:
+        watch(max(timeout, Request.timeout))
+        planner.load(cell.subject)
+        watch(timeout)
+        row = judge_cell(
+            planner, cell, device, generation, lambda each: simulated[each.key], report, ranks
+        )
+    except pytest.skip.Exception as skip:
+        row = Row(cell=cell, outcome=Outcome.SKIPPED, reason=skip.msg or "skipped")
     if damage := context_damage(device):
         reason = f"expected a result, but the CUDA context is unusable after this cell\n{damage}"
         row = job.lost(cell, Outcome.CRASHED, reason)

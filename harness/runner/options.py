@@ -62,6 +62,7 @@ EXECUTION = (
         "SIZES",
         repeats=True,
     ),
+    Flag("ranks", "For the variants that run on several: 2, the default, 4 or 8.", "N", kind=int),
     Flag("out", "The run's folder. The default is a new one under quantcheck-runs/.", "DIR"),
     Flag(
         "timeout",
@@ -89,6 +90,7 @@ def request_from(values: Mapping[str, Any]) -> Request:
         cells=list(values.get("cell") or ()),
         seed=values.get("seed") or 0,
         own_shapes=list(values.get("shape") or ()),
+        ranks=Request.ranks if values.get("ranks") is None else values["ranks"],
         tier=values.get("tier"),
         expect=list(values.get("expect") or ()),
         targets=list(values.get("target") or ()),

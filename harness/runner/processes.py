@@ -9,11 +9,11 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from quantcheck.harness.spec.errors import UsageError
 
@@ -78,6 +78,38 @@ class Resident:
             self._pipe.close()
 
 
+class Peer:
+    """`work(pipe, *arguments)` in a process of its own, which ends with this context."""
+
+    def __init__(self, work: Callable[..., object], *arguments: object, fork: bool) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = _start(theirs, _converse, (theirs, work, arguments), fork=fork)
+
+    def __enter__(self) -> "Peer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _end(self._process, gently=False)
+        self._pipe.close()
+
+    @staticmethod
+    def ready(peers: Sequence["Peer"]) -> list[int]:
+        """Those that have sent something, or have ended, within a moment."""
+        heard = wait([peer._pipe for peer in peers], _POLL_SECONDS)
+        return [i for i, p in enumerate(peers) if p._pipe in heard or not p._process.is_alive()]
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # it has ended, and `receive` says how
+            self._pipe.send(message)
+
+    def receive(self) -> Any:
+        return _receive(self._pipe, self._process, math.inf)
+
+    def interrupt(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(cast("int", self._process.pid), number)
+
+
 def can_fork() -> bool:
     """Neither CUDA nor autograd's device threads work in a fork of a process that started them."""
     try:
@@ -136,6 +168,12 @@ def _answer(
             answer = None, error
         _flush()
         send(answer)
+
+
+def _converse(
+    send: Send, pipe: Connection, work: Callable[..., object], arguments: tuple[object, ...]
+) -> None:
+    work(pipe, *arguments)
 
 
 def _serve(pipe: Connection, work: Callable[..., object], arguments: tuple[object, ...]) -> None:

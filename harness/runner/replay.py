@@ -12,6 +12,7 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instances import CompilePolicy, Instances
 from quantcheck.harness.execution.isolation import isolated
 from quantcheck.harness.execution.launches import keep_kernels_compilable
+from quantcheck.harness.execution.ranks import Ranks
 from quantcheck.harness.judge.cell import CellResult, run_cell
 from quantcheck.harness.judge.checks import real_sizes
 from quantcheck.harness.judge.diagnosis.witnesses import Witness
@@ -21,9 +22,11 @@ from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.user_shapes import call_at
-from quantcheck.harness.results.records import Outcome, Request
+from quantcheck.harness.results.expectations import Entry
+from quantcheck.harness.results.records import Outcome, Request, Row
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.runner.plan.planner import Planner
+from quantcheck.harness.runner.ranks import Plan, row_from_ranks
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -55,7 +58,11 @@ def replay(
         row = run_whole(simulations).row
         if row.outcome is Outcome.SKIPPED:
             raise UsageError(f"{row.cell.id} cannot run: {row.reason}")
+        if row.outcome in (Outcome.CRASHED, Outcome.TIMEOUT):  # as a rank may
+            return {}, {row.outcome: row.reason}
         return {}, {c.title: c.detail for c in row.checks if c.outcome is Outcome.FAILED}
+    if config.setting.variant.parallelism:
+        raise UsageError("a cell with several ranks is replayed whole: leave out the calls")
     draws = make_calls(config, [_loaded(config, call) for call in calls])
     readable = {name: Witness(draws, name) for name in draws[0].results}
     results = {n: w.got if w.is_readable else draws[0].results[n] for n, w in readable.items()}
@@ -75,7 +82,18 @@ def prepare(
         raise UsageError(f"{cell.id} cannot run: {planned.skip}")
     skips = [entry for entry in planned.entries if entry.kind == "skip" and entry.checks]
     config = planner.config(cell, torch.device(environment.device), generation)
+    if (count := planner.ranks_of(cell)) > 1:
+        if environment.gpus and environment.gpus < count:
+            raise UsageError(f"{cell.id} cannot run: {planned.skip}")
+        plan = Plan.here(count, config.device, request.timeout)
+        given = request, source, skips
+        return config, lambda _: CellResult(row_from_ranks(cell, plan, _on_a_rank, *given), {})
     return config, lambda simulations: run_cell(config, skips, simulations=simulations)
+
+
+def _on_a_rank(ranks: Ranks, request: Request, source: Subject | str, skips: list[Entry]) -> Row:
+    config = replace(prepare(request, source)[0], ranks=ranks, device=ranks.device)
+    return run_cell(config, skips).row
 
 
 def make_calls(config: CellConfig, calls: Sequence[Inputs]) -> Draws:

@@ -87,6 +87,7 @@ def write_repro(manifest: Manifest, row: Row, folder: Path) -> None:
         calls, expected = _first_wrong(config, wrong)
         values |= {"seed": str(request.seed), "targets": repr(list(request.targets))}
         values["shapes"] = f", shape={[*request.own_shapes]}" * bool(request.own_shapes)
+        values["shapes"] += f", ranks={request.ranks}" * bool(config.setting.variant.parallelism)
         values["checks"] = repr([check.title for check in shown]) if shown else "problems"
         script = _HEAD.replace("from pathlib import Path\n\nimport torch\n\n", "") + _WHOLE_CELL
     folder.mkdir(parents=True, exist_ok=True)

@@ -239,6 +239,7 @@ def _check_resumable(earlier: Manifest, request: Request) -> tuple[Manifest, Pla
         shard=request.shard or earlier.request.shard,
         seed=request.seed or earlier.request.seed,
         own_shapes=request.own_shapes or earlier.request.own_shapes,
+        ranks=earlier.request.ranks if request.ranks == Request.ranks else request.ranks,
         batch=request.batch or earlier.request.batch,
         timeout=earlier.request.timeout if request.timeout == Request.timeout else request.timeout,
         bench=earlier.request.bench and request.bench,
@@ -252,6 +253,7 @@ def _check_resumable(earlier: Manifest, request: Request) -> tuple[Manifest, Pla
     other_inputs = wanted.seed != earlier.request.seed or set(now.request.own_shapes) != set(
         earlier.request.own_shapes
     )
+    other_inputs |= wanted.ranks != earlier.request.ranks
     if now.sources != earlier.sources or other_cells or other_targets or other_inputs:
         raise UsageError("cannot resume with another selection: give --resume and --out alone")
     if _identity(now.environment) != _identity(earlier.environment):

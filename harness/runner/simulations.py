@@ -56,7 +56,7 @@ def simulations_of(
     eager = cell._replace(mode=EAGER.name, shapes=variant.shapes)
     own = planner.plan(cell, generation).entries
     for target in planner.targets(generation) if cell.fallback == NO_FALLBACK else ():
-        if target == generation or variant.past_int32:
+        if target == generation or variant.past_int32 or variant.parallelism:
             continue
         # What is known of that GPU holds for its simulation.
         planned = planner.plan(eager, find_generation(target.name))

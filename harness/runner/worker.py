@@ -5,11 +5,10 @@ import functools
 import hashlib
 import os
 import pickle
-import re
 import shutil
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,16 @@ from quantcheck.harness.judge.cell import OUT_OF_TIME, undiagnosed
 from quantcheck.harness.judge.simulation import Simulated
 from quantcheck.harness.results.records import Outcome, Request
 from quantcheck.harness.runner.cells import skipped_whole
-from quantcheck.harness.runner.job import LAST_WORDS, Job, Result, run, simulate
+from quantcheck.harness.runner.job import Job, Result, run, run_on_a_rank, simulate
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.processes import EndedError, can_fork, kill_children, messages_from
+from quantcheck.harness.runner.ranks import Plan, RanksError, messages_from_ranks
 from quantcheck.harness.runner.simulations import Simulation, simulations_of
 from quantcheck.harness.spec.axes import MODES, Cell
-from quantcheck.harness.spec.errors import shorten_paths
+from quantcheck.harness.spec.errors import TIMED_OUT, innermost_frames
 from quantcheck.harness.spec.generations import GENERATIONS
 
 _MEMOS = 64
-_TIMED_OUT = "Timeout ("  # as faulthandler's dump begins
 
 
 class Worker:
@@ -59,7 +58,12 @@ class Worker:
         simulating = time.perf_counter() - started
         memos = self._memos(cell.subject, cell.op, cell.recipe)
         seconds = self._planner.request.timeout
-        result, error = self._in_a_process(run, cell, memos, simulated, seconds=seconds)
+        if (count := self._planner.ranks_of(cell)) > 1:
+            plan = Plan(count, self.job.gpu, seconds, self._forks)
+            messages = messages_from_ranks(plan, run_on_a_rank, self.job, cell, memos)
+            result, error = self._last_of(messages)
+        else:
+            result, error = self._in_a_process(run, cell, memos, simulated, seconds=seconds)
         if error:
             result = self._after_loss(cell, error, result)
         memos += filter(None, [result.memo])
@@ -90,14 +94,18 @@ class Worker:
     ) -> tuple[Any, Exception | None]:
         """Its last message, and why it ended early, if it did."""
         # The process has a watchdog of its own, unless the subject has stopped that.
-        last, allowed = None, max(seconds, Request.timeout) * 2 + 10
+        allowed = max(seconds, Request.timeout) * 2 + 10
+        messages = messages_from(work, self.job, *given, fork=self._forks, seconds=lambda: allowed)
+        return self._last_of(messages)
+
+    def _last_of(self, messages: Iterator[Any]) -> tuple[Any, Exception | None]:
+        last = None
         self.job.temporary_folder.mkdir(exist_ok=True)
         self.job.crash_log.write_text("")
-        messages = messages_from(work, self.job, *given, fork=self._forks, seconds=lambda: allowed)
         try:
             for message in messages:
                 last = message
-        except (EndedError, TimeoutError) as error:
+        except (EndedError, TimeoutError, RanksError) as error:
             return last, error
         finally:
             shutil.rmtree(self.job.temporary_folder, ignore_errors=True)
@@ -128,6 +136,8 @@ class Worker:
             why = OUT_OF_TIME if timed_out else f"the process died in the search ({error})"
             row = replace(undiagnosed(row, why), seconds=max(row.seconds, seconds))
             return Result.of(row, verdict.files)
+        if isinstance(error, RanksError):
+            return Result.of(error.row(cell, on_gpu=self.job.gpu is not None))
         if timed_out:
             reason = f"expected a result within {seconds:g} s; it was at\n{words}"
             return Result.of(self.job.lost(cell, Outcome.TIMEOUT, reason, seconds))
@@ -137,8 +147,8 @@ class Worker:
     def _last_words(self, cell: Cell, error: Exception | None) -> tuple[bool, str]:
         """After whether the process ran out of time."""
         log = self.job.crash_log.read_text(errors="replace")
-        timed_out = isinstance(error, TimeoutError) or log.startswith(_TIMED_OUT)
-        return timed_out, _innermost_frames(log, self._planner.subjects[cell.subject].folders)
+        timed_out = isinstance(error, TimeoutError) or log.startswith(TIMED_OUT)
+        return timed_out, innermost_frames(log, self._planner.subjects[cell.subject].folders)
 
 
 def stop_on_sigterm(scratch: str) -> None:
@@ -152,17 +162,3 @@ def _stop(*_: object) -> None:
     """The cell in hand is left missing, and not failed."""
     kill_children()
     os._exit(1)
-
-
-def _innermost_frames(log: str, folders: Sequence[str]) -> str:
-    """From faulthandler's dump: its headline, and the innermost frames of the cell's thread."""
-    headline, *rest = log.splitlines() or [""]
-    threads = "\n".join(rest).split("\n\n")
-    own = next(
-        (thread for thread in threads if re.search("(run|simulate)_cell", thread)), threads[0]
-    )
-    frames = [
-        line for line in own.splitlines() if not line.lower().startswith(("thread", "current"))
-    ]
-    lines = [*([] if headline.startswith(_TIMED_OUT) else [headline]), *frames[:LAST_WORDS]]
-    return shorten_paths("\n".join(lines), folders)

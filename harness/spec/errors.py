@@ -13,6 +13,9 @@ _LINE_LENGTH = 300
 _CHOICES_SHOWN = 24
 _ADVICE = ("  Hint:", "from user code:")
 
+LAST_WORDS = 8  # lines
+TIMED_OUT = "Timeout ("  # as faulthandler's dump begins
+
 
 class UsageError(Exception):
     """Bad usage or input. The command line prints its message, and exits with 2.
@@ -98,3 +101,17 @@ def shorten_paths(text: str, also: Iterable[str] = ()) -> str:
         if len(folder) > 1:
             text = text.replace(folder.rstrip("/") + "/", "")
     return re.sub(r"/\S+/inductor/", "<cache>/", text)
+
+
+def innermost_frames(log: str, folders: Iterable[str] = ()) -> str:
+    """From faulthandler's dump: its headline, and the innermost frames of the cell's thread."""
+    headline, *rest = log.splitlines() or [""]
+    threads = "\n".join(rest).split("\n\n")
+    own = next(
+        (thread for thread in threads if re.search("(run|simulate)_cell", thread)), threads[0]
+    )
+    frames = [
+        line for line in own.splitlines() if not line.lower().startswith(("thread", "current"))
+    ]
+    lines = [*([] if headline.startswith(TIMED_OUT) else [headline]), *frames[:LAST_WORDS]]
+    return shorten_paths("\n".join(lines), folders)

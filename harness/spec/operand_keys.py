@@ -20,7 +20,14 @@ from quantcheck.harness.spec.formats import (
     INT8,
     Format,
 )
-from quantcheck.harness.spec.recipes import GIVEN_RULES, UNQUANTISED, WHOLE, Cast, ScaleRule
+from quantcheck.harness.spec.recipes import (
+    GIVEN_RULES,
+    UNQUANTISED,
+    WHOLE,
+    AmaxOver,
+    Cast,
+    ScaleRule,
+)
 
 FORMATS = MappingProxyType({f.name: f for f in (E4M3, E5M2, E3M2, E2M3, E2M1, INT8, INT4)})
 LONGEST_BLOCK = 512  # a cell's sizes are a few blocks each, and its oracle works in float64
@@ -198,6 +205,12 @@ _KEYS = MappingProxyType(
         "amax_floor": _Key(
             _number("amax_floor", or_zero=True),
             lambda cast: cast.amax_floor,
+            _is_measured,
+            "is not for a static scale",
+        ),
+        "amax_over": _Key(
+            lambda k, v: {k: _choice(k, v, {each.value: each for each in AmaxOver})},
+            lambda cast: cast.amax_over and cast.amax_over.value,
             _is_measured,
             "is not for a static scale",
         ),

@@ -77,6 +77,14 @@ class Gemm(StrEnum):
     NVFP4 = "NVFP4", E2M1, E4M3, 16
 
 
+class AmaxOver(StrEnum):
+    """The ranks whose parts of an operand share an amax."""
+
+    RANK = "rank"  # each measures what its own GEMM gets
+    LAYER = "layer"  # those that split a layer's features, and not those with batches of their own
+    WORLD = "world"
+
+
 @dataclass(frozen=True)
 class Cast:
     """How one operand is quantised. `block` is (across, along) the summed dimension."""
@@ -99,6 +107,13 @@ class Cast:
     scale_dtype: Format = FLOAT32
     scales_like_input: bool = False  # a cell then has its activations' dtype as `scale_dtype`
     propagates_nan: bool = True
+    amax_over: AmaxOver | None = None
+
+    @property
+    def amax_ranks(self) -> AmaxOver:
+        """A history is saved once for all ranks, so it must be the same on them all."""
+        usual = AmaxOver.WORLD if self.rule is ScaleRule.DELAYED else AmaxOver.LAYER
+        return self.amax_over or usual
 
     @property
     def max(self) -> float:

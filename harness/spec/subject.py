@@ -104,6 +104,8 @@ class Case:
         native: Whether that generation has a matrix multiplication for the recipe.
         probe: For `train_step`: call it with the model's modules by name, so that quantcheck sees
             their values.
+        mesh: In a variant that runs on several ranks, their one-dimensional `DeviceMesh`. `params`
+            and each call's tensors are then this rank's shares.
 
     Examples:
         ```python
@@ -125,6 +127,7 @@ class Case:
     generation: str
     native: bool
     probe: Callable[[Mapping[str, torch.nn.Module]], None]
+    mesh: Any = None
 
 
 @dataclass(frozen=True)
@@ -177,6 +180,9 @@ class Hooked:
         rewrite: A graph pass, which runs in the modes that use Inductor.
         trace: `trace(mode=..., dynamic=..., backend=...)` returns a step that traces itself, which
             the modes `regional` and `full` call.
+        state: For the variant `resumed`: what has the `state_dict` and `load_state_dict`, if that
+            is not `call`.
+        quantized_gathers: Promises that operands travel between ranks only once they are quantised.
 
     Examples:
         ```python
@@ -193,6 +199,8 @@ class Hooked:
     operands_seen: Callable[[], Sequence[torch.Tensor]] | None = None
     rewrite: Rewrite | None = None
     trace: Tracer | None = None
+    state: Any = None
+    quantized_gathers: bool = False
 
 
 Builder = Callable[[Case], Callable[..., Any] | Hooked]

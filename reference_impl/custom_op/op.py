@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from quantcheck.reference_impl.compat import without_autocast
-from quantcheck.reference_impl.custom_op.plan import Packed, Plan, Reader, plan_for
+from quantcheck.reference_impl.custom_op.plan import Packed, Plan, Reader, links_in, plan_for
 from quantcheck.reference_impl.custom_op.spec import spec_like
+from quantcheck.reference_impl.quantizers.delayed import advance
 from quantcheck.reference_impl.tensor import QuantizedTensor
 
 
@@ -81,9 +82,16 @@ class CustomOp(Generic[_Args, _Saved]):
         self.backward_op.register_fake(self._backward_fake)
 
     def traced(self, args: _Args, outputs: int = 1) -> list[Tensor]:
-        """The call to make while compiling. The op returns what it saves after its `outputs`."""
+        """The call to make while compiling.
+
+        After its `outputs` the op returns what it saves, and then the amax for each link. Autograd
+        takes no op that writes to its arguments, so `advance` writes those to the histories.
+        """
         packed = pack(self.args_plan, args)
         results: list[Tensor] = self.forward_op(packed.tensors, packed.sizes, packed.layout())
+        for index, link in enumerate(packed.links):
+            if not link.is_for_backward:
+                advance(*link, results[index - len(packed.links)])
         return results[:outputs]
 
     def eager(
@@ -124,12 +132,15 @@ class CustomOp(Generic[_Args, _Saved]):
         self, function: Callable[[_Args], Any], inputs: list[Any], sizes: list[int], layout: str
     ) -> tuple[list[Any], list[Any], Packed]:
         """The outputs, the other tensors that the op must return, and all that backward takes."""
-        outputs, saved = function(self.args_plan.unpack(Reader(inputs, sizes, layout)))
+        outputs, saved = function(self.args_plan.unpack(source := Reader(inputs, sizes, layout)))
         packed = pack(self.saved_plan, saved, opened=True)
         # An op may return neither an input nor one tensor twice.
         known = {id(tensor) for tensor in (*inputs, *outputs)}
         new = {id(tensor): tensor for tensor in packed.tensors if id(tensor) not in known}
-        return outputs, list(new.values()), packed
+        amaxes: list[Any] = [each.amax_history for each in source.recorders]
+        if function is self.fake:
+            amaxes = [spec_like(each, (1,)) for each in amaxes]
+        return outputs, [*new.values(), *amaxes], packed
 
     def _opened(self, tensors: list[Tensor], sizes: list[int], layout: str) -> Packed:
         args = self.args_plan.unpack(Reader(tensors, sizes, layout))
@@ -146,7 +157,9 @@ class CustomOp(Generic[_Args, _Saved]):
         specs = [spec_like(tensor) for tensor in opened.tensors]
         outputs, new, saved = self._results(self.fake, specs, opened.sizes, opened.layout())
         tensor_for = dict(zip([*specs, *outputs, *new], [*opened.tensors, *output], strict=True))
-        ctx.save_for_backward(*(tensor_for[spec] for spec in saved.tensors))
+        # Another microbatch's backward pass may write to a link, which autograd would refuse.
+        ctx.state = {spec: tensor_for[spec] for link in saved.links for spec in link[:2]}
+        ctx.save_for_backward(*(tensor_for[s] for s in saved.tensors if s not in ctx.state))
         ctx.mark_non_differentiable(*output[len(outputs) :])
         ctx.set_materialize_grads(False)
         ctx.saved, ctx.outputs = saved, outputs
@@ -168,8 +181,11 @@ class CustomOp(Generic[_Args, _Saved]):
         _SHAPES.pack([spec.shape for spec in ctx.saved.tensors], packed)
         packed.sizes += ctx.saved.sizes
         packed.tokens += ctx.saved.tokens
-        tensors = [*ctx.saved_tensors, *grad_outputs]
-        gradients = self.backward_op(tensors, packed.sizes, packed.layout())
+        rest = iter(ctx.saved_tensors)
+        tensors = [ctx.state[s] if s in ctx.state else next(rest) for s in ctx.saved.tensors]
+        gradients = self.backward_op([*tensors, *grad_outputs], packed.sizes, packed.layout())
+        for scale, history, settings in reversed(ctx.saved.links):
+            advance(ctx.state[scale], ctx.state[history], settings, gradients.pop())
         by_slot = dict(zip(ctx.slots, gradients, strict=True))
         return [by_slot.get(slot) for slot in range(ctx.tensor_count)], ctx.sizes_gradient, None
 
@@ -181,11 +197,13 @@ class CustomOp(Generic[_Args, _Saved]):
         source.tensors = map(Tensor.view, tensors, shapes)
         gradients = self.run_backward(self.saved_plan.unpack(source), tensors[len(shapes) :])
         pairs = zip(wanted, gradients, strict=True)
-        return _unshared([form.conform(gradient) for form, gradient in pairs if form], tensors)
+        results = [form.conform(gradient) for form, gradient in pairs if form]
+        return _unshared([*results, *(each.amax_history for each in source.recorders)], tensors)
 
     def _backward_fake(self, tensors: list[Tensor], sizes: list[int], layout: str) -> list[Tensor]:
         wanted = _GRADIENTS.unpack(Reader([], sizes, layout))
-        return [tensors[-1].new_empty(form.shape, dtype=form.dtype) for form in wanted if form]
+        forms = [*filter(None, wanted), *[_Gradient([1], torch.float32)] * links_in(layout)]
+        return [tensors[-1].new_empty(form.shape, dtype=form.dtype) for form in forms]
 
 
 class _Eager(torch.autograd.Function):

@@ -6,6 +6,7 @@ A plan is derived once from the dataclass's annotations:
     int                                    a size, which may be symbolic
     bool, str, torch.dtype                 a token
     a `Value`, such as a quantiser         its key
+    a delayed quantiser's `Link`           its scale, its history and its settings
     list[X], X | None, nested records      a token for the length or presence, then the parts
     EagerOnly[X]                           nothing: it must be None in a compiled graph
 
@@ -25,6 +26,8 @@ from torch import Tensor
 
 from quantcheck.reference_impl.custom_op.spec import TensorSpec
 from quantcheck.reference_impl.quantizers.base import QuantizedMatrix, tensors_of
+from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer, Link
+from quantcheck.reference_impl.quantizers.fp8 import StaticQuantizer
 from quantcheck.reference_impl.tensor import QuantizedTensor
 from quantcheck.reference_impl.values import Value, from_key
 
@@ -49,6 +52,7 @@ class Packed:
         # Positions in `tensors`.
         self.differentiable: list[int | None] = []
         self.activations: list[int] = []
+        self.links: list[Link] = []
 
     def layout(self) -> str:
         words = []
@@ -66,12 +70,17 @@ class Reader:
     ) -> None:
         self.tensors, self.sizes = iter(tensors), iter(sizes)
         self.tokens = iter(tokens.split(_SEPARATOR) if isinstance(tokens, str) else tokens)
+        self.recorders: list[DelayedQuantizer] = []  # one for each link that it has read
 
 
 class Plan(Protocol):
     def pack(self, value: Any, into: Packed) -> None: ...
 
     def unpack(self, source: Reader) -> Any: ...
+
+
+def links_in(layout: str) -> int:
+    return layout.split(_SEPARATOR).count("link")
 
 
 def plan_for(annotation: Any) -> Plan:
@@ -123,7 +132,10 @@ class _Operand:
         if value is None:
             into.tokens.append("none")
         elif isinstance(value, QuantizedMatrix):
-            into.tokens.extend(["matrix", value.quantizer])
+            maker = value.quantizer
+            if isinstance(maker, DelayedQuantizer) and maker.stands_for:
+                maker = StaticQuantizer(maker.format)  # the same layout, and it has a key
+            into.tokens.extend(["matrix", maker])
             into.tensors.extend(value.tensors())
         elif into.opened and stored_copies(value):
             into.tokens.append("quantized")
@@ -213,9 +225,22 @@ class _Object:
         return next(source.tokens)
 
 
-class _Value(_Object):
+class _Value:
+    def pack(self, value: Any, into: Packed) -> None:
+        link = value.stands_for if isinstance(value, DelayedQuantizer) else value
+        if isinstance(link, Link):
+            into.tokens.extend(["link", link.settings])
+            into.tensors.extend([link.scale, link.history])
+            into.links.append(link)
+        else:
+            into.tokens.append(value)
+
     def unpack(self, source: Reader) -> Any:
         token = next(source.tokens)
+        if isinstance(token, str) and token == "link":
+            link = Link(next(source.tensors), next(source.tensors), next(source.tokens))
+            source.recorders.append(link.recorder())
+            return source.recorders[-1]
         return from_key(token) if isinstance(token, str) else token
 
 

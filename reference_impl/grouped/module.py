@@ -21,6 +21,9 @@ _UPSTREAM_DEFAULTS = {
     **arguments.PARALLEL_DEFAULTS,
     "rng_tracker_name": None,
     "parallel_mode": None,
+    "sequence_parallel": False,
+    "tp_group": None,
+    "tp_size": 1,
 }
 
 
@@ -33,6 +36,7 @@ class GroupedLinear(BaseModule):
     """
 
     compiles_weight_caching: ClassVar[bool] = True
+    compiles_delayed_scaling: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -118,6 +122,8 @@ class GroupedLinear(BaseModule):
         arguments.require_width(inp, "in_features", self.in_features)
         splits = _splits(m_splits, self.num_gemms)
         call = self._begin(inp, is_first_microbatch)
+        if call.recipe is not None and call.recipe.backward_override is not None:
+            raise NotImplementedError("GroupedLinear takes no recipe with a backward_override")
         values = inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
         matrix = values.reshape(-1, self.in_features).to(call.dtype)
         _require_buffer("out", out, matrix, self.out_features)

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from quantcheck.reference_impl.compat import autocast_dtype
+from quantcheck.reference_impl.modules.parallel import Split
 from quantcheck.reference_impl.recipes import Recipe
 
-# Upstream's arguments for tensor and sequence parallelism that all four modules have.
+# Upstream's arguments for overlapping communication, and the like, that all four modules have.
 PARALLEL_DEFAULTS: Mapping[str, object] = MappingProxyType(
     {
-        "sequence_parallel": False,
-        "tp_group": None,
-        "tp_size": 1,
         "get_rng_state_tracker": None,
         "ub_overlap_ag": False,
         "ub_overlap_rs": False,
@@ -69,6 +67,14 @@ def activation_dtype(inp: Tensor, parameters: Mapping[str, Tensor]) -> torch.dty
                 f"({name} is {parameter.dtype})"
             )
     return inp.dtype
+
+
+def shaped_like(inp: Tensor, output: Tensor, split: Split | None) -> Tensor:
+    """Sequence parallelism splits the first dimension."""
+    leading = [*inp.shape[:-1]]
+    if split is not None and split.sequence:
+        leading[0] = split.output_tokens(leading[0])
+    return output.view(*leading, output.shape[1])
 
 
 def require_features(recipe: Recipe, shape: tuple[int, int]) -> None:

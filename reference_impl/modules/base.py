@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantcheck.reference_impl import fallback
-from quantcheck.reference_impl.autocast import gradient_update
+from quantcheck.reference_impl.autocast import gradient_update, resolve_recipe
 from quantcheck.reference_impl.compat import eager_only, has_default_device
 from quantcheck.reference_impl.custom_op.op import CustomOp, Stash
 from quantcheck.reference_impl.distributed import DistributedWeight, shard
 from quantcheck.reference_impl.modules import arguments, resuming, saving
 from quantcheck.reference_impl.modules.gate import compile_unsupported_reason
 from quantcheck.reference_impl.modules.layer import Layer, WgradSink
+from quantcheck.reference_impl.modules.parallel import Split
 from quantcheck.reference_impl.modules.scaling import ScalingState, for_this_call
 from quantcheck.reference_impl.modules.weight_cache import WeightCache
 from quantcheck.reference_impl.modules.wgrad import wgrad_sink
@@ -57,6 +59,7 @@ class BaseModule(nn.Module):
     """
 
     compiles_weight_caching: ClassVar[bool] = False
+    compiles_delayed_scaling: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -73,6 +76,7 @@ class BaseModule(nn.Module):
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fsdp_group: dist.ProcessGroup | None = None
         self._gemms: list[str] = []
+        self._splits: dict[str, Split | None] = {}
         self._scaling = ScalingState()
         self._weight_cache = WeightCache()
         self._wgrad_queue: list[Callable[[], None]] = []
@@ -109,6 +113,17 @@ class BaseModule(nn.Module):
         self._scaling.make_room(lengths)
         return self._saved_state()
 
+    def init_scaling_state(self, recipe: Recipe | str) -> None:
+        """Make the histories that a first call would, so that this call can be compiled."""
+        if (resolved := resolve_recipe(recipe)) is not None:
+            for names, role in itertools.product(self._gemms, _ROLES):
+                self._quantizer(resolved, names.format(role), role, self.own_parameters()[0].device)
+
+    def has_scaling_state(self, recipe: Recipe, device: torch.device) -> bool:
+        return self._scaling.holds(
+            [n.format(r) for n in self._gemms for r in _ROLES], recipe, device
+        )
+
     def own_parameters(self) -> list[Tensor]:
         return list(self._named_tensors().values())
 
@@ -123,7 +138,9 @@ class BaseModule(nn.Module):
         init_method: InitMethod | None,
         dtype: torch.dtype | None,
         device: torch.device | str | None,
+        split: Split | None = None,
     ) -> None:
+        shape, self._splits[names] = split.weight_shape(*shape) if split else shape, split
         values = torch.empty(shape, dtype=dtype, device=default_device(device))
         (init_method or functools.partial(nn.init.normal_, std=_INIT_STD))(values)
         recipe = settings.weight_recipe
@@ -176,7 +193,7 @@ class BaseModule(nn.Module):
 
         `parameters` stands in for the weight and the bias that `names` would find.
         """
-        name, recipe = names.format("weight"), call.recipe
+        name, recipe, split = names.format("weight"), call.recipe, self._splits[names]
         parameter, bias = parameters or (getattr(self, name), getattr(self, names.format("bias")))
         weight = parameter.whole() if isinstance(parameter, DistributedWeight) else parameter
         arguments.require_shape(name, weight, shape)
@@ -191,7 +208,8 @@ class BaseModule(nn.Module):
                 arguments.require_trainable(recipe)
             arguments.require_features(recipe, shape)
             if needs_wgrad and tokens is not None:
-                arguments.require_tokens(recipe, tokens)
+                fewest = min(tokens, split.output_tokens(tokens)) if split else tokens
+                arguments.require_tokens(recipe, fewest)
         quantizers = self._quantizers(call, names)
         return Layer(
             weight=weight,
@@ -203,6 +221,8 @@ class BaseModule(nn.Module):
             needs_dgrad=needs_dgrad,
             needs_wgrad=needs_wgrad,
             needs_bias_grad=needs_bias_grad,
+            split=split,
+            backward_override=recipe.backward_override if recipe else None,
             hook=_labelled(settings.operand_hook, names),
             wgrad_sink=self._wgrad_sink(call, parameter) if needs_wgrad else None,
         )
@@ -223,7 +243,8 @@ class BaseModule(nn.Module):
         if output.numel() == 0:
             return output
         quantizer = self._quantizer(call.recipe, "output", "input", call.device)
-        return quantize_with(for_this_call(quantizer, backward=False), output, columnwise=False)
+        quantizer = for_this_call(quantizer, False, settings.amax_group)
+        return quantize_with(quantizer, output, columnwise=False)
 
     def _quantizers(self, call: Call, names: str) -> Quantizers | None:
         recipe = call.recipe
@@ -231,9 +252,13 @@ class BaseModule(nn.Module):
             return None
         if recipe.constants is not None:
             return recipe.constants
+        split = self._splits[names]
+        group = settings.amax_group or (split.group if split else "")
+        if torch.compiler.is_compiling():
+            return self._scaling.linked(names, group)
         owned = {r: self._quantizer(recipe, names.format(r), r, call.device) for r in _ROLES}
         self._bind_weight(names.format("weight"))
-        return Quantizers(*(for_this_call(owned[r], backward=r == "grad_output") for r in _ROLES))
+        return Quantizers(*(for_this_call(owned[r], r == "grad_output", group) for r in _ROLES))
 
     def _quantizer(self, recipe: Recipe, name: str, role: str, device: torch.device) -> Quantizer:
         if recipe.constants is not None:

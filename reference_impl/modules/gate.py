@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from quantcheck.reference_impl.distributed import DistributedWeight
@@ -21,6 +22,9 @@ class Gated(Protocol):
     def fuse_wgrad_accumulation(self) -> bool: ...
     @property
     def compiles_weight_caching(self) -> bool: ...
+    @property
+    def compiles_delayed_scaling(self) -> bool: ...
+    def has_scaling_state(self, recipe: Recipe, device: torch.device) -> bool: ...
     def own_parameters(self) -> list[Tensor]: ...
     def own_unsupported_reason(self, **arguments: Any) -> str | None: ...
 
@@ -53,7 +57,12 @@ def compile_unsupported_reason(
         return "weight_caching: is_first_microbatch keeps quantised weights on the module"
     if module.fuse_wgrad_accumulation:
         return "fuse_wgrad_accumulation: backward writes to weight.main_grad"
-    reason = module.own_unsupported_reason(**arguments) or recipe_reason(settings.recipe)
+    recipe, reason = settings.recipe, module.own_unsupported_reason(**arguments)
+    is_plain = is_first_microbatch is None and not fp8_output and not settings.left_graph
+    if not (isinstance(recipe, DelayedScaling) and module.compiles_delayed_scaling and is_plain):
+        return reason or recipe_reason(recipe) or _weight_reason(parameters)
+    if reason is None and not module.has_scaling_state(recipe, inp.device):
+        return "scaling_state: delayed scaling has no histories yet: call init_scaling_state first"
     return reason or _weight_reason(parameters)
 
 
@@ -67,5 +76,5 @@ def recipe_reason(recipe: Recipe | None) -> str | None:
 
 def _weight_reason(parameters: list[Tensor]) -> str | None:
     if any(isinstance(p, QuantizedTensor) and p.quantizer.key is None for p in parameters):
-        return "non_opaque_quantizer: a quantised weight's quantiser is not a compile-time value"
+        return "non_opaque_quantizer: a quantised weight has a delayed or a custom quantiser"
     return None

@@ -24,7 +24,8 @@ from quantcheck.reference_impl.custom_op.plan import (
 from quantcheck.reference_impl.custom_op.spec import matrix_spec, spec_like
 from quantcheck.reference_impl.gemm import gemm
 from quantcheck.reference_impl.kernels.operands import Operand
-from quantcheck.reference_impl.kernels.quantize import quantize
+from quantcheck.reference_impl.modules import parallel
+from quantcheck.reference_impl.modules.parallel import Split
 from quantcheck.reference_impl.quantizers.base import QuantizedMatrix, Quantizer
 from quantcheck.reference_impl.recipes import Quantizers
 from quantcheck.reference_impl.settings import OperandHook
@@ -45,6 +46,8 @@ class Layer:
     needs_dgrad: bool
     needs_wgrad: bool
     needs_bias_grad: bool
+    split: Split | None = None
+    backward_override: str | None = None
     hook: EagerOnly[OperandHook | None] = None
     wgrad_sink: EagerOnly[WgradSink | None] = None
 
@@ -57,6 +60,7 @@ class SavedLayer:
     needs_bias_grad: bool
     hook: EagerOnly[OperandHook | None]
     wgrad_sink: EagerOnly[WgradSink | None]
+    split: Split | None = None
 
 
 def forward(
@@ -65,10 +69,11 @@ def forward(
     """`inp` is a matrix, or a quantised tensor."""
     inp_rows, weight_rows, saved = operands(layer, inp)
     show(layer.hook, {"fprop.input": inp_rows, "fprop.weight": weight_rows})
-    output = multiply(
-        inp_rows, weight_rows, out_dtype or layer.dtype, gemm_bias(layer), layer.fast_accumulation
-    )
-    return output, saved
+    dtype, bias, fast = out_dtype or layer.dtype, gemm_bias(layer), layer.fast_accumulation
+    if layer.split is None or layer.split.mode == "column":
+        return multiply(inp_rows, weight_rows, dtype, bias, fast), saved
+    output = layer.split.summed(multiply(inp_rows, weight_rows, dtype, None, fast))
+    return output if bias is None else output.add_(bias), saved
 
 
 def operands(layer: Layer, inp: Tensor) -> tuple[Operand, Operand, SavedLayer]:
@@ -78,10 +83,10 @@ def operands(layer: Layer, inp: Tensor) -> tuple[Operand, Operand, SavedLayer]:
     if quantizers is None:
         inputs, layer = [_plain(inp, layer.dtype)], replace(layer, quantizers=None)
     else:
-        inputs = _copies(quantizers.input, inp, layer.dtype, layer.needs_wgrad)
+        inputs = _copies(layer, "input", quantizers.input, inp, layer.needs_wgrad)
     weight, saved = weight_operands(layer)
-    saved.inp = inputs[-1] if layer.needs_wgrad else None
-    return inputs[0], weight, saved
+    saved.inp = _for_backward(layer, inp, inputs) if layer.needs_wgrad else None
+    return parallel.of_all_tokens(layer.split, "input", inputs[0], 0), weight, saved
 
 
 def weight_operands(layer: Layer) -> tuple[Operand, SavedLayer]:
@@ -92,9 +97,9 @@ def weight_operands(layer: Layer) -> tuple[Operand, SavedLayer]:
         weights = [_plain(layer.weight, layer.dtype)]
     else:
         weights = layer.cached or _copies(
-            quantizers.weight, layer.weight, layer.dtype, layer.needs_dgrad
+            layer, "weight", quantizers.weight, layer.weight, layer.needs_dgrad
         )
-    return weights[0], _saved(layer, quantizers, weights[-1], None)
+    return weights[0], _saved(layer, quantizers, _for_backward(layer, layer.weight, weights), None)
 
 
 def gemm_bias(layer: Layer) -> Tensor | None:
@@ -110,10 +115,16 @@ def fake(layer: Layer, inp: Tensor) -> tuple[Tensor, SavedLayer]:
     quantizers, held = _quantizers(layer, inp), stored_copies(layer.weight)
     weight: Operand = spec_like(layer.weight, dtype=layer.dtype) if held else layer.weight
     columns: Operand = inp
-    if quantizers is not None:
+    if quantizers is not None and layer.backward_override == "dequantized":
+        weight = (
+            layer.cached or held or [matrix_spec(quantizers.weight, out_features, in_features, inp)]
+        )[0]
+        columns = matrix_spec(quantizers.input, tokens, in_features, inp)
+    elif quantizers is not None and layer.backward_override is None:
         new = matrix_spec(quantizers.weight, in_features, out_features, inp)
         weight = (layer.cached or held or [new])[-1]
         columns = matrix_spec(quantizers.input, in_features, tokens, inp)
+    tokens = layer.split.output_tokens(tokens) if layer.split else tokens
     output = spec_like(inp, (tokens, out_features), layer.dtype)
     return output, _saved(layer, quantizers, weight, columns)
 
@@ -122,18 +133,21 @@ def backward(
     saved: SavedLayer, grad_output: Tensor
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the input, the weight and the bias, each None unless it is needed."""
-    dtype, quantizer = grad_output.dtype, saved.quantizer
+    dtype, quantizer, split = grad_output.dtype, saved.quantizer, saved.split
     dgrad = wgrad = bias_grad = None
     copies: Sequence[Operand] = grad_output, grad_output.t()
     if quantizer is not None:
         wanted = {"rowwise": saved.weight is not None, "columnwise": saved.inp is not None}
-        copies = quantize(quantizer, grad_output, **wanted)
+        copies = parallel.copies(split, "grad_output", quantizer, grad_output, **wanted)
     if saved.weight is not None:
-        first, second = copies[0], _columnwise(saved.weight)
+        first = parallel.of_all_tokens(split, "grad_output", copies[0], 0)
+        second = _columnwise(saved.weight, quantizer, dtype)
         show(saved.hook, {"dgrad.grad_output": first, "dgrad.weight": second})
         dgrad = multiply(first, second, dtype)
+        dgrad = split.summed(dgrad) if split and split.mode == "column" else dgrad
     if saved.inp is not None:
-        columns, inp = copies[-1], _columnwise(saved.inp)
+        columns = parallel.of_all_tokens(split, "grad_output", copies[-1], 1)
+        inp = parallel.of_all_tokens(split, "input", _columnwise(saved.inp, quantizer, dtype), 1)
         if saved.wgrad_sink is not None:
             columns, inp = lasting(columns), lasting(inp)
 
@@ -147,6 +161,8 @@ def backward(
             saved.wgrad_sink(wgrad_gemm)
     if saved.needs_bias_grad:
         bias_grad = grad_output.sum(dim=0, dtype=torch.float32).to(dtype)
+        if split and split.mode == "row":
+            bias_grad = parallel.summed_over_tokens(split, bias_grad)
     return dgrad, wgrad, bias_grad
 
 
@@ -192,21 +208,28 @@ def _saved(
     return SavedLayer(
         weight if layer.needs_dgrad else None,
         inp if layer.needs_wgrad else None,
-        quantizers.grad_output if quantizers else None,
+        quantizers.grad_output if quantizers and layer.backward_override is None else None,
         layer.needs_bias_grad,
         layer.hook,
         layer.wgrad_sink,
+        layer.split,
     )
 
 
+def _for_backward(layer: Layer, given: Tensor, copies: Sequence[Operand]) -> Operand:
+    if layer.backward_override == "high_precision":
+        return _plain(given, layer.dtype)
+    return copies[0] if layer.backward_override == "dequantized" else copies[-1]
+
+
 def _copies(
-    quantizer: Quantizer, tensor: Tensor, dtype: torch.dtype, columnwise: bool
+    layer: Layer, role: str, quantizer: Quantizer, tensor: Tensor, for_backward: bool
 ) -> list[QuantizedMatrix]:
-    held = stored_copies(tensor)
+    held, columnwise = stored_copies(tensor), for_backward and layer.backward_override is None
     if not held:
-        return quantize(quantizer, tensor, columnwise=columnwise)
+        return parallel.copies(layer.split, role, quantizer, tensor, columnwise=columnwise)
     if columnwise and len(held) == 1:  # another module's fp8_output
-        return [*held, quantizer.columnwise(_plain(tensor, dtype), held[0])]
+        return [*held, quantizer.columnwise(_plain(tensor, layer.dtype), held[0])]
     return held
 
 
@@ -215,5 +238,8 @@ def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return held[0].dequantize().to(dtype) if held else tensor
 
 
-def _columnwise(saved: Operand) -> Operand:
-    return saved.t() if isinstance(saved, Tensor) else saved
+def _columnwise(saved: Operand, of_gradient: Quantizer | None, dtype: torch.dtype) -> Operand:
+    """Beside a plain gradient, a quantised operand is the forward pass's row-wise copy."""
+    if isinstance(saved, Tensor):
+        return saved.t()
+    return saved if of_gradient else saved.dequantize().to(dtype).t()

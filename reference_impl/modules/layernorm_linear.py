@@ -12,9 +12,10 @@ from quantcheck.reference_impl.modules.base import InitMethod
 from quantcheck.reference_impl.modules.layer import Layer, SavedLayer
 from quantcheck.reference_impl.modules.normed import UPSTREAM_DEFAULTS, NormedModule
 from quantcheck.reference_impl.modules.norms import NormArgs, SavedNorm
+from quantcheck.reference_impl.modules.parallel import split_of
 from quantcheck.reference_impl.normalization import Norm
 
-_UPSTREAM_DEFAULTS = {**UPSTREAM_DEFAULTS, "parallel_mode": None, "parameters_split": None}
+_UPSTREAM_DEFAULTS = {**UPSTREAM_DEFAULTS, "parameters_split": None}
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _fake(args: LayerNormLinearArgs) -> tuple[list[Tensor], LayerNormLinearSaved
 def _backward(saved: LayerNormLinearSaved) -> Gradients:
     grad_output, *returned_grads = saved.grad_outputs
     dgrad, *parameter_grads = layer.backward(saved.layer, grad_output)
-    return *norms.backward(saved.norm, dgrad, returned_grads), *parameter_grads
+    return *norms.backward(saved.norm, dgrad, returned_grads, saved.layer.split), *parameter_grads
 
 
 layernorm_linear_op = CustomOp("layernorm_linear", _forward, _fake, _backward)
@@ -77,6 +78,10 @@ class LayerNormLinear(NormedModule):
         fuse_wgrad_accumulation: bool = False,
         delay_wgrad_compute: bool = False,
         name: str | None = None,
+        parallel_mode: str | None = None,
+        sequence_parallel: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
         **upstream: object,
     ) -> None:
         arguments.require_defaults("LayerNormLinear", upstream, _UPSTREAM_DEFAULTS)
@@ -87,11 +92,16 @@ class LayerNormLinear(NormedModule):
             delay_wgrad_compute=delay_wgrad_compute,
             name=name,
         )
-        self.in_features, self.out_features = in_features, out_features
+        if parallel_mode == "row":
+            raise NotImplementedError(
+                "a norm needs all of its features, so parallel_mode='row' fails"
+            )
+        split = split_of(parallel_mode, sequence_parallel, tp_group, tp_size)
         self.return_layernorm_output = return_layernorm_output
         norm = Norm(normalization, float(eps), bool(zero_centered_gamma))
         self._add_norm(norm, in_features, params_dtype, device)
-        self._add_gemm("{}", (out_features, in_features), init_method, params_dtype, device)
+        self._add_gemm("{}", (out_features, in_features), init_method, params_dtype, device, split)
+        self.out_features, self.in_features = self.weight.shape
 
     def forward(
         self,
@@ -122,7 +132,7 @@ class LayerNormLinear(NormedModule):
         )
         args = LayerNormLinearArgs(norm, gemm, self.return_layernorm_output)
         output, *normalized = self._run(layernorm_linear_op, args, 1 + args.return_normalized)
-        output = output.view(*inp.shape[:-1], self.out_features)
+        output = arguments.shaped_like(inp, output, gemm.split)
         if fp8_output:
             output = self._quantized_output(call, output)
         return self._results(call, inp, output, self.bias, normalized)

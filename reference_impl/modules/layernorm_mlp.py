@@ -16,12 +16,12 @@ from quantcheck.reference_impl.modules.base import InitMethod
 from quantcheck.reference_impl.modules.layer import Layer, SavedLayer
 from quantcheck.reference_impl.modules.normed import UPSTREAM_DEFAULTS, NormedModule
 from quantcheck.reference_impl.modules.norms import NormArgs, SavedNorm
+from quantcheck.reference_impl.modules.parallel import split_of
 from quantcheck.reference_impl.modules.scaling import frozen
 from quantcheck.reference_impl.normalization import Norm
 
 _UPSTREAM_DEFAULTS = {
     **UPSTREAM_DEFAULTS,
-    "set_parallel_mode": False,
     "seq_length": None,
     "micro_batch_size": None,
 }
@@ -75,7 +75,7 @@ def _fake(args: MLPArgs) -> tuple[list[Tensor], MLPSaved]:
     """`checkpoint` and a float32 FC1 result fall back to eager mode, and never get here."""
     normalized, saved_norm = norms.fake(args.norm)
     preactivation, saved_fc1 = layer.fake(args.fc1, normalized)
-    hidden = spec_like(normalized, (normalized.shape[0], args.fc2.weight.shape[1]))
+    hidden = spec_like(normalized, (preactivation.shape[0], args.fc2.weight.shape[1]))
     output, saved_fc2 = layer.fake(args.fc2, hidden)
     kept = _intermediates(args, saved_norm, saved_fc1, preactivation, saved_fc2)
     return [output, normalized] if args.return_normalized else [output], MLPSaved(kept)
@@ -90,7 +90,7 @@ def _backward(saved: MLPSaved) -> Gradients:
     if hidden_grad is not None and kept.preactivation is not None:
         preactivation_grad = kept.activation.backward(kept.preactivation, hidden_grad)
         dgrad, *fc1_grads = layer.backward(kept.fc1, preactivation_grad)
-    return *norms.backward(kept.norm, dgrad, returned_grads), *fc1_grads, *fc2_grads
+    return *norms.backward(kept.norm, dgrad, returned_grads, kept.fc1.split), *fc1_grads, *fc2_grads
 
 
 def _intermediates(
@@ -152,6 +152,10 @@ class LayerNormMLP(NormedModule):
         checkpoint: bool = False,
         gemm_gelu_fusion: bool = False,
         name: str | None = None,
+        set_parallel_mode: bool = False,
+        sequence_parallel: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
         **upstream: object,
     ) -> None:
         arguments.require_defaults("LayerNormMLP", upstream, _UPSTREAM_DEFAULTS)
@@ -172,8 +176,13 @@ class LayerNormMLP(NormedModule):
         norm = Norm(normalization, float(eps), bool(zero_centered_gamma))
         self._add_norm(norm, hidden_size, params_dtype, device)
         fc1_shape, fc2_shape = self._shapes()
-        self._add_gemm("fc1_{}", fc1_shape, init_method, params_dtype, device)
-        self._add_gemm("fc2_{}", fc2_shape, output_layer_init_method, params_dtype, device)
+        first, second = (
+            split_of(mode if set_parallel_mode else None, sequence_parallel, tp_group, tp_size)
+            for mode in ("column", "row")
+        )
+        self._add_gemm("fc1_{}", fc1_shape, init_method, params_dtype, device, first)
+        self._add_gemm("fc2_{}", fc2_shape, output_layer_init_method, params_dtype, device, second)
+        self.ffn_hidden_size = self.fc2_weight.shape[1]
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         return self._dispatch(inp, is_first_microbatch=is_first_microbatch)
@@ -207,7 +216,7 @@ class LayerNormMLP(NormedModule):
             call,
             "fc2_{}",
             fc2_shape,
-            tokens=tokens,
+            tokens=fc1.split.output_tokens(tokens) if fc1.split else tokens,
             needs_dgrad=fc1.needs_dgrad or fc1.needs_wgrad or fc1.needs_bias_grad,
             add_bias=not self.return_bias,
         )

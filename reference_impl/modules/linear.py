@@ -11,12 +11,12 @@ from quantcheck.reference_impl.custom_op.plan import Differentiable
 from quantcheck.reference_impl.modules import arguments, layer
 from quantcheck.reference_impl.modules.base import BaseModule, InitMethod, require_stored_by
 from quantcheck.reference_impl.modules.layer import Layer, SavedLayer
+from quantcheck.reference_impl.modules.parallel import split_of
 from quantcheck.reference_impl.tensor import QuantizedTensor, wants_gradient
 
 _UPSTREAM_DEFAULTS = {
     **arguments.DENSE_DEFAULTS,
     "rng_tracker_name": None,
-    "parallel_mode": None,
     "parameters_split": None,
     "save_original_input": False,
 }
@@ -55,7 +55,8 @@ class Linear(BaseModule):
     """y = x @ weight.T + bias, with all three GEMMs quantised inside `autocast`.
 
     With `return_bias`, the result is (y without the bias, bias). Without a bias, the `bias`
-    attribute is an empty tensor. `device` defaults to the GPU where there is one.
+    attribute is an empty tensor. `device` defaults to the GPU where there is one. The sizes are the
+    whole layer's, and with a `parallel_mode` the attributes hold this rank's.
     """
 
     compiles_weight_caching: ClassVar[bool] = True
@@ -75,6 +76,10 @@ class Linear(BaseModule):
         fuse_wgrad_accumulation: bool = False,
         delay_wgrad_compute: bool = False,
         name: str | None = None,
+        parallel_mode: str | None = None,
+        sequence_parallel: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
         **upstream: object,
     ) -> None:
         arguments.require_defaults("Linear", upstream, _UPSTREAM_DEFAULTS)
@@ -85,8 +90,9 @@ class Linear(BaseModule):
             delay_wgrad_compute=delay_wgrad_compute,
             name=name,
         )
-        self.in_features, self.out_features = in_features, out_features
-        self._add_gemm("{}", (out_features, in_features), init_method, params_dtype, device)
+        split = split_of(parallel_mode, sequence_parallel, tp_group, tp_size)
+        self._add_gemm("{}", (out_features, in_features), init_method, params_dtype, device, split)
+        self.out_features, self.in_features = self.weight.shape
 
     def forward(
         self,
@@ -118,7 +124,7 @@ class Linear(BaseModule):
         if isinstance(inp, QuantizedTensor) and gemm.quantizers is not None:
             require_stored_by(gemm.quantizers.input, inp, "the input")
         (output,) = self._run(linear_op, LinearArgs(matrix, gemm))
-        output = output.view(*inp.shape[:-1], self.out_features)
+        output = arguments.shaped_like(inp, output, gemm.split)
         if fp8_output:
             output = self._quantized_output(call, output)
         return (output, self.bias.to(call.dtype)) if self.return_bias else output

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quantcheck.reference_impl.custom_op.plan import Activation, Differentiable
 from quantcheck.reference_impl.custom_op.spec import spec_like
+from quantcheck.reference_impl.modules.parallel import Split, summed_over_tokens
 from quantcheck.reference_impl.normalization import Norm
 
 
@@ -50,7 +51,7 @@ def fake(args: NormArgs) -> tuple[Tensor, SavedNorm | None]:
 
 
 def backward(
-    saved: SavedNorm | None, dgrad: Tensor | None, returned_grads: list[Tensor]
+    saved: SavedNorm | None, dgrad: Tensor | None, returned_grads: list[Tensor], split: Split | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the input, gamma and beta, from the GEMM's and a returned output's."""
     if saved is None or dgrad is None:
@@ -66,4 +67,5 @@ def backward(
             inp_grad -= scaled.mean(dim=1, keepdim=True)
         inp_grad *= saved.rstd
     gamma_grad = (gradient * normalized).sum(dim=0) if args.needs_gamma_grad else None
-    return inp_grad, gamma_grad, gradient.sum(dim=0) if args.needs_beta_grad else None
+    beta_grad = gradient.sum(dim=0) if args.needs_beta_grad else None
+    return inp_grad, summed_over_tokens(split, gamma_grad), summed_over_tokens(split, beta_grad)

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantcheck.reference_impl.autocast import delayed_region
+from quantcheck.reference_impl.autocast import Member, delayed_region
 from quantcheck.reference_impl.compat import at_a_fixed_address
 from quantcheck.reference_impl.quantizers.base import Quantizer
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
-from quantcheck.reference_impl.recipes import Recipe
+from quantcheck.reference_impl.recipes import Quantizers, Recipe
 from quantcheck.reference_impl.settings import settings
 
 
@@ -22,6 +23,7 @@ class ScalingState:
         self.quantizers: dict[str, Quantizer] = {}
         self._loaded: dict[str, DelayedQuantizer] = {}
         self._unused: set[str] = set()  # loaded since the last call
+        self._members: dict[str, Member] = {}  # by GEMM
 
     def adopt(self, recipe: Recipe) -> bool:
         """Returns whether this replaced the quantisers of another recipe."""
@@ -45,7 +47,25 @@ class ScalingState:
         if isinstance(quantizer, DelayedQuantizer) and quantizer.scale.device != device:
             quantizer = _moved(quantizer, device)
         self.quantizers[name] = quantizer
+        if role == "weight" and name not in self._members:
+            self._members[name] = Member()
         return quantizer
+
+    def holds(self, names: Collection[str], recipe: Recipe, device: torch.device) -> bool:
+        if self.recipe is None or self.recipe.key != recipe.key:
+            return False
+        found = [self.quantizers.get(name) for name in names]
+        return all(isinstance(q, DelayedQuantizer) and q.scale.device == device for q in found)
+
+    def linked(self, names: str, group: str) -> Quantizers:
+        """For a compiled call: one GEMM's delayed quantisers, as the tensors that they hold."""
+        own: list[Any] = [self.quantizers[names.format(role)] for role in Quantizers._fields]
+        # Its first call in a region is its last in the backward pass.
+        is_first = self._members[names.format("weight")].join(own[:2], group)
+        inp, weight, grad_output = own
+        return Quantizers(
+            inp.link(group), weight.link(group), grad_output.link(group, True, ends=is_first)
+        )
 
     def delayed(self) -> dict[str, DelayedQuantizer]:
         live = {name: q for name, q in self.quantizers.items() if isinstance(q, DelayedQuantizer)}
@@ -86,13 +106,13 @@ class ScalingState:
             self._unused.add(name)
 
 
-def for_this_call(quantizer: Quantizer, *, backward: bool) -> Quantizer:
+def for_this_call(quantizer: Quantizer, backward: bool, group: str) -> Quantizer:
     """Enrol a delayed quantiser for the step's update, or swap it for a checkpoint's record."""
     if not isinstance(quantizer, DelayedQuantizer):
         return quantizer
     if settings.replayed_scales is not None:
         return settings.replayed_scales.get(id(quantizer), quantizer)
-    delayed_region().join(quantizer, backward=backward)
+    delayed_region().join(quantizer, group, backward=backward)
     if not backward:
         for scales in settings.recorded_scales:
             scales[id(quantizer)] = frozen(quantizer)

@@ -62,7 +62,11 @@ class Quantizer(Value, ABC):
 
         Pass the row-wise copy if there is one: it saves work where both hold the same values.
         """
-        return self.rowwise(matrix.t().contiguous())
+        return self.rowwise(self.transposed(matrix))
+
+    def transposed(self, matrix: Tensor) -> Tensor:
+        """What the column-wise copy holds."""
+        return matrix.t().contiguous()
 
     @abstractmethod
     def dequantize(self, matrix: QuantizedMatrix) -> Tensor: ...

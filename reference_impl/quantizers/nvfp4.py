@@ -45,11 +45,7 @@ class NVFP4Quantizer(Quantizer):
         encode, tensor_scale = self.tensor_factors(amax.max())
         return QuantizedMatrix(self, *self.cast(matrix, amax, encode), tensor_scale)
 
-    def columnwise(self, matrix: Tensor, rowwise: QuantizedMatrix | None = None) -> QuantizedMatrix:
-        return self.rowwise(self.transposed(matrix))
-
     def transposed(self, matrix: Tensor) -> Tensor:
-        """What the column-wise copy holds."""
         transposed = matrix.t().contiguous()
         return hadamard_transform(transposed) if self.hadamard else transposed
 

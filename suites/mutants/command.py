@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import click
 import torch
 
+from quantcheck.harness.ops import OPS
 from quantcheck.harness.report.messages import NO_GPU, machine
 from quantcheck.harness.results.records import Environment, Outcome, Request
 from quantcheck.harness.results.store import MANIFEST, Run, load_run
@@ -84,7 +85,7 @@ def run(
     judged = [
         m
         for m, s in zip(mutants, scores, strict=True)
-        if s.numerical and s.outcome != SKIPPED and m.target == NO_TARGET
+        if s.numerical and s.outcome != SKIPPED and m.target == NO_TARGET and not _has_ranks(m)
     ]
     environment = next(iter(first.values())).manifest.environment
     peers = _peers(judged, environment) if judged else {}
@@ -130,7 +131,12 @@ def _chosen(patterns: Sequence[str]) -> set[str]:
 
 def _suits(each: Mutant | Control, target: str) -> bool:
     """A fallback is about the compiler, which no simulation runs."""
-    return each.target in (NO_TARGET, target) and each.cell.fallback == NO_FALLBACK
+    is_simulated = each.cell.fallback == NO_FALLBACK and not _has_ranks(each)
+    return each.target in (NO_TARGET, target) and is_simulated
+
+
+def _has_ranks(each: Mutant | Control) -> bool:
+    return OPS[each.cell.op].variants[each.cell.variant].parallelism is not None
 
 
 def _runs(

@@ -19,7 +19,12 @@ from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, Recipe
 from quantcheck.reference_impl.tensor import quantize_with
-from quantcheck.suites.subjects import reference_kernels, reference_passes, reference_serving
+from quantcheck.suites.subjects import (
+    reference_kernels,
+    reference_passes,
+    reference_ranks,
+    reference_serving,
+)
 from quantcheck.suites.subjects.pytorch_kernels import ATTENTION_VARIANTS
 from quantcheck.suites.subjects.te_modules import Adapter, one_process_group, register_modules
 
@@ -67,6 +72,7 @@ class _Reference(Adapter):
             recipe = _with_custom_quantizers(recipe, case.device)
         self._operands: list[Tensor] = []
         super().__init__(case, reference, recipe)
+        self.module.init_scaling_state(recipe or "bf16")
 
     def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
         return reference.checkpoint(function, *args)
@@ -98,10 +104,17 @@ class _Reference(Adapter):
 
 
 def module(case: quantcheck.Case) -> quantcheck.Hooked:
+    if case.mesh is not None:
+        return reference_ranks.module(case, _recipe(case))
     return _Reference(case).hooked()
 
 
-register_modules(subject, module, recipes=_RECIPES, emulates=True)
+_OVERRIDES = ("backward_high_precision", "backward_dequantized")
+_OWN_VARIANTS = {
+    op: (*on_ranks, *(_OVERRIDES if op != "grouped_linear" else ()))
+    for op, on_ranks in reference_ranks.VARIANTS.items()
+}
+register_modules(subject, module, recipes=_RECIPES, emulates=True, more_variants=_OWN_VARIANTS)
 
 
 @subject.implements(
@@ -167,12 +180,9 @@ def _targeting(case: quantcheck.Case) -> Callable[[], contextlib.AbstractContext
 
 def _with_custom_quantizers(recipe: Recipe, device: torch.device) -> Recipe:
     """The same recipe, in classes that the compiler does not know as values."""
-    if recipe.constants is None:
-        return recipe  # delayed scaling's are such classes
-    built_in = recipe.quantizers(device)._asdict()
 
     def subclassed(role: str) -> reference.Quantizer:
-        model = built_in[role]
+        model = getattr(recipe.quantizers(device), role)
         kind = type(f"Custom{type(model).__name__}", (type(model),), {})
         custom: reference.Quantizer = kind(
             **{field.name: getattr(model, field.name) for field in fields(model) if field.init}
@@ -194,6 +204,8 @@ def _recipe(case: quantcheck.Case) -> Recipe | None:
         changes |= {"fnuz": True, "fnuz_max": case.recipe.input.max}
     if case.recipe.stateful:  # `state` takes as many steps
         changes["amax_history_len"] = 16
+    if override := case.options.get("backward_override"):
+        changes["backward_override"] = override
     if case.variant == "nearest_rounding":
         changes["disable_stochastic_rounding"] = True
     return replace(NAMED_RECIPES[case.recipe.name], **changes)  # type: ignore[arg-type]

@@ -196,6 +196,7 @@ def register_modules(
     recipes: Sequence[str],
     lacks: Sequence[tuple[str | None, str]] = (),
     emulates: bool = False,
+    more_variants: Mapping[str, Sequence[str]] = MappingProxyType({}),
 ) -> None:
     """`lacks` pairs an op, or None for all, with a variant or fallback to leave out."""
     for op, kind in _KINDS.items():
@@ -203,7 +204,7 @@ def register_modules(
         subject.implements(
             op,
             recipes=recipes,
-            variants=[name for name in kind.variants if name not in left_out],
+            variants=[n for n in (*kind.variants, *more_variants.get(op, ())) if n not in left_out],
             fallbacks=[name for name in kind.fallbacks if name not in left_out],
             emulates=emulates,
         )(build)

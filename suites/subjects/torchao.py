@@ -1,7 +1,7 @@
 """torchao, unmodified. It is imported inside the builders, so that its absence is only a skip."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import quantcheck
+from quantcheck.suites.subjects import torchao_ranks
 
 subject = quantcheck.Subject(
     "torchao", requires=["torchao"], expectations=Path(__file__).with_suffix(".toml")
@@ -24,20 +25,22 @@ _ROLES = ("weight", "grad_output", "columnwise")
 Builder = Callable[[quantcheck.Case], Callable[..., Any]]
 
 
-def _implements(op: str, *variants: str) -> Callable[[Builder], Builder]:
+def _implements(op: str, *variants: str, on_ranks: Sequence[str] = ()) -> Callable[[Builder], Builder]:
     """In all four training recipes. torchao's MX code takes no float16."""
     usual = (*_SHAPES, "no_bias", "frozen_weight", "no_input_grad", "inference", *variants)
 
     def register(build: Builder) -> Builder:
-        float8 = (*usual, "float16", "autocast")
+        float8 = (*usual, "float16", "autocast", *on_ranks)
         subject.implements(op, recipes=FLOAT8, variants=float8, emulates=True)(build)
         return subject.implements(op, recipes=_MX, variants=usual, emulates=True)(build)
 
     return register
 
 
-@_implements("linear", "saved_memory")
-def linear(case: quantcheck.Case) -> torch.nn.Module:
+@_implements("linear", "saved_memory", on_ranks=torchao_ranks.VARIANTS)
+def linear(case: quantcheck.Case) -> Any:
+    if case.mesh is not None:
+        return torchao_ranks.linear(case, replace(_float8_config(case), emulate=not case.native))
     return _linear(case, "{}")
 
 

@@ -31,8 +31,11 @@ class Shown(NamedTuple):
 def problems(shown: Sequence[Shown]) -> Iterator[str]:
     """Each operand's history must have gained one amax for each step, whatever its layout."""
     expected: dict[str, list[tuple[float, ...]]] = {}
-    for label, step, histories in shown:
-        for name, amaxes in recorded_amaxes(step).items():
+    recorded = [recorded_amaxes(each.step) for each in shown]
+    for (label, step, histories), of_all in zip(shown, recorded, strict=True):
+        sharding = step.inputs.sharding
+        own = sharding.operands(of_all, step.inputs.rank) if sharding else of_all
+        for name, amaxes in own.items():
             expected.setdefault(name, []).append(amaxes)
         for name, steps in expected.items():
             if name not in histories:

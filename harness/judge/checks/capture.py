@@ -49,6 +49,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
     # On a GPU too: a capture that fails names no line, and leaves the CUDA context unusable.
     replay = Replay(instances.traced, config.inputs)
     found = host_reads(replay.tape, lambda: Replay(instances.eager(), config.inputs).tape)
+    found = config.ranks.pooled("host reads", found)
     calls, note, policy = list[Judged](), "", instances.policy
     if found:
         pass
@@ -62,7 +63,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         policy = replace(policy, cuda_graphs=True)
         found, calls = _on_gpu(config, instances.under(policy))
         note = "recorded once, then replayed on new inputs and weights"
-    found += freed
+    found = config.ranks.pooled("capture", found + freed)
     if found and on_gpu:
         policy = replace(policy, cuda_graphs=False)
     return replace(counted(found, note, evidence), calls=calls, policy=policy)

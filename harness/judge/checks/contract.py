@@ -69,15 +69,16 @@ def _writes_on_unusual_inputs(config: CellConfig, instances: Instances) -> Itera
         staged = instance.stage(inputs)
         with contextlib.suppress(Exception):  # an error is for `numerics` to judge
             instance.step(staged)
-        yield from _written(_given(instance, staged, inputs.sample))
+        yield from _written(_given(instance, staged, inputs.given))
 
 
 def _boundary(config: CellConfig, instances: Instances) -> Iterator[str]:
     instance = instances.main
     staged = instance.stage(config.inputs)
     results = instance.step(staged)
-    observation = instance.observe(config.inputs, results)
-    given = _given(instance, staged, config.inputs.sample)
+    first = copy_to_cpu(results)
+    instance.observe(config.inputs, results)
+    given = _given(instance, staged, config.inputs.given)
     yield from _written(given)
 
     # A returned bias may be the parameter itself, and its gradient the one that was passed in.
@@ -94,7 +95,7 @@ def _boundary(config: CellConfig, instances: Instances) -> Iterator[str]:
     if not instances.uses_cuda_graphs:
         instance.run(replace(config.inputs, family=STEPS[0]))
         for name, result in results.items():
-            if not same_bits(copy_to_cpu(result), observation.results[name]):
+            if not same_bits(copy_to_cpu(result), first[name]):
                 yield f"expected {name} to outlast the next call, but that call overwrote it"
 
 

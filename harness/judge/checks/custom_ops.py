@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck.harness.compat import dispatch, pytree
+from quantcheck.harness.compat import dispatch, objects, pytree
 from quantcheck.harness.execution.dispatch_modes import Watcher
 from quantcheck.harness.execution.instance import raw_bytes
 from quantcheck.harness.spec.errors import describe
@@ -22,7 +22,8 @@ class CustomOpAudit(Watcher):
     def custom(
         self, operator: dispatch.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
-        if self._inside:  # the compiler sees only the outermost op
+        # The compiler sees only the outermost op, and has forms of its own for collectives.
+        if self._inside or objects.is_collective(operator):
             return run()
         arguments = [
             (name, tensor, None if mutable else raw_bytes(tensor))

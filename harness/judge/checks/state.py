@@ -9,7 +9,7 @@ import torch
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instance import Instance, Observation, copy_to_cpu
 from quantcheck.harness.execution.instances import Instances
-from quantcheck.harness.judge.checks import amax_histories
+from quantcheck.harness.judge.checks import amax_histories, resuming
 from quantcheck.harness.judge.checks.base import Check, CheckResult, counted
 from quantcheck.harness.judge.verdicts import (
     Draws,
@@ -54,7 +54,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
 
     found, calls = _judge(instances, record, lambda index: sequences[0].labels[index])
     shown = sequences[0].histories
-    found += amax_histories.problems(shown)
+    found += config.ranks.pooled("histories", list(amax_histories.problems(shown)))
     note = f"{len(sequences[0].draws)} calls over {len(STEPS)} steps with new values"
     note += ", and the amax history of each" * bool(shown)
     is_due = not found and config.is_plain and not config.mode.compiled
@@ -66,6 +66,8 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
             crossing = functools.partial(amax_histories.across_the_window, instances, length)
             found, last = _judge(instances, crossing, labels.__getitem__)
             note, calls = f"{note}; both sides of its window of {length} steps", calls + last
+    if config.setting.variant.resumes and not found:
+        found, note = list(resuming.found(config, instances)), note + resuming.NOTE
     return replace(counted(found, note + instances.retries.note), calls=calls)
 
 

@@ -1,5 +1,6 @@
 """Why a cell failed: the cause, the first layer of the stack that shows it, and where it lies."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks.base import CheckResult
 from quantcheck.harness.judge.checks.numerics import NUMERICS
 from quantcheck.harness.judge.checks.state import STATE
+from quantcheck.harness.judge.diagnosis.amaxes import with_other_amaxes
 from quantcheck.harness.judge.diagnosis.conventions import declared
 from quantcheck.harness.judge.diagnosis.layers import Stack
 from quantcheck.harness.judge.diagnosis.refit import OutOfTimeError, Refit
@@ -43,7 +45,8 @@ def diagnosed(
         # What defeats the search in one tensor is usually behind those after it too.
         if tensor and len(explained) < _MOST_TENSORS and _NO_FIT not in explained.values():
             with dispatch.unwatched():
-                found = _of_values(refit, calls, tensor)
+                search = functools.partial(_of_values, refit, calls, tensor)
+                found = instances.config.ranks.on_the_first("a diagnosis", search)
             explained[tensor] = found.detail
         try:
             found = replace(found, layer=stack.first_to_fail(check))
@@ -59,7 +62,11 @@ def diagnosed(
     calls = results[NUMERICS.name].calls
     wrong = (c for c in checks if c.name == NUMERICS.name and c.outcome is Outcome.FAILED)
     if calls and (own := next((check for check in wrong if not check.target), None)):
-        found = _with_declaration(own.diagnosis, calls, instances, deadline)
+        if instances.config.ranks.mesh:
+            search = functools.partial(with_other_amaxes, own.diagnosis, calls, instances.config)
+            found = instances.config.ranks.on_the_first("a declaration", search)
+        else:
+            found = _with_declaration(own.diagnosis, calls, instances, deadline)
         checks[checks.index(own)] = replace(own, diagnosis=found)
     return replace(row, checks=tuple(checks))
 

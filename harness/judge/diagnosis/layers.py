@@ -61,7 +61,7 @@ class Stack:
 def rerun(check: Check, instances: Instances, deadline: float) -> CheckResult:
     if not check.applies(instances.config, instances):
         return CheckResult(())
-    if time.perf_counter() > deadline:
+    if instances.config.ranks.on_the_first("a deadline", lambda: time.perf_counter() > deadline):
         raise OutOfTimeError
     compiler.reset_compiler()
     try:

@@ -15,6 +15,7 @@ from quantcheck.harness.oracle.chain import spellings
 from quantcheck.harness.oracle.chain.graph import Node, Option, Reading, Step
 from quantcheck.harness.oracle.chain.operators import Curve, Tape, Value
 from quantcheck.harness.oracle.chain.programs import Program, Style
+from quantcheck.harness.oracle.chain.rounded import maybe_round
 from quantcheck.harness.oracle.chain.spellings import (
     GELU_CUBIC,
     GELU_SLOPE,
@@ -22,7 +23,7 @@ from quantcheck.harness.oracle.chain.spellings import (
     Factors,
     Spelling,
 )
-from quantcheck.harness.oracle.chain.stages import Arithmetic, maybe_round
+from quantcheck.harness.oracle.chain.stages import Arithmetic
 from quantcheck.harness.spec.formats import FLOAT32, Format
 
 _CLAMP_LIMIT, _QUICK_GELU_SLOPE = 7.0, 1.702

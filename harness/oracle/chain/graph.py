@@ -71,6 +71,7 @@ class Step(Node):
     """`function(*inputs)` in float64, or `function(option, *inputs)` where it has options.
 
     `error(result, *inputs)` bounds what float32 arithmetic or the accumulator adds to that.
+    Inputs that one program makes on several ranks are all `in_one_form`.
     """
 
     _SPARE = 4  # results kept beside one for each form
@@ -81,10 +82,12 @@ class Step(Node):
         *inputs: Node,
         options: Sequence[Hashable] = (),
         error: Callable[..., Tensor] | None = None,
+        in_one_form: bool = False,
     ) -> None:
         self._function, self._inputs, self._error = function, inputs, error
         own: list[tuple[Hashable, ...]] = [(option,) for option in options] or [()]
-        theirs = itertools.product(*(range(node.forms) for node in inputs))
+        each = [range(node.forms) for node in inputs]
+        theirs = zip(*each, strict=True) if in_one_form else itertools.product(*each)
         self._forms = list(itertools.product(own, theirs))
         self._known: OrderedDict[Hashable, tuple[Any, list[Any]]] = OrderedDict()
         self.forms = len(self._forms)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from quantcheck.harness.oracle.accumulation import SCALING_ERROR
 from quantcheck.harness.oracle.chain.graph import Node, Step, Use
-from quantcheck.harness.oracle.chain.stages import Arithmetic, Copy, Rounded
+from quantcheck.harness.oracle.chain.rounded import Rounded
+from quantcheck.harness.oracle.chain.stages import Arithmetic, Copy
 from quantcheck.harness.oracle.operand import Operand, Quantization
 from quantcheck.harness.oracle.rounding import round_nearest
 

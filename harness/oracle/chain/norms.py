@@ -9,7 +9,8 @@ from torch import Tensor
 
 from quantcheck.harness.oracle.accumulation import SCALING_ERROR
 from quantcheck.harness.oracle.chain.graph import Constant, Node, Step
-from quantcheck.harness.oracle.chain.stages import Arithmetic, maybe_round
+from quantcheck.harness.oracle.chain.rounded import maybe_round
+from quantcheck.harness.oracle.chain.stages import Arithmetic
 from quantcheck.harness.spec.formats import Format
 
 
@@ -53,8 +54,10 @@ class Norm:
         # Eager LayerNorm on a CPU sums the last two in the activation dtype.
         return (
             arithmetic.stored(Step(formulas.grad_input, *inputs, error=formulas.grad_input_error)),
-            arithmetic.column_sum(Step(torch.mul, grad_output, self._normalised), in_dtype=True),
-            arithmetic.column_sum(grad_output, in_dtype=True),
+            arithmetic.column_sum(
+                "gamma", Step(torch.mul, grad_output, self._normalised), in_dtype=True
+            ),
+            arithmetic.column_sum("beta", grad_output, in_dtype=True),
         )
 
 

@@ -20,6 +20,8 @@ from quantcheck.harness.oracle.chain.graph import (
     Step,
     Use,
 )
+from quantcheck.harness.oracle.chain.reductions import reduced
+from quantcheck.harness.oracle.chain.rounded import Rounded
 from quantcheck.harness.oracle.operand import (
     Operand,
     Quantization,
@@ -47,24 +49,6 @@ _UNMEASURED = (ScaleRule.NONE, *GIVEN_RULES)
 _AS_WRITTEN = Freedoms()
 
 
-class Rounded(Step):
-    """Has a form for each format. None leaves the value as float32 arithmetic does."""
-
-    def __init__(self, node: Node, *formats: Format | None) -> None:
-        distinct = dict.fromkeys(None if fmt is FLOAT32 else fmt for fmt in formats)
-        super().__init__(maybe_round, node, options=list(distinct))
-
-    def _affected_by(self, reading: Reading) -> Hashable:
-        return reading.unquantised
-
-    def _compute(self, reading: Reading, option: tuple[Any, ...], values: list[Any]) -> Any:
-        return values[0] if reading.unquantised else super()._compute(reading, option, values)
-
-
-def maybe_round(fmt: Format | None, values: Tensor) -> Tensor:
-    return values if fmt is None else round_nearest(values, fmt)
-
-
 def _quantize(
     name: str, cast: Cast, suppose: Suppose, freedoms: Freedoms, matrix: Tensor, *amaxes: Tensor
 ) -> Quantization:
@@ -89,6 +73,13 @@ def _edges(
     if bottom != _AS_WRITTEN and bottom not in at_the_bottom(cast, amaxes[0]):
         bottom = _AS_WRITTEN
     return bottom | nan if nan != _AS_WRITTEN and matrix.isnan().any() else bottom
+
+
+def parts_of(matrix: Node, axis: int, count: int) -> list[Node]:
+    def part(index: int, values: Tensor) -> Tensor:
+        return values.chunk(count, axis)[index]
+
+    return [Step(functools.partial(part, index), matrix) for index in range(count)]
 
 
 class Copy(Step):
@@ -147,6 +138,7 @@ class Arithmetic:
     accumulator: Accumulator
     bfloat16_products: bool = False
     suppose: Suppose = as_written
+    token_shares: int = 1  # between so many ranks the tokens may be split
 
     def stored(self, node: Node) -> Node:
         """A value that an eager library writes to memory, and a compiler may not."""
@@ -215,7 +207,7 @@ class Arithmetic:
         errors = () if self.dtype is FLOAT32 else (0.0, SCALING_ERROR, -SCALING_ERROR)
         return Step(held, copy, options=(None, *errors))
 
-    def column_sum(self, terms: Node, *, in_dtype: bool = False) -> Node:
+    def column_sum(self, name: str, terms: Node, *, in_dtype: bool = False) -> Node:
         """Summed in float32 or, `in_dtype`, row by row in the activation dtype."""
         fmt = self.dtype if in_dtype else FLOAT32
 
@@ -228,7 +220,13 @@ class Arithmetic:
             rounding = 2.0 ** -(fmt.mantissa_bits + 2) * partial * roundings
             return rounding + SCALING_ERROR * rows.abs().sum(dim=0)
 
-        return self.stored(Step(lambda rows: rows.sum(dim=0), terms, error=error))
+        def of(rows: Node) -> Node:
+            return self.stored(Step(lambda each: each.sum(dim=0), rows, error=error))
+
+        if self.token_shares == 1:
+            return of(terms)
+        shares = parts_of(terms, 0, self.token_shares)
+        return reduced(name, list(map(of, shares)), self.dtype)
 
     def _gemm_error(
         self, product: Tensor, first: Tensor, second: Tensor, a: Quantization, b: Quantization

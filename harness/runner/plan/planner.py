@@ -35,6 +35,7 @@ from quantcheck.harness.spec.generations import (
     find_target,
     plain_name,
 )
+from quantcheck.harness.spec.parallelism import RANK_COUNTS
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
 from quantcheck.harness.spec.shapes import parse_shape
 from quantcheck.harness.spec.subject import Implementation, Subject, find_implementation, recipes_of
@@ -68,6 +69,8 @@ class Planner:
             raise UsageError(f"--timeout must be a number of seconds, not {request.timeout}")
         if not 0 <= request.seed < 10**6:
             raise UsageError(f"--seed must be from 0 to 999999, not {request.seed}")
+        if request.ranks not in RANK_COUNTS:
+            raise unknown("--ranks", str(request.ranks), list(map(str, RANK_COUNTS)))
         self.request, self._imported = request, imports and not declared
         self.named = {
             axis: tuple(dict.fromkeys(request.axes[axis]))
@@ -239,12 +242,21 @@ class Planner:
             skip = skip or "tensors of more than 2³¹ elements need a GPU"
         needed = emulated and implementation is not None and not implementation.emulates
         lack = None if skip else generation.lacks(recipe, needed=needed)
+        if (ranks := self.ranks_of(cell)) > 1:  # which are built for no other GPU
+            if generation.is_gpu and (gpus := torch.cuda.device_count()) < ranks:
+                lack = f"its {ranks} ranks need a GPU each, and {gpus} are visible"
+            skip, lack = skip or lack, None
         return PlannedCell(cell, implementation, skip or lack, entries, bool(lack), emulated)
+
+    def ranks_of(self, cell: Cell) -> int:
+        variant = self.op(cell.subject, cell.op).variants.get(cell.variant)
+        return self.request.ranks if variant and variant.parallelism else 1
 
     def config(self, cell: Cell, device: torch.device, generation: Generation) -> CellConfig:
         found = find_implementation(self.subjects[cell.subject].subject, cell.op, cell.recipe)
         assert found is not None
-        recipe, targets = self.recipes[cell.recipe], self.targets(generation)
+        recipe = self.recipes[cell.recipe]
+        targets = self.targets(generation) if self.ranks_of(cell) == 1 else []
         return CellConfig(
             cell,
             self.op(cell.subject, cell.op),
@@ -257,6 +269,7 @@ class Planner:
             self.request.seed,
             found.fixed_weights,
             self.own_shapes,
+            rank_count=self.request.ranks,
         )
 
     def targets(self, generation: Generation) -> list[Generation]:

@@ -1,0 +1,90 @@
+"""For `state`: a fresh instance that loads what another saved must go on as that one does."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from quantcheck.harness.execution.config import CellConfig
+from quantcheck.harness.execution.instance import Instance, Observation, same_bits
+from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.judge.verdicts import judge_calls, problems
+from quantcheck.harness.ops.inputs.families import STEPS
+from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.spec.recipes import AmaxOver
+
+NOTE = "; resumed through state_dict and torch.distributed.checkpoint, also on half the ranks"
+_SAVED_AFTER = 3  # steps, so that the largest amax is in the past
+
+
+def found(config: CellConfig, instances: Instances) -> Iterator[str]:
+    import torch.distributed.checkpoint as dcp
+
+    ranks, original = config.ranks, instances.build()
+    steps = [replace(config.inputs, family=family) for family in STEPS]
+    for step in steps[:_SAVED_AFTER]:
+        original.run(step)
+    # The first has the parameters that were saved, so that nothing is made anew from others.
+    later = [replace(step, microbatch=1), *steps[_SAVED_AFTER:]]
+    folder, local = ranks.on_the_first("a folder", tempfile.mkdtemp), io.BytesIO()
+    with ranks.together("saving"):
+        torch.save(_stateful(original).state_dict(), local)
+        dcp.save(_stateful(original).state_dict(), checkpoint_id=folder)
+
+    def resumed(among: Instances, *, distributed: bool) -> Instance:
+        fresh = among.build(replace(among.config.inputs, seed=config.inputs.seed + 1))
+        with ranks.together("loading"):
+            if distributed:
+                dcp.load(state := _stateful(fresh).state_dict(), checkpoint_id=folder)
+            else:
+                state = torch.load(io.BytesIO(local.getvalue()), weights_only=False)
+            _stateful(fresh).load_state_dict(state)
+        fresh.go_on_from(original)
+        return fresh
+
+    same = {
+        "state_dict": resumed(instances, distributed=False),
+        "torch.distributed.checkpoint": resumed(instances, distributed=True),
+    }
+    fewer = instances.afresh(replace(config, ranks=ranks.halved()), instances.policy)
+    # Histories that are each rank's own have no meaning on other ranks.
+    own = any(cast.amax_ranks is not AmaxOver.WORLD for cast in config.recipe.casts.values())
+    halved = None if own and config.recipe.stateful else resumed(fewer, distributed=True)
+    ranks.on_the_first("a folder", lambda: shutil.rmtree(folder))
+
+    expected = _go_on(original, later)
+    for way, fresh in same.items():
+        yield from _unrestored(fresh, later[0], f"resumed through {way}")
+        for step, ours, theirs in zip(later, expected, _go_on(fresh, later), strict=True):
+            if wrong := [n for n, r in ours.results.items() if not same_bits(r, theirs.results[n])]:
+                label = f"{step.label}, resumed through {way}"
+                yield f"[{label}] {wrong[0]}: expected the bits of the instance that was saved"
+                break
+    if halved:
+        # Other ranks have other batches and sums, so only the oracle knows what is right.
+        label = f"resumed on {fewer.config.ranks.size} of {ranks.size} ranks"
+        step = replace(later[0], setting=fewer.config.setting, rank=fewer.config.ranks.own)
+        yield from _unrestored(halved, step, label)
+        yield from problems(judge_calls(halved.run, step), label)
+
+
+def _stateful(instance: Instance) -> Any:
+    state = instance.hooks.state or instance.hooks.call
+    if not hasattr(state, "state_dict"):
+        raise TypeError("the variant resumed needs a module, or Hooked(..., state=...)")
+    return state
+
+
+def _unrestored(instance: Instance, inputs: Inputs, label: str) -> Iterator[str]:
+    for name, saved in inputs.given.params.items():
+        if not same_bits(instance.case.params[name].cpu(), saved):
+            yield f"[{label}] expected case.params to hold the {name} that was saved"
+
+
+def _go_on(instance: Instance, steps: Sequence[Inputs]) -> list[Observation]:
+    torch.manual_seed(0)
+    return [instance.run(step) for step in steps]
