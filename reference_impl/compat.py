@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
@@ -71,6 +72,14 @@ def group_named(name: str) -> Any:
 def at_a_fixed_address(tensor: Tensor) -> Tensor:
     """Inductor refuses to capture a graph that writes to any other input."""
     torch._dynamo.mark_static_address(tensor)
+    return tensor
+
+
+def saved_unversioned(tensor: Tensor) -> Tensor:
+    """As a tensor that is kept on `ctx` is: a compiled backward pass accepts a later write to it."""
+    tracing = cast("Any", proxy_tensor)
+    for proxy in tracing._get_proxies(tensor) if tracing.get_proxy_mode() else ():
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
     return tensor
 
 

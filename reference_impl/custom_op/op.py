@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from quantcheck.reference_impl.compat import without_autocast
+from quantcheck.reference_impl.compat import saved_unversioned, without_autocast
 from quantcheck.reference_impl.custom_op.plan import Packed, Plan, Reader, links_in, plan_for
 from quantcheck.reference_impl.custom_op.spec import spec_like
 from quantcheck.reference_impl.quantizers.delayed import advance
@@ -158,7 +158,7 @@ class CustomOp(Generic[_Args, _Saved]):
         outputs, new, saved = self._results(self.fake, specs, opened.sizes, opened.layout())
         tensor_for = dict(zip([*specs, *outputs, *new], [*opened.tensors, *output], strict=True))
         # Another microbatch's backward pass may write to a link, which autograd would refuse.
-        ctx.state = {spec: tensor_for[spec] for link in saved.links for spec in link[:2]}
+        ctx.state = {s: saved_unversioned(tensor_for[s]) for link in saved.links for s in link[:2]}
         ctx.save_for_backward(*(tensor_for[s] for s in saved.tensors if s not in ctx.state))
         ctx.mark_non_differentiable(*output[len(outputs) :])
         ctx.set_materialize_grads(False)

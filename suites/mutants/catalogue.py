@@ -15,6 +15,7 @@ from quantcheck.suites.mutants.faults import (
     neighbours,
     passes,
     quantizers,
+    ranks,
     serving,
     serving_kernels,
     sizes,
@@ -37,6 +38,7 @@ MUTANTS = tuple(
         gpu_paths,
         serving,
         serving_kernels,
+        ranks,
     )
     for mutant in kind.MUTANTS
 )

@@ -19,6 +19,7 @@ from quantcheck.suites.mutants.plain import (
     native,
     opaque,
     paged,
+    parallel,
     schemes,
     serving,
     stateful,
@@ -121,6 +122,31 @@ BY_HAND = Control(
     variant="swiglu",
 )
 GROUPED = Control("expert_loop", modules.grouped(), "grouped_linear", _CURRENT)
+
+# On several ranks
+ROW_PARALLEL = Control(
+    "plain_row_parallel", parallel.tensor_parallel(), "linear", _CURRENT, variant="row_parallel"
+)
+SEQUENCE_PARALLEL = Control(
+    "plain_sequence_parallel",
+    parallel.tensor_parallel(),
+    "linear",
+    _CURRENT,
+    variant="sequence_parallel",
+)
+OWN_AMAXES = Control(
+    "declared_own_amaxes",
+    parallel.tensor_parallel(own_amaxes=("x", "weight", "dy"), reduce=parallel.summed_in_float32),
+    "linear",
+    parallel.OWN_AMAXES,
+    variant="row_parallel",
+)
+SHARDED_DELAYED = Control(
+    "sharded_delayed", parallel.delayed(), "linear", "fp8_delayed", variant="resumed"
+)
+MASTER_WEIGHTS = Control(
+    "master_weights", parallel.master_weights(), "linear", "mxfp8", variant="resumed"
+)
 
 # Inference
 ROWS = Control("rows_as_bytes", serving.rows(), "quantize", serving.ROWS)

@@ -25,7 +25,9 @@ _ROLES = ("weight", "grad_output", "columnwise")
 Builder = Callable[[quantcheck.Case], Callable[..., Any]]
 
 
-def _implements(op: str, *variants: str, on_ranks: Sequence[str] = ()) -> Callable[[Builder], Builder]:
+def _implements(
+    op: str, *variants: str, on_ranks: Sequence[str] = ()
+) -> Callable[[Builder], Builder]:
     """In all four training recipes. torchao's MX code takes no float16."""
     usual = (*_SHAPES, "no_bias", "frozen_weight", "no_input_grad", "inference", *variants)
 

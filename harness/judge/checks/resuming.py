@@ -13,7 +13,7 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instance import Instance, Observation, same_bits
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.verdicts import judge_calls, problems
-from quantcheck.harness.ops.inputs.families import STEPS
+from quantcheck.harness.ops.inputs.families import IDENTITY_GRADIENT, STEPS
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.spec.recipes import AmaxOver
 
@@ -26,6 +26,10 @@ def found(config: CellConfig, instances: Instances) -> Iterator[str]:
 
     ranks, original = config.ranks, instances.build()
     steps = [replace(config.inputs, family=family) for family in STEPS]
+    # A weight that is quantised twice changes only where its blocks lie far apart. A history
+    # would leave the later steps nothing but zeros after such a one.
+    if not config.recipe.stateful:
+        steps[_SAVED_AFTER - 1] = replace(config.inputs, family=IDENTITY_GRADIENT)
     for step in steps[:_SAVED_AFTER]:
         original.run(step)
     # The first has the parameters that were saved, so that nothing is made anew from others.
@@ -67,8 +71,8 @@ def found(config: CellConfig, instances: Instances) -> Iterator[str]:
     if halved:
         # Other ranks have other batches and sums, so only the oracle knows what is right.
         label = f"resumed on {fewer.config.ranks.size} of {ranks.size} ranks"
-        step = replace(later[0], setting=fewer.config.setting, rank=fewer.config.ranks.own)
-        yield from _unrestored(halved, step, label)
+        saved, step = (replace(fewer.config.inputs, family=each.family) for each in later[:2])
+        yield from _unrestored(halved, saved, label)
         yield from problems(judge_calls(halved.run, step), label)
 
 

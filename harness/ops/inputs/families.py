@@ -96,6 +96,7 @@ _ZERO_INPUT = Family("zero_input", input=_ZEROS)
 _ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
 _SAME_SIGN = _all("same_sign", patterns.positive)
 _FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
+IDENTITY_GRADIENT = _revealing("identity_gradient", patterns.far_apart_blocks, "grad_output")
 _SUBNORMALS = _revealing("subnormals", patterns.subnormals)
 _TINY, _HUGE = _gains("tiny", -30.3, -8.6, -28.1), _gains("huge", 40.3, 12.6, 30.1)
 _TINY_WEIGHT = _gains("tiny_weight", 3.3, -30.3, 4.1)
@@ -142,7 +143,7 @@ FOR_GEMMS = (
     _TINY_WEIGHT,
     _SAME_SIGN,
     _revealing("identity_input", patterns.far_apart_blocks, through="input"),
-    _revealing("identity_gradient", patterns.far_apart_blocks, through="grad_output"),
+    IDENTITY_GRADIENT,
     _BOTTOM,
     _BOTTOM_WEIGHT,
     _at_the_bottom("bottom_gradient", "grad_output"),
