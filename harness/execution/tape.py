@@ -39,6 +39,7 @@ class Tape(Watcher):
         self.hazards: dict[tuple[str, str | None], None] = {}
         self.around_the_call = False
         self._steps: list[tuple[Any, ...]] = []
+        self._sizes: list[tuple[torch.UntypedStorage, int]] = []
         self._hosted = HostTensors(self._note)
 
     @contextlib.contextmanager
@@ -77,6 +78,13 @@ class Tape(Watcher):
 
     def _keep(self, operator: Callable[..., Any], *call: Any) -> None:
         self._steps.append((operator, *pytree.map_tensors(Tensor.detach, call)))
+        storages = (each for t in pytree.tensors_in(call) for each in pytree.storages_of(t))
+        self._sizes += ((each, each.nbytes()) for each in storages)
+
+    @property
+    def has_lost_memory(self) -> bool:
+        """As FSDP frees a gathered weight in place. A replay would then crash."""
+        return any(storage.nbytes() < size for storage, size in self._sizes)
 
     @torch.no_grad()
     def replay(self) -> None:

@@ -37,6 +37,9 @@ _SIMULATED = (
     "simulated: the graph was taped op by op, then replayed on new inputs and weights; only a GPU "
     "shows Inductor's kernels and its skips, .to('cpu'), and launches outside torch and Triton"
 )
+_FREES = (
+    "it frees memory in place, as FSDP does, and only a GPU shows if the addresses stay the same"
+)
 
 
 def run(config: CellConfig, instances: Instances) -> CheckResult:
@@ -53,6 +56,9 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
     calls, note, policy = list[Judged](), "", instances.policy
     if found:
         pass
+    elif not on_gpu and any(config.ranks.gathered("capture", replay.tape.has_lost_memory)):
+        if not config.ranks.pooled("capture", freed):
+            return skipped(_FREES, evidence)
     elif not on_gpu:
         (found, calls), note = _judge_replays(config, instances, replay.run), _SIMULATED
     elif config.mode.traces:

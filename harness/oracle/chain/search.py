@@ -124,7 +124,7 @@ class ChainExpectation:
         if verdict.problem and descent.is_spent:
             stop = f"the search stopped at its budget of {descent.trials} trials"
             verdict = replace(verdict, problem=f"{verdict.problem}; {stop}")
-        if copy := self._left_unquantised(draws.mean(dim=0), picks, failed=bool(verdict.problem)):
+        if copy := self._left_unquantised(draws, picks, failed=bool(verdict.problem)):
             fit = f"fits best with {copy} left unquantised"
             problem = f"{verdict.problem}; it {fit}" if verdict.problem else f"the result {fit}"
             verdict = Verdict(verdict.value, verdict.limit, problem, _is_doubtful(verdict))
@@ -182,9 +182,9 @@ class ChainExpectation:
     def _will_do(self, verdict: Verdict) -> bool:
         return not verdict.problem or (bool(verdict.suspects) and self.chain.hasty)
 
-    def _left_unquantised(self, got: Tensor, picks: Picks, *, failed: bool) -> str | None:
+    def _left_unquantised(self, draws: Tensor, picks: Picks, *, failed: bool) -> str | None:
         """One operand's noise can hide within wide limits, but not its direction."""
-        legal = self.node.at(Reading(picks))
+        got, legal = draws.mean(dim=0), self.node.at(Reading(picks))
         rounding = norm(spacing(legal, self.chain.dtype)) / 2
         if legal.dim() < 2 or norm(got - legal) <= rounding:
             return None
@@ -193,11 +193,21 @@ class ChainExpectation:
             noise = self.node.at(Reading(picks, left_out=copy)) - legal
             along = float(((got - legal) * noise).nansum())
             # A correct result lies at 0 along the noise, and one without it at 1.
-            if norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2:
+            is_along = norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2
+            if is_along and along > self._by_chance(picks, noise) / math.sqrt(len(draws)):
                 distances[copy] = norm(got - legal - noise)
         best = min(distances, key=distances.__getitem__, default=None)
         # A gross error lies a little along any direction.
         return None if failed and best and distances[best] > 0.95 * norm(got - legal) else best
+
+    def _by_chance(self, picks: Picks, direction: Tensor) -> float:
+        """How far along it stochastic rounding may take one result: four standard deviations."""
+        if not self.node.random:
+            return 0.0
+        mean = self.node.at(Reading(picks))
+        draws = (self.node.at(Reading(picks, draw=index)) for index in range(_FEWEST_DRAWS))
+        along = torch.stack([((each - mean) * direction).nansum() for each in draws])
+        return 4 * float(along.square().mean().sqrt())
 
     def _verdict(self, draws: Tensor, reading: Reading) -> Verdict:
         legal = self.node.at(reading)
