@@ -62,12 +62,21 @@ class Member:
         """Returns whether this is its first call in the region."""
         is_first = self.thread is None
         self.thread, self.quantizers, self.group = _state.thread, quantizers, group
-        _state.has_members = True
-        if is_first and _state.traced is not None:
+        if _state.traced is None:
+            _outside.has_members = True
+        elif is_first:
             _state.traced.append(self)
         return is_first
 
 
+class _Outside:
+    """Of the regions around a graph. Dynamo loses what a graph writes to a thread's own state."""
+
+    def __init__(self) -> None:
+        self.has_members = False
+
+
+_outside = _Outside()
 _members: WeakValueDictionary[int, Member] = WeakValueDictionary()  # in the same order on all ranks
 _serial = itertools.count()
 
@@ -79,7 +88,6 @@ class _State(threading.local):
         self.region: DelayedRegion | None = None
         self.threading: list[Any] = []
         self.thread = threading.get_ident()
-        self.has_members = False
         self.traced: list[Member] | None = None  # where the region itself is inside the graph
 
 
@@ -125,10 +133,9 @@ class autocast(Override):  # noqa: N801  (upstream's name)
         if self._recipe is not None:
             _state.depth -= 1
             if _state.depth == 0:
-                if is_compiling():
-                    _close_in_the_graph()
-                _state.traced = None
-                if _state.region is not None or _state.has_members:
+                is_traced = _state.traced is not None
+                _close_in_the_graph()
+                if _state.region is not None or (not is_traced and _outside.has_members):
                     _close_region()
 
 
@@ -173,18 +180,20 @@ def _close_in_the_graph() -> None:
         member.thread = None
         for quantizer in member.quantizers if torch.is_grad_enabled() else ():
             advance(*quantizer.link(member.group, ends=True), None)
-    _state.has_members = False
+    _state.traced = None
 
 
 @eager_only
 def _close_region() -> None:
     region, _state.region = delayed_region(), None
-    for member in list(_members.values()) if _state.has_members else ():
+    had_members, _outside.has_members = _outside.has_members, False
+    for member in list(_members.values()) if had_members else ():
         if member.thread == _state.thread:
             member.thread = None
             for quantizer in member.quantizers:
                 region.join(quantizer, member.group, backward=False)
-    _state.has_members = False
+        elif member.thread is not None:
+            _outside.has_members = True
     if torch.is_grad_enabled():
         _update(region.forward)
 

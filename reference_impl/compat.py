@@ -76,7 +76,7 @@ def at_a_fixed_address(tensor: Tensor) -> Tensor:
 
 
 def saved_unversioned(tensor: Tensor) -> Tensor:
-    """As a tensor that is kept on `ctx` is: a compiled backward pass accepts a later write to it."""
+    """As if it were kept on `ctx`: a compiled backward pass then accepts a later write to it."""
     tracing = cast("Any", proxy_tensor)
     for proxy in tracing._get_proxies(tensor) if tracing.get_proxy_mode() else ():
         proxy.node.meta["saved_tensor_with_no_vc_check"] = True

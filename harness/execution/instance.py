@@ -143,7 +143,7 @@ class Instance:
         with self.ranks.together("the backward pass"):
             if pairs:
                 with self.hooks.context(), self._probes.recording():
-                    torch.autograd.backward(*zip(*pairs, strict=True))
+                    torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
 
     def gradients(self, staged: Staged) -> Results:
         """Take them from where the subject left them, so that the next step starts from none."""

@@ -120,7 +120,7 @@ def joined(
         torch.cuda.set_device(gpu)
     dist.init_process_group(
         "gloo" if gpu is None else "cpu:gloo,cuda:nccl",
-        store=dist.FileStore(store, size),
+        store=dist.FileStore(store, size),  # type: ignore[attr-defined]
         rank=index,
         world_size=size,
         timeout=datetime.timedelta(seconds=seconds),

@@ -1,4 +1,4 @@
-"""The oracle for a linear layer that is split between ranks: each rank's GEMM, and their joining."""
+"""The oracle for a linear layer that is split between ranks: each rank's GEMM, then joined."""
 
 import functools
 from dataclasses import dataclass

@@ -83,9 +83,9 @@ class ByAxis(Sharding):
         whole = {}
         for name in results[0]:
             if (axis := self.axis(name)) is not None:
-                whole[name] = _concatenated([each.get(name) for each in results], axis)
-                if self._is_averaged(name) and whole[name] is not None:
-                    whole[name] = whole[name] * self.ranks
+                parts = _concatenated([each.get(name) for each in results], axis)
+                is_a_mean = self._is_averaged(name)
+                whole[name] = parts * self.ranks if parts is not None and is_a_mean else parts
         return [{**own, **whole} for own in results]
 
     def _is_averaged(self, name: str) -> bool:

@@ -25,7 +25,7 @@ _LEAST_PATIENCE = 5
 
 
 class Plan(NamedTuple):
-    count: int
+    size: int
     first_gpu: int | None
     timeout: float
     fork: bool
@@ -57,7 +57,7 @@ def messages_from_ranks(plan: Plan, work: Callable[..., object], *given: object)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         peers = [
             stack.enter_context(Peer(_serve, index, plan, folder, work, given, fork=plan.fork))
-            for index in range(plan.count)
+            for index in range(plan.size)
         ]
         group = _Group(peers, folder, plan.timeout)
         while True:
@@ -173,7 +173,7 @@ def _serve(
         try:
             gpu = None if gpu is None else (gpu + index) % torch.cuda.device_count()
             store = str(Path(folder, "store"))
-            work(send, joined(index, plan.count, pipe, store, gpu, 2 * plan.timeout), *given)
+            work(send, joined(index, plan.size, pipe, store, gpu, 2 * plan.timeout), *given)
         except BaseException as error:
             end = Meeting(_END.place, error=describe(error))
         pipe.send(end)

@@ -55,6 +55,6 @@ def fully_sharded(
     """`module` has whole parameters, under the case's names, and `call` uses it."""
     from torch.distributed.fsdp import fully_shard
 
-    root = fully_shard(_Root(module), mesh=case.mesh, reshard_after_forward=True)
+    root: Any = fully_shard(_Root(module), mesh=case.mesh, reshard_after_forward=True)
     hand_back = adopting(case, dict(module.named_parameters()), storage)
     return quantcheck.Hooked(call, around=root, after_backward=hand_back, state=root, **hooks)

@@ -18,6 +18,7 @@ from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.simulations import in_this_process
 from quantcheck.harness.spec.axes import Cell
+from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.suites.mutants.plain import parallel
 from suites.unit.helpers import (
@@ -73,6 +74,7 @@ def test_the_shares_are_unlike_and_join_into_the_whole(op, variant, ranks):
     assert len({tuple(each.shape for each in named(share).values()) for share in shares}) == 1
 
 
+@pytest.mark.slow
 @only("numerics")
 def test_an_amax_is_each_rank_s_own_only_where_the_recipe_says_so():
     builder = parallel.tensor_parallel(own_amaxes=("x", "weight", "dy"))
@@ -80,7 +82,7 @@ def test_an_amax_is_each_rank_s_own_only_where_the_recipe_says_so():
         row = on_ranks(builder, "row_parallel")
         found = next(each.diagnosis for each in row.checks if each.outcome == "failed")
         assert found.detail == "the amax of input and weight is each rank's own"
-        declared = eval(found.declaration, {"quantcheck": quantcheck})  # noqa: S307
+        declared = eval(found.declaration, {"quantcheck": quantcheck})
         assert_passes(on_ranks(builder, "row_parallel", declared))
         assert on_ranks(parallel.tensor_parallel(), "row_parallel", declared).outcome == "failed"
 
@@ -162,7 +164,7 @@ def refuse(call, x):
     [
         (die, "crashed", ["rank 1 died"]),
         slow(hang, "timeout", ["rank 1 was at", "in hang"]),
-        (skip_the_collective, "timeout", ["rank 1 had finished the forward", "in all_reduce"]),
+        slow(skip_the_collective, "timeout", ["rank 1 had finished the forward", "in all_reduce"]),
         slow(refuse, "crashed", ["rank 1 raised", "not on this rank", "rank 0 was at"]),
     ],
 )
@@ -186,7 +188,7 @@ def test_too_few_gpus_is_a_skip_that_says_so():
         with mock.patch("torch.cuda.device_count", return_value=gpus):
             planned = planner.plan(cell, GENERATIONS["sm90"])
         assert (planned.skip, planned.lacks_hardware) == (skip, False)
-    with pytest.raises(ValueError, match="--ranks"):
+    with pytest.raises(UsageError, match="--ranks"):
         Planner(Request(ranks=3), ["reference"])
 
 

@@ -1,5 +1,6 @@
 """For `state`: a fresh instance that loads what another saved must go on as that one does."""
 
+import importlib
 import io
 import shutil
 import tempfile
@@ -22,8 +23,7 @@ _SAVED_AFTER = 3  # steps, so that the largest amax is in the past
 
 
 def found(config: CellConfig, instances: Instances) -> Iterator[str]:
-    import torch.distributed.checkpoint as dcp
-
+    dcp = importlib.import_module("torch.distributed.checkpoint")
     ranks, original = config.ranks, instances.build()
     steps = [replace(config.inputs, family=family) for family in STEPS]
     # A weight that is quantised twice changes only where its blocks lie far apart. A history
