@@ -5,7 +5,7 @@ from quantcheck.reference_impl.checkpoint import checkpoint
 from quantcheck.reference_impl.distributed import DistributedWeight
 from quantcheck.reference_impl.grouped.module import GroupedLinear
 from quantcheck.reference_impl.llama.config import LLAMAS, LlamaConfig
-from quantcheck.reference_impl.llama.conversion import convert_to_fp8
+from quantcheck.reference_impl.llama.conversion import convert_to_fp8, convert_to_nvfp4
 from quantcheck.reference_impl.llama.model import Llama, cross_entropy
 from quantcheck.reference_impl.llama.pretrained import load_pretrained
 from quantcheck.reference_impl.llama.serving import Decoder, calibrate
@@ -21,6 +21,7 @@ from quantcheck.reference_impl.passes.inference.manager import PassConfig, PostG
 from quantcheck.reference_impl.passes.inference.noop import NoOpEliminationPass
 from quantcheck.reference_impl.passes.inference.piecewise import piecewise
 from quantcheck.reference_impl.passes.training.pipeline import PipelineStage, pipeline_step
+from quantcheck.reference_impl.passes.training.recomputation import checkpoint_each
 from quantcheck.reference_impl.passes.training.step import TrainStep
 from quantcheck.reference_impl.quantizers.base import Quantizer
 from quantcheck.reference_impl.recipes import (
@@ -71,8 +72,10 @@ __all__ = [
     "autocast",
     "calibrate",
     "checkpoint",
+    "checkpoint_each",
     "compile_unsupported_reason",
     "convert_to_fp8",
+    "convert_to_nvfp4",
     "cpu_offload",
     "cross_entropy",
     "inspect_operands",

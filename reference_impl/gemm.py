@@ -42,7 +42,7 @@ def gemm(
     elif scaling is Scaling.BLOCK_128:
         product = _block_128(a, b, out_dtype)
     else:
-        product = _microscaled(a, b, out_dtype)
+        product = microscaled(a, b, out_dtype)
     if bias is not None:
         product = product.float().add_(bias)
     return product.to(out_dtype)
@@ -67,7 +67,7 @@ def _block_128(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype) -
     return F.scaled_mm(a.data, b.data.t(), *layout(a), *layout(b), output_dtype=out_dtype)
 
 
-def _microscaled(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype) -> Tensor:
+def microscaled(a: QuantizedMatrix, b: QuantizedMatrix, out_dtype: torch.dtype) -> Tensor:
     scales = swizzle(a.scales), swizzle(b.scales)
     if a.tensor_scale is None or b.tensor_scale is None:
         return scaled_mm(a.data, b.data.t(), *scales, out_dtype=out_dtype)

@@ -14,6 +14,7 @@ from quantcheck.harness.execution.dispatch_modes import PLAIN_GEMMS, Watcher, is
 from quantcheck.harness.execution.memory_log import MemoryLog, bytes_of
 
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "forward", "input gradient", "weight gradient"
+RECOMPUTED = "recomputed forward"
 _REDUCTIONS = frozenset({"max", "amax", "aminmax", "linalg_vector_norm"})
 _SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like")
 _UNINITIALISED = ("empty", "new_empty")
@@ -24,6 +25,7 @@ class Gemm(NamedTuple):
     weights: frozenset[str]  # those among its operands
     unquantised: str | None  # the dtype of an operand whose values have passed no narrow format
     compiled: bool
+    upstream: frozenset[int]  # every GEMM before it
     presumed: bool = False  # it is a kernel that reads two matrices, and may do anything with them
 
 
@@ -61,10 +63,12 @@ class GemmTrace(Watcher):
         self._look_at(pytree.tensors_in([loss, gradient]))
         forward = self._flow(loss).upstream
         reading = [index for index, gemm in enumerate(self.gemms) if weight in gemm.weights]
-        found = {
-            FORWARD: [index for index in reading if index in forward],
-            INPUT_GRADIENT: [index for index in reading if index not in forward],
-        }
+        found = {FORWARD: [index for index in reading if index in forward]}
+        later = [index for index in reading if index not in forward]
+        # A gradient follows from the loss, and so from the layer's own product.
+        again = [i for i in later if not self.gemms[i].upstream.issuperset(found[FORWARD])]
+        found[INPUT_GRADIENT] = [index for index in later if index not in again]
+        found |= {RECOMPUTED: again} if again else {}
         if gradient is not None:
             found[WEIGHT_GRADIENT] = sorted(self._flow(gradient).products - forward)
         return {role: [self.gemms[index] for index in found[role]] for role in found}
@@ -158,7 +162,7 @@ class GemmTrace(Watcher):
         if operands is not None:
             wide = next((str(t.dtype) for t in operands if self._flow(t).wide), None)
             this = frozenset({len(self.gemms)})
-            self.gemms.append(Gemm(flow.weights, wide, self._is_compiled()))
+            self.gemms.append(Gemm(flow.weights, wide, self._is_compiled(), flow.upstream))
             flow = _Flow(True, frozenset(), this, flow.upstream | this)
         for tensor in outputs:
             self.memory.wrote(tensor)

@@ -6,7 +6,7 @@ bfloat16. So each layer is judged on the very values that it was given, which a 
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from quantcheck.harness.ops.base import Probed
 
 # Not a context variable: on a GPU, the backward pass runs in another thread.
 _recording: list[dict[tuple[str, str], Tensor]] = []
+_listeners: list[Callable[[str, str, Tensor], None]] = []
 
 
 @torch.library.custom_op("quantcheck_harness::probe", mutates_args=())
@@ -23,7 +24,20 @@ def _probe(x: Tensor, layer: str, field: str) -> Tensor:
     """Opaque, so that every consumer reads the rounded values that were recorded."""
     if _recording:
         _recording[-1][layer, field] = x.detach().clone()
-    return x.clone(memory_format=torch.contiguous_format)
+    copy = x.clone(memory_format=torch.contiguous_format)
+    for listener in _listeners:
+        listener(layer, field, copy)
+    return copy
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[str, str, Tensor], None]) -> Iterator[None]:
+    """It is told the layer, the field and the tensor that is handed on, whenever a probe runs."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
 
 
 def _remember_place(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

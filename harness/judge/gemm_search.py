@@ -51,12 +51,13 @@ _Pair = tuple[_Matrix, _Matrix]
 class GemmSearch:
     def __init__(self, setting: Setting, written: Iterable[Written]) -> None:
         self._setting, self._rng = setting, torch.Generator().manual_seed(0)
-        formats = {cast.format.torch_name for cast in setting.recipe.casts.values()}
+        casts = setting.recipe.casts.values()
+        formats = {cast.format.torch_name for cast in casts if cast.format.bits == 8}
         self._flat: list[_Matrix] = []
         for values, compiled in written:
             raw = values.dtype == torch.uint8  # as TransformerEngine stores FP8
             for each in [values.view(getattr(torch, f)) for f in formats] if raw else [values]:
-                if each.is_floating_point():
+                if each.is_floating_point() and each.dtype != torch.float4_e2m1fn_x2:
                     self._flat.append(_Matrix(each.float(), compiled, each.itemsize == 1))
 
     def find(

@@ -48,7 +48,9 @@ def call_repeatedly(run: Run, inputs: Inputs) -> Draws:
     """As often as the recipe's rounding needs."""
     count = 1
     if inputs.is_stochastic and not inputs.evaluate:
-        count = _MANY_DRAWS if inputs.family in (GAUSSIAN, UNLIKE_BLOCKS) else _FEW_DRAWS
+        # In a model, each call gives a layer other operands, so the calls have no common mean.
+        many = inputs.family in (GAUSSIAN, UNLIKE_BLOCKS) and not inputs.op.model
+        count = _MANY_DRAWS if many else _FEW_DRAWS
         # Modes that agree bit for bit then share their verdicts here too.
         torch.manual_seed(zlib.crc32(f"{inputs.label}/{inputs.seed}".encode()))
     return [run(inputs) for _ in range(count)]

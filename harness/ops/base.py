@@ -182,6 +182,7 @@ class WholeModel(NamedTuple):
     probed_layers: Callable[[Options], list[str]]
     # Of a layer, in a call with so many tokens and these results: one count, or each expert's.
     rows: Callable[[Options, str, int, Mapping[str, Any]], list[int]]
+    checkpoints: Callable[[Options], list[list[str]]]  # the layers of each block that is recomputed
 
 
 class Op(ABC):

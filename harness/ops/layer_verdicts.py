@@ -61,12 +61,20 @@ class _Layer:
             "the forward GEMM": self._by_rows(output, lambda g, s: g.output(s, None)),
             "the input gradient GEMM": self._by_rows(grad_input, SingleLinear.grad_input),
         }
+        if self._is_stochastic and len(draws) > 1:
+            gradients = [each.grad_input for each in draws]
+            verdicts["the input gradient's rounding"] = _drawn_afresh(gradients)
         for what, verdict in verdicts.items():
             if verdict.problem:
                 return replace(verdict, problem=f"{what}: {verdict.problem}")
         return max(verdicts.values(), key=lambda verdict: verdict.share)
 
     def judge_weight_gradient(self, draws: Sequence[Tensor]) -> Verdict:
+        if self._is_stochastic and len(draws) > 1:
+            # Only the first call's operands are known.
+            verdict = self.judge_weight_gradient(draws[:1])
+            again = _drawn_afresh(draws)
+            return again if again.problem and not verdict.problem else verdict
         weight = self.model.params[f"{self.name}.weight"]
         if weight.dim() == 2:
             return self._repeated(self._groups[0].grad_weight()).judge(draws)
@@ -80,6 +88,10 @@ class _Layer:
         logits = draws[0].output
         assert logits is not None
         return Smooth(self.model, f"{self.name}.output").judge([logits.flatten(0, -2)])
+
+    @property
+    def _is_stochastic(self) -> bool:
+        return self.setting.recipe.stochastic
 
     def _repeated(self, gemm: GemmExpectation) -> GemmExpectation:
         """At a real size a token stands for many."""
@@ -112,6 +124,14 @@ class _Layer:
         }
         whole = parts[0] if len(self._counts) == 1 else Grouped(parts, self._counts, got.shape)
         return whole.judge([got])
+
+
+def _drawn_afresh(draws: Sequence[Tensor | None]) -> Verdict:
+    """A trace or a capture may have frozen the seed. Zeros have nothing to round."""
+    first, second = draws[:2]
+    if first is not None and second is not None and first.any() and torch.equal(first, second):
+        return Verdict(None, None, "expected fresh stochastic rounding, saw two calls agree")
+    return Verdict(0.0, 1.0)
 
 
 def _incomplete(sample: Sample) -> str | None:

@@ -53,6 +53,11 @@ def _quantized_layers(options: Options) -> list[str]:
     return [f"layers.{index}.{name}" for index in range(options["layers"]) for name in _QUANTIZED]
 
 
+def _checkpoints(options: Options) -> list[list[str]]:
+    blocks = range(options["layers"] if options["activation_checkpoint"] else 0)
+    return [[f"layers.{index}.{name}" for name in _QUANTIZED] for index in blocks]
+
+
 def _probed_layers(options: Options) -> list[str]:
     routers = [f"layers.{i}.mlp.router" for i in range(options["layers"]) if options["experts"]]
     return [*_quantized_layers(options), *routers] if options["probed"] else []
@@ -71,9 +76,9 @@ class TrainStep(Op):
     name = "train_step"
     families = (families.GAUSSIAN, replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight))
     layouts = ()
-    recipes = ("fp8_current", "fp8_rowwise", "mxfp8")
+    recipes = ("fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
     dims = _SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY, _EXPERTS
-    model = WholeModel(_quantized_layers, _probed_layers, _rows)
+    model = WholeModel(_quantized_layers, _probed_layers, _rows, _checkpoints)
     # No two widths alike, so that no mix-up of axes goes unseen.
     defaults = Op.defaults | {
         "dim": 64,
@@ -90,6 +95,7 @@ class TrainStep(Op):
         "active_experts": 2,
         "stages": 1,
         "probed": True,
+        "activation_checkpoint": False,
     }
     variants = by_name(
         Variant(BASE),
@@ -104,14 +110,29 @@ class TrainStep(Op):
         Variant("pipeline", (("layers", 2), ("stages", 2)), recipes=_PER_TENSOR, quick=False),
         Variant("frozen_weight", frozen_weight=True, recipes=_PER_TENSOR, quick=False),
         Variant("unprobed", (("probed", False),), recipes=_PER_TENSOR, quick=False),
+        Variant(
+            "activation_checkpoint",
+            (("layers", 2), ("activation_checkpoint", True)),
+            recipes=("fp8_current", "nvfp4"),
+            quick=False,
+        ),
+        Variant(
+            "nearest_rounding",
+            recipes=("nvfp4",),
+            quick=False,
+            nearest_rounding=True,
+            real_sizes=True,
+        ),
     )
 
     def refusal(self, recipe: Recipe) -> str | None:
         casts = recipe.casts.values()
-        if not recipe.trainable or recipe.stateful or recipe.stochastic or recipe.input.hadamard:
-            return "it needs a grad_output, and no delayed scale, stochastic rounding or rotation"
-        if recipe.alignment > GROUP_ALIGNMENT or any(cast.format.bits != 8 for cast in casts):
-            return f"its operands must have eight bits, in blocks of at most {GROUP_ALIGNMENT}"
+        if not recipe.trainable or recipe.stateful:
+            return "it needs a grad_output, and no delayed scale"
+        if recipe.alignment > GROUP_ALIGNMENT or any(cast.format.bits > 8 for cast in casts):
+            return (
+                f"its operands must have at most eight bits, in blocks of up to {GROUP_ALIGNMENT}"
+            )
         return None
 
     def signature(self, setting: Setting) -> Signature:
@@ -156,7 +177,9 @@ class TrainStep(Op):
 
         if self.options(setting)["experts"]:
             return [call(_EXPERTS, family=replace(families.GAUSSIAN, experts=(0, None, 32)))]
-        return list(map(call, (_SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY)))
+        # Equal sequences get unequal gradients from stochastic rounding, so none stands for many.
+        sequences = () if setting.recipe.stochastic else (_SEQUENCES,)
+        return list(map(call, (*sequences, _STREAM, _HIDDEN, _VOCABULARY)))
 
     def draw(self, drawing: Drawing) -> Sample:
         family, sizes, params = drawing.family, drawing.sizes, drawing.params

@@ -192,13 +192,13 @@ class Model:
 
 @dataclass(frozen=True)
 class Smooth:
-    """One result of `Step`. Its verdict is in units of the limit."""
+    """One result of `Step`, in the call that was probed. Its verdict is in units of the limit."""
 
     model: Model
     name: str
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
-        (draw,), exact = draws, self.model.exact.results[self.name]
+        draw, exact = draws[0], self.model.exact.results[self.name]
         if problem := shape_problem(draw, exact.shape):
             return Verdict(None, None, problem)
         assert isinstance(draw, Tensor)

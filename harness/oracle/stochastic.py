@@ -52,6 +52,12 @@ def judge_draws(
             2 * math.sqrt(largest_overlap) / freedom + largest_jump / count
         )
 
+    if count == 1:
+        error = draws[0] - mean
+        weights = mean.nan_to_num(0.0, 0.0, 0.0)
+        weights = weights if mixing is None else weights @ mixing
+        drift = _judge_drift(error, mean, variance, jump, weights, slack + offset)
+        return drift or _judge_distance(norm(error), total, margins(1), slack + offset, unit)
     bias_limit = math.sqrt((total + margins(1)[1]) / count) + offset
     return _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
 
@@ -76,6 +82,37 @@ def compare_draws(
     spread = margin(1 / (count - 1) + 1 / (ours - 1))
     unit = math.hypot(unit, math.sqrt(total))
     return _judge_moments(draws, mean, bias_limit, total, (spread, spread), slack, unit)
+
+
+def _judge_distance(
+    distance: float, variance: float, margins: tuple[float, float], slack: float, unit: float
+) -> Verdict:
+    """Of one draw from the mean. Too near is wrong too: rounding to nearest halves the variance."""
+    lowest = math.sqrt(max(variance - margins[0], 0.0)) - slack
+    highest = math.sqrt(variance + margins[1]) + slack
+    value, limit = ratio(distance, unit), ratio(lowest if distance < lowest else highest, unit)
+    problem = (
+        f"it is {value:.3g} from the expectation of stochastic rounding, which gives "
+        f"{ratio(max(lowest, 0.0), unit):.3g} to {ratio(highest, unit):.3g}"
+    )
+    return Verdict(value, limit, None if lowest <= distance <= highest else problem)
+
+
+def _judge_drift(
+    error: Tensor, mean: Tensor, variance: Tensor, jump: Tensor, weights: Tensor, slack: float
+) -> Verdict | None:
+    """A wrong gain hides in one draw's noise, but not in its error along the mean.
+
+    That is a sum of independent roundings times `weights`, which Bernstein's inequality bounds.
+    """
+    size, drift = norm(mean), float((error * mean).nan_to_num(0.0, 0.0, 0.0).sum())
+    limit = math.sqrt(2 * _TAIL * float((variance * weights**2).sum()))
+    limit += 2 / 3 * _TAIL * float((jump * weights).abs().max()) + slack * size
+    if abs(drift) <= limit:
+        return None
+    gain, limit = drift / size**2, limit / size**2
+    problem = f"expected stochastic rounding to keep its size within {limit:.2%}, saw {gain:+.2%}"
+    return Verdict(abs(gain), limit, problem)
 
 
 def _judge_moments(

@@ -1,4 +1,4 @@
-"""Swapping a Llama's linear layers and experts for torchao's FP8 ones."""
+"""Swapping a Llama's linear layers and experts for torchao's FP8 ones, or for ours in NVFP4."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.llama.feed_forward import Experts
 from quantcheck.reference_impl.llama.model import Llama
+from quantcheck.reference_impl.llama.nvfp4 import NVFP4Linear
 from quantcheck.reference_impl.passes.training.provenance import Quantization
 from quantcheck.reference_impl.quantizers.base import Scaling
+from quantcheck.reference_impl.recipes import NVFP4BlockScaling
 
 _FLOAT8 = {"fp8_current": "tensorwise", "fp8_rowwise": "rowwise"}
 RECIPES = (*_FLOAT8, "mxfp8")
@@ -39,6 +41,22 @@ def convert_to_fp8(model: Llama, recipe: str, *, emulate: bool | None = None) ->
         elif type(module) is Experts:
             experts = MXFP8Experts(module) if recipe == "mxfp8" else None
             model.layers.set_submodule(name, experts or Float8Experts(module, dtype))
+    return model
+
+
+def convert_to_nvfp4(
+    model: Llama, recipe: NVFP4BlockScaling | None = None, *, emulate: bool | None = None
+) -> Llama:
+    """As `convert_to_fp8`, for a dense model."""
+    if model.config.experts:
+        raise ValueError("the experts have no grouped GEMM in NVFP4: use mxfp8")
+    if emulate is None:
+        device = next(model.parameters()).device
+        emulate = not hardware.has_native_gemm(device, Scaling.NVFP4, torch.uint8)
+    for name, module in list(model.layers.named_modules()):
+        if type(module) is nn.Linear:
+            layer = NVFP4Linear(module, recipe or NVFP4BlockScaling(), emulate=emulate)
+            model.layers.set_submodule(name, layer)
     return model
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from quantcheck.reference_impl.llama.config import LLAMAS, LlamaConfig
-from quantcheck.reference_impl.llama.conversion import convert_to_fp8
+from quantcheck.reference_impl.llama.conversion import convert_to_fp8, convert_to_nvfp4
 from quantcheck.reference_impl.llama.model import Llama, cross_entropy
+from quantcheck.reference_impl.passes.training.recomputation import checkpoint_each
 from quantcheck.reference_impl.passes.training.step import TrainStep
 
 
@@ -21,6 +22,7 @@ class TrainingConfig:
     model: LlamaConfig = LLAMAS["debug"]
     recipe: str = "fp8_current"  # or "bf16", in eager mode
     mode: Literal["eager", "regional", "full"] = "regional"
+    activation_checkpoint: bool = False  # of each block
     batch: int = 8
     length: int = 2048
     steps: int = 10
@@ -41,8 +43,12 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         model = Llama(config.model).to(device, torch.bfloat16)
-    if config.recipe != "bf16":
+    if config.recipe == "nvfp4":
+        convert_to_nvfp4(model)
+    elif config.recipe != "bf16":
         convert_to_fp8(model, config.recipe)
+    if config.activation_checkpoint:
+        checkpoint_each(*model.layers.values())
 
     def eager_step(tokens: Tensor, targets: Tensor) -> Tensor:
         loss = cross_entropy(model(tokens), targets)

@@ -151,7 +151,7 @@ subject.implements(
 )(reference_kernels.attention)
 subject.implements(
     "train_step",
-    recipes=conversion.RECIPES,
+    recipes=(*conversion.RECIPES, "nvfp4"),
     variants=reference_passes.TRAINING_VARIANTS,
     emulates=True,
 )(reference_passes.train_step)

@@ -15,14 +15,24 @@ from quantcheck.reference_impl.attention_backends import layer_attention
 from quantcheck.reference_impl.formats import FP8_FORMATS, to_fp8
 from quantcheck.reference_impl.kernels.static import static_fp8, static_fp8_op, static_nvfp4_op
 from quantcheck.reference_impl.llama.config import LlamaConfig, RopeScaling
-from quantcheck.reference_impl.llama.conversion import convert_to_fp8
+from quantcheck.reference_impl.llama.conversion import convert_to_fp8, convert_to_nvfp4
 from quantcheck.reference_impl.llama.model import Llama, cross_entropy
 from quantcheck.reference_impl.passes.compat import operator_of
 from quantcheck.reference_impl.passes.inference.manager import PassConfig, PostGradPassManager
 from quantcheck.reference_impl.passes.training.pipeline import PipelineStage, pipeline_step
+from quantcheck.reference_impl.passes.training.recomputation import checkpoint_each
 from quantcheck.reference_impl.passes.training.step import TrainStep
+from quantcheck.reference_impl.recipes import NVFP4BlockScaling
 
-TRAINING_VARIANTS = ("experts", "two_layers", "pipeline", "frozen_weight", "unprobed")
+TRAINING_VARIANTS = (
+    "experts",
+    "two_layers",
+    "pipeline",
+    "frozen_weight",
+    "unprobed",
+    "activation_checkpoint",
+    "nearest_rounding",
+)
 FUSION_VARIANTS = (
     "float16",
     "flatten",
@@ -50,6 +60,9 @@ def llama(case: Case) -> Llama:
         model.get_submodule(name.removesuffix(".weight")).weight = param
     with hardware.targeting(case.generation):
         try:
+            if case.recipe.name == "nvfp4":
+                recipe = NVFP4BlockScaling(disable_stochastic_rounding=not case.recipe.stochastic)
+                return convert_to_nvfp4(model, recipe, emulate=not case.native)
             return convert_to_fp8(model, case.recipe.name, emulate=not case.native)
         except ValueError as error:
             raise quantcheck.Unsupported(str(error)) from None
@@ -58,6 +71,8 @@ def llama(case: Case) -> Llama:
 def train_step(case: Case, model: Llama | None = None) -> quantcheck.Hooked:
     model = model or llama(case)
     case.probe(dict(model.named_modules()))
+    if case.options["activation_checkpoint"]:
+        checkpoint_each(*model.layers.values())
 
     def trace(**settings: Any) -> Callable[..., Any]:
         if case.options["stages"] == 1:

@@ -1,4 +1,4 @@
-"""`structure`: a graph pass did what it should, and a model's GEMMs are all in FP8."""
+"""`structure`: a graph pass did what it should, and a model's GEMMs are all quantised."""
 
 import functools
 from collections.abc import Iterator
@@ -9,11 +9,12 @@ import torch
 from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.config import CellConfig
-from quantcheck.harness.execution.gemm_trace import Gemm, GemmTrace
+from quantcheck.harness.execution.gemm_trace import FORWARD, RECOMPUTED, Gemm, GemmTrace
 from quantcheck.harness.execution.instance import same_bits
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.traced_step import TracedStep
+from quantcheck.harness.judge.checks import recomputation
 from quantcheck.harness.judge.checks.base import (
     Check,
     CheckResult,
@@ -109,19 +110,24 @@ def _judge_gemms(config: CellConfig, instances: Instances) -> CheckResult:
     flows = {layer: trace.of_layer(layer, results[OUTPUT], gradients[layer]) for layer in layers}
     tokens = staged.tensors[0].numel()
     search = functools.cache(lambda: GemmSearch(config.setting, trace.memory.written(tokens)))
-    found = []
+    found, narrow = [], f"FP{config.setting.recipe.input.format.bits}"
     for layer, roles in flows.items():
         for role, gemms in roles.items():
             by_values = None
             if not (trace.saw_everything and _are_quantised(gemms)):
                 counts = model.rows(options, layer, tokens, results)
-                by_values = search().find(role, weights[layer], gradients[layer], counts)
-            if problem := _gemm_problem(gemms, by_values, in_regions=step is not None):
+                sought = FORWARD if role == RECOMPUTED else role
+                by_values = search().find(sought, weights[layer], gradients[layer], counts)
+            if problem := _gemm_problem(gemms, by_values, narrow, in_regions=step is not None):
                 found.append(f"expected the {role} GEMM of {layer}{problem}")
     if config.mode.whole and (eager := sum(not gemm.compiled for gemm in trace.gemms)):
         found.append(f"expected the whole step to be compiled, but {eager} GEMM(s) ran eagerly")
     count, where = sum(map(len, flows.values())), ", in compiled regions" if step else ""
-    return counted(found, f"all {count} GEMMs of its converted layers are FP8{where}")
+    note = f"all {count} GEMMs of its converted layers are {narrow}{where}"
+    if blocks := model.checkpoints(options):
+        found += recomputation.problems(config, instances, blocks)
+        note += f"; {len(blocks)} blocks drop their activations, and recompute the same bits"
+    return counted(found, note)
 
 
 def _are_quantised(gemms: list[Gemm]) -> bool:
@@ -129,23 +135,26 @@ def _are_quantised(gemms: list[Gemm]) -> bool:
     return bool(gemms) and not any(gemm.unquantised or len(gemm.weights) > 1 for gemm in gemms)
 
 
-def _gemm_problem(gemms: list[Gemm], by_values: Found | None, *, in_regions: bool) -> str | None:
+def _gemm_problem(
+    gemms: list[Gemm], by_values: Found | None, narrow: str, *, in_regions: bool
+) -> str | None:
     """`gemms` are those that following the flow has found. Values overrule it where they fit."""
     if _are_quantised(gemms) and not (by_values and by_values.unquantised):
         compiled = all(gemm.compiled for gemm in gemms)
     elif by_values and not (by_values.unquantised or by_values.illegal):
         compiled = by_values.compiled
     elif wide := next((g.unquantised for g in gemms if g.unquantised and not g.presumed), None):
-        return f" in FP8, saw an operand in {wide}"
+        return f" in {narrow}, saw an operand in {wide}"
     elif by_values is None:
         return (
-            ", saw none: no kernel was given both its operands in FP8, and no tensor that the step "
-            "wrote is their product. Pass them to a custom op in FP8, or have it return the product"
+            f", saw none: no kernel was given both its operands in {narrow}, and no tensor that "
+            f"the step wrote is their product. Pass them to a custom op in {narrow}, or have it "
+            "return the product"
         )
     elif by_values.unquantised:
-        return f" in FP8, saw a result that fits best with {by_values.unquantised}"
+        return f" in {narrow}, saw a result that fits best with {by_values.unquantised}"
     else:
-        return f" in FP8, saw a result that the recipe does not give: {by_values.illegal}"
+        return f" in {narrow}, saw a result that the recipe does not give: {by_values.illegal}"
     return " in a compiled region, but it ran eagerly" if in_regions and not compiled else None
 
 

@@ -29,6 +29,7 @@ class Quantization:
     kind: str
     emulated: bool
     gemms: tuple[Gemm, ...] = tuple(Gemm)  # those that its recipe quantises
+    bits: int = 8  # of their operands, or 4
 
 
 class Provenance(NamedTuple):

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from quantcheck.reference_impl.passes import compat
 from quantcheck.reference_impl.passes.graphs import placeholders, results
 from quantcheck.reference_impl.passes.training.provenance import Converted, provenance, stamping
+from quantcheck.reference_impl.passes.training.recomputation import marking_checkpoints, recompute
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -71,7 +72,7 @@ def trace(
     rows = shapes.rows = fakes[len(state)].shape[0]
     # On another thread, the backward pass would be traced without its stamps.
     with shapes.tracing(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        with stamping(module) as converted:
+        with stamping(module) as converted, marking_checkpoints():
             graph = make_fx(step)(rows, *fakes)
         _refuse_other_parameters(graph)
         _refuse_changes_to_inputs(graph, ["", *state, "the input", "the targets"])
@@ -81,6 +82,7 @@ def trace(
     if loss is None:
         _take_the_output_gradient(graph)
     _tidy(graph)
+    recompute(graph)
     has_input_gradient = len(results(graph)) > 1 + len(trained)
     return Joint(
         graph, converted, list(state), trained, has_input_gradient, loss is not None, shapes
@@ -92,7 +94,9 @@ class _NoRecomputation(compat.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_grad_enabled():
-            raise ValueError("a traced step cannot recompute activations, as checkpointing does")
+            raise ValueError(
+                "a traced step cannot follow torch's activation checkpointing: use checkpoint_each"
+            )
         return func(*args, **(kwargs or {}))
 
 

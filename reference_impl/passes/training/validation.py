@@ -1,7 +1,8 @@
-"""Strict validation: each GEMM that a converted module owes is there, and really in FP8."""
+"""Strict validation: each GEMM that a converted module owes is there, and really quantised."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -26,6 +27,32 @@ _FP8_COMPUTE = "fp8_compute"
 
 class IncompleteChainError(ValueError):
     """A converted module lacks part of a scale, cast and GEMM chain."""
+
+
+class _Data(NamedTuple):
+    """Tells the codes of a format of so many bits from its scales."""
+
+    bits: int
+
+    def is_in(self, node: fx.Node) -> bool:
+        return any(self._has(tensor.dtype) for tensor in tensors_of(node))
+
+    def is_all_of(self, node: fx.Node) -> bool:
+        return self.is_in(node) and all(self._has(tensor.dtype) for tensor in tensors_of(node))
+
+    def is_measured_by(self, node: fx.Node) -> bool:
+        """A reduction, or a fused kernel that returns both data and scales."""
+        fused = self.is_in(node) and not self.is_all_of(node)
+        return compat.name_of(node) in _REDUCTIONS or fused
+
+    def ends_its_path(self, node: fx.Node) -> bool:
+        shape_only = compat.name_of(node).startswith(_SHAPE_ONLY)
+        return self.is_in(node) or self.is_measured_by(node) or shape_only
+
+    def _has(self, dtype: torch.dtype) -> bool:
+        if self.bits == 4:
+            return dtype in (torch.uint8, torch.float4_e2m1fn_x2)
+        return dtype.is_floating_point and dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu
 
 
 def is_fp8_compute(node: fx.Node) -> bool:
@@ -77,38 +104,38 @@ def _faults(
         if not found[gemm]:
             yield f"its {gemm} GEMM is missing"
         for node in found[gemm] if gemm in quantization.gemms else ():
-            if fault := _fault(node, own, emulated=quantization.emulated):
+            if fault := _fault(node, own, quantization):
                 yield f"its {gemm} GEMM {fault}"
             else:
                 node.meta[_FP8_COMPUTE] = gemm
 
 
-def _fault(gemm: fx.Node, own: set[fx.Node], *, emulated: bool) -> str | None:
-    first = _GEMMS[compat.name_of(gemm)]
+def _fault(gemm: fx.Node, own: set[fx.Node], quantization: Quantization) -> str | None:
+    first, data = _GEMMS[compat.name_of(gemm)], _Data(quantization.bits)
     for which, operand in zip(("first", "second"), gemm.args[first:], strict=False):
         assert isinstance(operand, fx.Node)
         # Values reach an operand only through a cast, or through a reduction into its scale.
-        sources = ancestors([operand], lambda n: n in own and not _ends_a_data_path(n))
-        casts = [node for node in sources if node in own and _holds_fp8(node)]
+        sources = ancestors([operand], lambda n: n in own and not data.ends_its_path(n))
+        casts = [node for node in sources if node in own and data.is_in(node)]
         if not casts or any(node not in own and _is_wide(node) for node in sources):
             dtype = str(tensors_of(operand)[0].dtype).removeprefix("torch.")
-            return f"falls back to {dtype}: its {which} operand is never cast to FP8"
-        scales = list(filter(_measures, own & ancestors(casts, own.__contains__)))
+            return f"falls back to {dtype}: its {which} operand is never cast to FP{data.bits}"
+        scales = list(filter(data.is_measured_by, own & ancestors(casts, own.__contains__)))
         if not scales:
             return f"casts its {which} operand with no scale"
-        if not _scales_reach(gemm, scales, own):
+        if not _scales_reach(gemm, scales, own, data):
             return f"never undoes the scale of its {which} operand"
-    if (compat.name_of(gemm) in _SCALED) == emulated:
+    if (compat.name_of(gemm) in _SCALED) == (emulated := quantization.emulated):
         ran, meant = ("natively", "emulated") if emulated else ("by emulation", "native")
         return f"runs {ran}, though the module is {meant}"
     return None
 
 
-def _scales_reach(gemm: fx.Node, scales: list[fx.Node], own: set[fx.Node]) -> bool:
+def _scales_reach(gemm: fx.Node, scales: list[fx.Node], own: set[fx.Node], data: _Data) -> bool:
     """Beside the data: into the GEMM, or into what is then done with its product."""
 
     def beside_the_data(node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if user in own and not _is_only_fp8(user)]
+        return [user for user in node.users if user in own and not data.is_all_of(user)]
 
     product = reachable([gemm], lambda node: own & node.users.keys())
     return not product.isdisjoint(reachable(scales, beside_the_data))
@@ -118,28 +145,7 @@ def _is_gemm(node: fx.Node) -> bool:
     return compat.name_of(node) in _GEMMS
 
 
-def _measures(node: fx.Node) -> bool:
-    """A reduction, or a fused kernel that returns both data and scales."""
-    return compat.name_of(node) in _REDUCTIONS or (_holds_fp8(node) and not _is_only_fp8(node))
-
-
-def _ends_a_data_path(node: fx.Node) -> bool:
-    return _holds_fp8(node) or _measures(node) or compat.name_of(node).startswith(_SHAPE_ONLY)
-
-
-def _holds_fp8(node: fx.Node) -> bool:
-    return any(_is_fp8_data(tensor.dtype) for tensor in tensors_of(node))
-
-
-def _is_only_fp8(node: fx.Node) -> bool:
-    return _holds_fp8(node) and all(_is_fp8_data(tensor.dtype) for tensor in tensors_of(node))
-
-
 def _is_wide(node: fx.Node) -> bool:
     """Floating-point data of 16 bits or more. A constant is no data."""
     wide = (t.is_floating_point() and t.itemsize > 1 for t in tensors_of(node))
     return node.op != "get_attr" and any(wide)
-
-
-def _is_fp8_data(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu
