@@ -32,13 +32,14 @@ _LIBRARIES = {
     "compressed_tensors": "compressed-tensors==0.21.0",
     "modelopt": "nvidia-modelopt==0.49.0",
     "quanto": "optimum-quanto==0.2.7",
+    "torchtitan": "torchtitan==0.4.0",
 }
 # Of their dependencies, those that their imports reach.
 _FOR_LIBRARIES = (
     *("aiohttp", "apache-tvm-ffi", "cachetools", "cbor2", "llguidance<1.8", "loguru"),
     *("meteorjson<4", "ninja", "nvidia-ml-py", "omegaconf", "prometheus_client", "psutil"),
     *("pulp<4", "py-cpuinfo", "pybase64", "pydantic", "pyzmq", "requests", "scipy"),
-    *("transformers>=5", "uvloop"),
+    *("spmd_types==0.3.1", "torch_remat==0.2.2", "transformers>=5", "uvloop"),
 )
 _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"

@@ -168,6 +168,10 @@ class GemmExpectation:
             error = self._error(a, b)
             deviation = (variance @ (mixing**2).t()).sqrt()
             slack = norm(spacing(mean.abs() + deviation, self.output) + error.typical)
+            directions = {}
+            if len(draws) == 1:
+                uncast = a.values @ self.b.unquantised.t() - mean
+                directions["the way to an unquantised second operand"] = uncast
             judge = functools.partial(
                 judge_draws,
                 draws,
@@ -177,10 +181,12 @@ class GemmExpectation:
                 mixing=mixing,
                 slack=slack,
                 unit=math.hypot(self._unit, norm(deviation)),
+                directions=directions,
             )
             verdict = judge()
             if verdict.problem:
-                verdict = judge(offset=norm(self._ties(a, b)))
+                along = functools.partial(self._ties_along, a, b)
+                verdict = judge(offset=norm(self._ties(a, b)), offset_along=along)
             if not verdict.problem:
                 return verdict
             verdicts.append(verdict)
@@ -205,6 +211,13 @@ class GemmExpectation:
         moves_a, moves_b = moves(self.a, a), moves(self.b, b)
         size_a, size_b = (q.values.abs().nan_to_num(0.0, 0.0) for q in (a, b))
         return moves_a @ (size_b + moves_b).t() + size_a @ moves_b.t()
+
+    def _ties_along(self, a: Quantization, b: Quantization, direction: Tensor) -> float:
+        """The most that ties can add to the product's inner product with `direction`."""
+        moves_a, moves_b = self.a.ambiguity(a), self.b.ambiguity(b)
+        first, second = (q.values.nan_to_num(0.0, 0.0, 0.0) for q in (a, b))
+        by_a = moves_a * ((direction @ second).abs() + direction.abs() @ moves_b)
+        return float(by_a.sum() + (moves_b * (direction.t() @ first).abs()).sum())
 
     def _pairs(self) -> Iterator[tuple[Quantization, Quantization]]:
         return ((a, b) for a in self.a.distinct() for b in self.b.distinct())

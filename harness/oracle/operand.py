@@ -148,8 +148,10 @@ class Operand:
         """
         if quantization.freedoms not in self._other_ties:
             every = roundings(self.cast.rule) if rounds_by_block(self.cast) else ()
-            others = (self.quantize(_combined(each, quantization.freedoms)) for each in every)
-            self._other_ties[quantization.freedoms] = [other.values for other in others]
+            ways = [_combined(each, quantization.freedoms) for each in every]
+            if self.rotated and quantization.freedoms.round_rotation:
+                ways += [replace(quantization.freedoms, rotation_error=sign) for sign in (1, -1)]
+            self._other_ties[quantization.freedoms] = [self.quantize(way).values for way in ways]
         return [quantization.values, *self._other_ties[quantization.freedoms]]
 
     def ambiguity(self, quantization: Quantization) -> Tensor:
@@ -179,6 +181,8 @@ class Operand:
             ones = torch.ones_like(matrix)
             return Quantization(cast, freedoms, matrix, ones, ones[:1, :1])
         if self.rotated:
+            if freedoms.rotation_error:
+                matrix = matrix + freedoms.rotation_error * _rotation_error(self.unrotated)
             matrix = round_nearest(matrix, BFLOAT16) if freedoms.round_rotation else single(matrix)
         scales = self._scales(matrix, freedoms)
         decode = self.spread(scales.decode)
@@ -340,6 +344,16 @@ def rotate(matrix: Tensor) -> Tensor:
         for i, sign in enumerate(_HADAMARD_SIGNS)
     ]
     return (matrix.reshape(-1, size) @ matrix.new_tensor(rotation)).view(matrix.shape)
+
+
+def _rotation_error(matrix: Tensor) -> Tensor:
+    """How far float32 may sum a run of bfloat16 values wrongly, in any order. Mostly it cannot."""
+    runs = matrix.reshape(-1, HADAMARD_RUN).abs()
+    total = runs.sum(dim=1, keepdim=True)
+    finest = spacing(runs, BFLOAT16).masked_fill(runs == 0, math.inf).amin(dim=1, keepdim=True)
+    half_a_step = 2.0 ** -(FLOAT32.mantissa_bits + 1)
+    error = torch.where(total * half_a_step > finest, (HADAMARD_RUN - 1) * half_a_step * total, 0.0)
+    return (error / math.sqrt(HADAMARD_RUN)).expand_as(runs).reshape(matrix.shape)
 
 
 def alike(first: Tensor, second: Tensor) -> bool:

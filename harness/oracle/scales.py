@@ -45,6 +45,7 @@ class Freedoms:
     shifts_first: bool = False  # a zero point is added before the rounding, so that sum rounds too
     wide_point: bool = False  # the zero point's own sum is in float32, whatever the scale's dtype
     round_rotation: bool = True  # the Hadamard transform's result, to the input's dtype
+    rotation_error: int = 0  # the sign of the error of its float32 sum, before that rounding
     nonfinite: Nonfinite = "ignored"  # to its block's scale
     tensor_nonfinite: Nonfinite = "ignored"  # and to the tensor's, where there are two levels
 

@@ -5,6 +5,8 @@ bounds for such sums (Laurent and Massart, 2000), with a term for rare large jum
 """
 
 import math
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -24,12 +26,16 @@ def judge_draws(
     slack: float,
     unit: float,
     offset: float = 0.0,
+    directions: Mapping[str, Tensor] = MappingProxyType({}),
+    offset_along: Callable[[Tensor], float] = lambda direction: 0.0,
 ) -> Verdict:
     """Judge draws of `rounded @ mixing.T`, or of `rounded` itself.
 
     `variance` and `jump` describe each rounded value. `slack` bounds the norm of all that is not
     stochastic rounding: the accumulator, and the rounding of the output. `offset` bounds a legal
-    shift that all draws share.
+    shift that all draws share. A fault can hide in the noise of a single draw, so that is also
+    judged along the mean and along each of `directions`, where the noise averages out.
+    `offset_along` then bounds the shift's inner product with a direction.
     """
     count = len(draws)
     if mixing is None:
@@ -54,10 +60,17 @@ def judge_draws(
 
     if count == 1:
         error = draws[0] - mean
-        weights = mean.nan_to_num(0.0, 0.0, 0.0)
-        weights = weights if mixing is None else weights @ mixing
-        drift = _judge_drift(error, mean, variance, jump, weights, slack + offset)
-        return drift or _judge_distance(norm(error), total, margins(1), slack + offset, unit)
+        for what, direction in {"its size": mean, **directions}.items():
+            direction = direction.nan_to_num(0.0, 0.0, 0.0)
+            weights = direction if mixing is None else direction @ mixing
+            limit = _drift_limit(variance, jump, weights) + slack * norm(direction)
+            limit += offset_along(direction)
+            drift = float((error * direction).nan_to_num(0.0, 0.0, 0.0).sum())
+            if abs(drift) > limit:
+                moved, limit = (each / norm(direction) ** 2 for each in (drift, limit))
+                problem = f"expected it to move by at most {limit:.1%} of {what}, saw {moved:+.1%}"
+                return Verdict(abs(moved), limit, f"under stochastic rounding, {problem}")
+        return _judge_distance(norm(error), total, margins(1), (slack, slack + offset), unit)
     bias_limit = math.sqrt((total + margins(1)[1]) / count) + offset
     return _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
 
@@ -85,11 +98,18 @@ def compare_draws(
 
 
 def _judge_distance(
-    distance: float, variance: float, margins: tuple[float, float], slack: float, unit: float
+    distance: float,
+    variance: float,
+    margins: tuple[float, float],
+    slacks: tuple[float, float],
+    unit: float,
 ) -> Verdict:
-    """Of one draw from the mean. Too near is wrong too: rounding to nearest halves the variance."""
-    lowest = math.sqrt(max(variance - margins[0], 0.0)) - slack
-    highest = math.sqrt(variance + margins[1]) + slack
+    """Of one draw from the mean. Too near is wrong too: rounding to nearest halves the variance.
+
+    A shift that is fixed before the draw cannot cancel its noise, so only the upper slack has one.
+    """
+    lowest = math.sqrt(max(variance - margins[0], 0.0)) - slacks[0]
+    highest = math.sqrt(variance + margins[1]) + slacks[1]
     value, limit = ratio(distance, unit), ratio(lowest if distance < lowest else highest, unit)
     problem = (
         f"it is {value:.3g} from the expectation of stochastic rounding, which gives "
@@ -98,21 +118,10 @@ def _judge_distance(
     return Verdict(value, limit, None if lowest <= distance <= highest else problem)
 
 
-def _judge_drift(
-    error: Tensor, mean: Tensor, variance: Tensor, jump: Tensor, weights: Tensor, slack: float
-) -> Verdict | None:
-    """A wrong gain hides in one draw's noise, but not in its error along the mean.
-
-    That is a sum of independent roundings times `weights`, which Bernstein's inequality bounds.
-    """
-    size, drift = norm(mean), float((error * mean).nan_to_num(0.0, 0.0, 0.0).sum())
-    limit = math.sqrt(2 * _TAIL * float((variance * weights**2).sum()))
-    limit += 2 / 3 * _TAIL * float((jump * weights).abs().max()) + slack * size
-    if abs(drift) <= limit:
-        return None
-    gain, limit = drift / size**2, limit / size**2
-    problem = f"expected stochastic rounding to keep its size within {limit:.2%}, saw {gain:+.2%}"
-    return Verdict(abs(gain), limit, problem)
+def _drift_limit(variance: Tensor, jump: Tensor, weights: Tensor) -> float:
+    """Bernstein's bound on a sum of independent roundings, each times its weight."""
+    deviation = math.sqrt(float((variance * weights**2).sum()))
+    return math.sqrt(2 * _TAIL) * deviation + 2 / 3 * _TAIL * float((jump * weights).abs().max())
 
 
 def _judge_moments(

@@ -9,30 +9,34 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.reference_impl.gemm import microscaled
-from quantcheck.reference_impl.kernels.gemm import twin
-from quantcheck.reference_impl.kernels.quantize_op import quantized_copies
+from quantcheck.reference_impl.kernels.gemm import float32_product
+from quantcheck.reference_impl.kernels.quantize_op import dequantized, quantized_copies
 from quantcheck.reference_impl.passes.training.provenance import Quantization
 from quantcheck.reference_impl.quantizers.base import QuantizedMatrix, Quantizer
-from quantcheck.reference_impl.quantizers.nvfp4 import require_whole_runs
+from quantcheck.reference_impl.quantizers.nvfp4 import RUN
 from quantcheck.reference_impl.recipes import NVFP4BlockScaling
 
 
 class NVFP4Linear(nn.Module):
     def __init__(self, plain: nn.Linear, recipe: NVFP4BlockScaling, *, emulate: bool) -> None:
         super().__init__()
-        require_whole_runs(plain.weight, rowwise=True, columnwise=True)
         self.weight, self.bias = plain.weight, plain.bias
         self.quantizers = recipe.quantizers(plain.weight.device)
         self.quantization = Quantization("nvfp4_linear", emulate, bits=4)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
+        if any(size % RUN for size in (*rows.shape, *self.weight.shape)):
+            shapes = f"{tuple(rows.shape)} and {tuple(self.weight.shape)}"
+            raise ValueError(f"NVFP4 needs whole blocks of {RUN}, which {shapes} lack")
         product: Tensor = _Product.apply(rows, self.weight, self)
         product = product.view(*x.shape[:-1], len(self.weight))
         return product if self.bias is None else product + self.bias
 
     def multiply(self, a: QuantizedMatrix, b: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
-        return (twin if self.quantization.emulated else microscaled)(a, b, dtype).to(dtype)
+        if self.quantization.emulated:
+            return float32_product(_decoded(a), _decoded(b)).to(dtype)
+        return microscaled(a, b, dtype).to(dtype)
 
 
 class _Product(torch.autograd.Function):
@@ -41,7 +45,6 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: NVFP4Linear) -> Tensor:
         for_input, for_weight, _ = ctx.needs_input_grad
-        require_whole_runs(x, rowwise=True, columnwise=for_weight)
         x_rows, x_columns = _copies(layer.quantizers.input, x, True, for_weight)
         weight_rows, weight_columns = _copies(layer.quantizers.weight, weight, True, for_input)
         ctx.layer, ctx.dtypes = layer, (x.dtype, weight.dtype)
@@ -62,6 +65,11 @@ class _Product(torch.autograd.Function):
             columns, quantizers.input.assemble(saved), ctx.dtypes[1]
         )
         return grad_input, grad_weight, None
+
+
+def _decoded(matrix: QuantizedMatrix) -> Tensor:
+    rows, pairs = matrix.data.shape
+    return dequantized(matrix, (rows, 2 * pairs), torch.float32)
 
 
 def _copies(

@@ -12,6 +12,7 @@ from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.auto_functionalize import auto_functionalized as auto_functionalized
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._inductor import config as inductor_config
 from torch._inductor import pattern_matcher
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -103,6 +104,12 @@ def is_repeatable(node: fx.Node) -> bool:
     return node.op == "call_function" and torch.Tag.nondeterministic_seeded not in tags
 
 
+def argument(node: Any, name: str) -> object:
+    """By the operator's name for it. None if it was left out."""
+    names = (each.name for each in node.target._schema.arguments)
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
+
+
 def signature(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype}{value.device}{value.shape}{value.stride()}{value.storage_offset()}"
@@ -147,6 +154,11 @@ def inductor(
     graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, object] | None = None
 ) -> Any:
     return torch._inductor.compile(graph, list(inputs), dict(options or {}))
+
+
+def keeping_roundings() -> Any:
+    """Inductor otherwise skips those inside each kernel, so a value depends on what is fused."""
+    return inductor_config.patch(emulate_precision_casts=True)
 
 
 class Shapes:

@@ -22,6 +22,8 @@ def llama(recipe="fp8_current", name="tiny", *, layers=1, device=DEVICE, emulate
     torch.manual_seed(0)
     config = dataclasses.replace(reference.LLAMAS[name], layers=layers)
     model = reference.Llama(config).to(device, torch.bfloat16)
+    if recipe == "nvfp4":
+        return reference.convert_to_nvfp4(model, emulate=emulate)
     return reference.convert_to_fp8(model, recipe, emulate=emulate)
 
 

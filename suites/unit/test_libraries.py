@@ -22,15 +22,16 @@ MODULES = {
     "modelopt": "modelopt",
     "quanto": "optimum.quanto",
 }
+ALL_MODULES = MODULES | {"torchtitan": "torchtitan"}
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", ALL_MODULES)
 def test_it_is_planned_and_skipped_and_each_of_its_xfails_names_a_cell(name, monkeypatch):
-    monkeypatch.setitem(sys.modules, MODULES[name], None)
+    monkeypatch.setitem(sys.modules, module := ALL_MODULES[name], None)
     monkeypatch.setattr(importlib.metadata, "packages_distributions", dict)
     planner, cpu = Planner(Request(axes={"subject": [name]})), GENERATIONS["cpu"]
     cells = planner.cells(cpu)
-    assert {planner.plan(cell, cpu).skip for cell in cells} == {f"{MODULES[name]} is not installed"}
+    assert {planner.plan(cell, cpu).skip for cell in cells} == {f"{module} is not installed"}
     assert name not in DEFAULT_SUBJECTS
 
     planner.subjects[name] = replace(planner.subjects[name], absent=())

@@ -229,7 +229,9 @@ def test_bad_input_is_named():
         (lambda: TrainStep(counting, lambda y, _: y.sum())(x, x), "changes 1.running_mean"),
         (lambda: pipeline_step([], tokens, targets, microbatches=3), "2 rows cannot make 3"),
         (lambda: model.stages(2), "1 layers cannot make 2 stages"),
-        (lambda: llama("nvfp4"), "recipe must be one of"),
+        (lambda: llama("fp8_block"), "recipe must be one of"),
+        (lambda: llama("nvfp4", "tiny_moe"), "no grouped GEMM in NVFP4"),
+        (lambda: llama("nvfp4")(tokens[:, :5]), "whole blocks of 16"),
         (lambda: llama("fp8_current", "tiny_moe"), "no grouped GEMM"),
     ]:
         with pytest.raises(ValueError, match=message):

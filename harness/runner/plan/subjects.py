@@ -49,6 +49,7 @@ BUILT_IN = MappingProxyType(
         "compressed_tensors": "quantcheck.suites.subjects.compressed_tensors_presets",
         "modelopt": "quantcheck.suites.subjects.nvidia_modelopt",
         "quanto": "quantcheck.suites.subjects.optimum_quanto",
+        "torchtitan": "quantcheck.suites.subjects.torchtitan_steps",
     }
 )
 DEFAULT_SUBJECTS = ("reference", "torchao", "torch")

@@ -51,19 +51,20 @@ def marking_checkpoints() -> Iterator[None]:
         _numbers.reset(token)
 
 
-def recompute(module: fx.GraphModule) -> None:
-    """In place: the backward pass reads copies of each checkpoint's nodes, made just before."""
+def recompute(module: fx.GraphModule) -> bool:
+    """In place: the backward pass reads copies of each checkpoint's nodes. False if it has none."""
     checkpoints: dict[int, list[fx.Node]] = defaultdict(list)
     for node in module.graph.nodes:
         if (number := node.meta.get("custom", {}).get(_CHECKPOINT)) is not None:
             checkpoints[number].append(node)
     if not checkpoints:
-        return
+        return False
     forward = ancestors(results(module)[:1]).union(*checkpoints.values())
     for nodes in checkpoints.values():
         _copy_for_backward(module.graph, nodes, forward)
     module.graph.lint()
     module.recompile()
+    return True
 
 
 def _copy_for_backward(graph: fx.Graph, nodes: list[fx.Node], forward: set[fx.Node]) -> None:
@@ -99,11 +100,12 @@ def _copy_for_backward(graph: fx.Graph, nodes: list[fx.Node], forward: set[fx.No
 
 def _can_be_repeated(node: fx.Node) -> bool:
     """A random draw is kept, and so is a size, which costs nothing."""
-    if node.target is compat.operator_of(quantize_op):  # tagged as random, whatever its quantiser
+    if node.target is compat.operator_of(quantize_op):  # tagged as random, whatever it rounds
         return not getattr(from_key(node.args[1]), "stochastic", False)
-    source = node.args[0] if node.target is operator.getitem else node
-    if source is not node:
-        return isinstance(source, fx.Node) and _can_be_repeated(source)
+    if node.target is operator.getitem:
+        return _can_be_repeated(node.all_input_nodes[0])
+    if compat.name_of(node).startswith("_scaled_dot_product"):  # and this, whatever its dropout
+        return not compat.argument(node, "dropout_p")
     return compat.is_repeatable(node) and bool(tensors_of(node))
 
 

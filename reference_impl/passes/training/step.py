@@ -1,5 +1,6 @@
 """A training step that is traced, validated and compiled on its first call."""
 
+import contextlib
 import dataclasses
 import sys
 from collections import deque
@@ -91,7 +92,9 @@ class Traced:
                 compiled[key] = self._backend(graph, examples)
             return compiled[key]
 
-        with joint.shapes.compiling():
+        # One other bit in a recomputed amax would round a whole tensor in another way.
+        exact = compat.keeping_roundings() if joint.recomputes else contextlib.nullcontext()
+        with joint.shapes.compiling(), exact:
             graphs = [_COMPILERS[self._mode](part, compile_once) for part in self._cut(joint)]
         return Program(joint, graphs, joint.shapes.guard())
 

@@ -33,6 +33,7 @@ class Joint:
     has_input_gradient: bool  # which then comes last
     has_loss: bool
     shapes: compat.Shapes
+    recomputes: bool = False
 
     @property
     def state_nodes(self) -> dict[str, fx.Node]:
@@ -82,10 +83,11 @@ def trace(
     if loss is None:
         _take_the_output_gradient(graph)
     _tidy(graph)
-    recompute(graph)
+    recomputes = recompute(graph)
     has_input_gradient = len(results(graph)) > 1 + len(trained)
+    has_loss = loss is not None
     return Joint(
-        graph, converted, list(state), trained, has_input_gradient, loss is not None, shapes
+        graph, converted, list(state), trained, has_input_gradient, has_loss, shapes, recomputes
     )
 
 
