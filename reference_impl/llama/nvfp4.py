@@ -60,10 +60,11 @@ class _Product(torch.autograd.Function):
         layer, saved = ctx.layer, iter(ctx.saved_tensors)
         quantizers = layer.quantizers
         rows, columns = _copies(quantizers.grad_output, grad_output, for_input, for_weight)
-        grad_input = rows and layer.multiply(rows, quantizers.weight.assemble(saved), ctx.dtypes[0])
-        grad_weight = columns and layer.multiply(
-            columns, quantizers.input.assemble(saved), ctx.dtypes[1]
-        )
+        grad_input = grad_weight = None
+        if rows is not None:
+            grad_input = layer.multiply(rows, quantizers.weight.assemble(saved), ctx.dtypes[0])
+        if columns is not None:
+            grad_weight = layer.multiply(columns, quantizers.input.assemble(saved), ctx.dtypes[1])
         return grad_input, grad_weight, None
 
 

@@ -101,7 +101,7 @@ def _copy_for_backward(graph: fx.Graph, nodes: list[fx.Node], forward: set[fx.No
 def _can_be_repeated(node: fx.Node) -> bool:
     """A random draw is kept, and so is a size, which costs nothing."""
     if node.target is compat.operator_of(quantize_op):  # tagged as random, whatever it rounds
-        return not getattr(from_key(node.args[1]), "stochastic", False)
+        return not getattr(from_key(str(node.args[1])), "stochastic", False)
     if node.target is operator.getitem:
         return _can_be_repeated(node.all_input_nodes[0])
     if compat.name_of(node).startswith("_scaled_dot_product"):  # and this, whatever its dropout
