@@ -81,7 +81,12 @@ FOR_MODULES = COMMON | by_name(
     Variant("no_bias", (("bias", False),)),
     Variant("nearest_rounding", recipes=("nvfp4",), nearest_rounding=True),
     switch("return_bias"),
-    Variant("frozen_weight", frozen_weight=True, needs_backward=True),
+    Variant(
+        "frozen_weight",
+        recipes=("bf16", "fp8_current", "mxfp8"),  # unquantised, a GEMM may sum the bias's gradient
+        frozen_weight=True,
+        needs_backward=True,
+    ),
     Variant("no_input_grad", input_grad=False, needs_backward=True),
     Variant("fp8_weights", (("fp8_weights", True),), needs_quantization=True),
     Variant("inference", inference=True, real_sizes=True),

@@ -97,7 +97,7 @@ class Adapter(ABC):
         self._awaits_backward = False
         self._adopt_parameters()
         if case.fallback == "fsdp_group":
-            self.module.fsdp_group = one_process_group()
+            self.module.fsdp_group = self.process_group()
         if case.fallback == "gemm_gelu_fusion":
             self.module.gemm_gelu_fusion = True
 
@@ -110,6 +110,17 @@ class Adapter(ABC):
     def own_parameter(self, given: nn.Parameter) -> Tensor:
         """What the module gets for one of the case's parameters."""
         return given
+
+    def process_group(self) -> Any:
+        """A group of this process alone."""
+        return one_process_group()
+
+    def autocast_arguments(self) -> dict[str, object]:
+        return {"enabled": self.recipe is not None, "recipe": self.recipe}
+
+    def grouping_arguments(self) -> dict[str, object]:
+        """What chooses a grouped layer's path."""
+        return {"use_grouped_tensor": not self.case.options["host_splits"]}
 
     def hooked(self) -> quantcheck.Hooked:
         return quantcheck.Hooked(
@@ -133,12 +144,12 @@ class Adapter(ABC):
         return returned.dequantize()
 
     def _compiled_part(self) -> Callable[..., Any]:
-        module, autocast, recipe = self.module, self.library.autocast, self.recipe
+        module, autocast, settings = self.module, self.library.autocast, self.autocast_arguments()
         keywords = {"fp8_output": True} if self.case.fallback == "fp8_output" else {}
         checkpoint = self.checkpoint if self.case.options["activation_checkpoint"] else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with autocast(enabled=recipe is not None, recipe=recipe):
+            with autocast(**settings):
                 if checkpoint is None:
                     return module(*args, **kwargs, **keywords)
                 return checkpoint(lambda *given: module(*given, **kwargs, **keywords), *args)
@@ -160,7 +171,7 @@ class Adapter(ABC):
         arguments = {name: case.options[name] for name in _ARGUMENTS if name in case.options}
         arguments |= dict.fromkeys(_SWITCHES.get(case.fallback, ()), True)
         if "host_splits" in case.options:
-            arguments["use_grouped_tensor"] = not case.options["host_splits"]
+            arguments |= self.grouping_arguments()
         if "activation" in case.options:
             arguments["output_layer_init_method"] = nn.init.zeros_
         with contextlib.ExitStack() as stack:

@@ -35,7 +35,7 @@ class CustomOpAudit(Watcher):
         finally:
             self._inside = False
         found = [
-            f"wrote to its argument {name!r}, which its schema declares read-only"
+            f"{_change(before, tensor)} its argument {name!r}, which its schema declares read-only"
             for name, tensor, before in arguments
             if before is not None and not torch.equal(before, raw_bytes(tensor))
         ]
@@ -50,6 +50,13 @@ class CustomOpAudit(Watcher):
         self.audited.add(operator.name())
         self.problems += [f"custom op {operator.name()} {problem}" for problem in found]
         return result
+
+
+def _change(before: Tensor, tensor: Tensor) -> str:
+    """To assign to `.data` writes no byte, and still takes the values from the caller."""
+    if tensor.nbytes == before.nbytes:
+        return "wrote to"
+    return "resized" if tensor.numel() else "emptied"
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -79,14 +79,18 @@ def _without_fullgraph(config: CellConfig, instances: Instances) -> Iterator[str
     must_warn = instances.policy.refusal is not None and not config.setting.recipe.eager_reason
     first, second = (replace(config.inputs, family=family) for family in STEPS[:2])
     breaks = compiler.graph_break_count()
-    for inputs, required in ((first, must_warn), (second, False)):
+    wanted = f"warning that matches /{config.eager_reasons}/"
+    for inputs in (first, second):
+        before = compiler.graph_break_count()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             got = _seeded(compiled.run, inputs).results
         announced = sum(names_its_reason(config, str(warning.message)) for warning in caught)
-        if not required <= announced <= 1:
-            count = "one warning" if required else "at most one warning"
-            yield f"expected {count} that matches /{config.eager_reasons}/, saw {announced}"
+        if inputs is first and must_warn and not announced:
+            yield f"expected a {wanted}, saw none"
+        # Dynamo may pass a line several times as it traces, and a warning comes each time.
+        if inputs is second and compiler.graph_break_count() == before and announced > 1:
+            yield f"expected at most one {wanted} in a call that traces nothing, saw {announced}"
         yield from _differences(inputs, got, _seeded(eager.run, inputs).results)
     if must_warn and compiler.graph_break_count() == breaks:
         yield "expected a graph break without fullgraph=True, saw none"

@@ -12,6 +12,7 @@ from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.judge.checks.base import Check, CheckResult, Finding, skipped
 from quantcheck.harness.ops.inputs.families import STEPS
+from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.spec.errors import shorten_paths
 
 _GUARDS_SHOWN = 3
@@ -28,6 +29,8 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
     counts = (
         config.setting.token_counts if config.shapes.varies else config.setting.token_counts[:1]
     )
+    if config.mode.compiled and len(_calls(instances)) == 1:
+        instances.main.run(config.inputs)  # so that setting up is not taken for a change of inputs
     first_needed: dict[str, dict[str, int]] = defaultdict(dict)  # by kernel and build: the step
     for index, family in enumerate(STEPS):
         tokens = counts[index % len(counts)] if index % len(counts) else None
@@ -37,10 +40,10 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
             first_needed[launch.name].setdefault(launch.request, step)
 
         with running_kernels(config.device, note):
-            instances.main.run(inputs)
+            earlier = instances.main.run(inputs).earlier
             if config.caches_weights:
                 instances.main.run(replace(inputs, cached=True))
-    graphs = [_graphs(config, instances, counts)] if config.mode.compiled else []
+    graphs = [_graphs(config, instances, counts, earlier)] if config.mode.compiled else []
     builds = [_builds(name, set(at.values()), counts) for name, at in first_needed.items()]
     return CheckResult(graphs + builds)
 
@@ -54,10 +57,16 @@ def _builds(kernel: str, steps: set[int], counts: Sequence[int]) -> Finding:
     return Finding(tensor=kernel, problems=problems, value=len(steps), limit=budget, note=sequence)
 
 
-def _graphs(config: CellConfig, instances: Instances, counts: Sequence[int]) -> Finding:
+def _calls(instances: Instances) -> list[CallLog]:
+    """Earlier checks called this instance too, and their values count as well."""
     assert isinstance(instances.main.call, Logged)
-    # Earlier checks called this instance too, and their values count as well.
-    calls = instances.main.call.calls
+    return instances.main.call.calls
+
+
+def _graphs(
+    config: CellConfig, instances: Instances, counts: Sequence[int], given: Sequence[Inputs]
+) -> Finding:
+    calls = _calls(instances)
     built = sum(call.graphs_built for call in calls)
     # A dimension of one block has size 1, on which Dynamo always specialises.
     budget = config.shapes.graph_budget + (
@@ -67,13 +76,18 @@ def _graphs(config: CellConfig, instances: Instances, counts: Sequence[int]) -> 
     if config.caches_weights:
         budget = 2 * budget + 1
     sequence = f"{len(calls)} calls with {', '.join(map(str, counts))} tokens"
+    note = sequence
+    # The inputs were the same, so what changed is state that the first call made.
+    if calls[1].graphs_built and given[0] == given[1] and not config.caches_weights:
+        budget += 1
+        note += "; the second call compiled again, after the first had set the subject up"
     problems = []
     if built > budget:
         guards = failed_guards(calls)
         problems.append(f"expected at most {budget} graph(s) for {sequence}, saw {built}; {guards}")
     if eager := sum(not call.graphs_run for call in calls):
         problems.append(f"expected a compiled graph to run every time, but {eager} calls ran none")
-    return Finding(problems=problems, value=built, limit=budget, note=sequence)
+    return Finding(problems=problems, value=built, limit=budget, note=note)
 
 
 def failed_guards(calls: list[CallLog]) -> str:

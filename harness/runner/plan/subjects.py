@@ -44,6 +44,7 @@ BUILT_IN = MappingProxyType(
         "torchao_prototypes": "quantcheck.suites.subjects.torchao_prototypes",
         "torch": "quantcheck.suites.subjects.pytorch",
         "transformer_engine": "quantcheck.suites.subjects.transformer_engine",
+        "transformer_engine_stand_in": "quantcheck.suites.subjects.te_stand_in",
         "vllm": "quantcheck.suites.subjects.vllm_kernels",
         "sglang": "quantcheck.suites.subjects.sglang_kernels",
         "compressed_tensors": "quantcheck.suites.subjects.compressed_tensors_presets",
