@@ -41,6 +41,20 @@ _FOR_LIBRARIES = (
     *("transformers>=5", "uvloop"),
 )
 _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
+# Its Linear compiles only from torch 2.14 on.
+_ENGINE, _ENGINE_TORCH = "transformer-engine==2.21.0", "torch==2.14.1"
+_FOR_ENGINE = ("einops", "nvdlfw-inspect", "onnx", "onnxscript", "pydantic")
+# The quick tier lacks these, which meet a known fault or need a particular part of the adapter.
+_ENGINE_CELLS = (
+    "linear/bf16/eager/static/none/frozen_weight",
+    "linear/fp8_current/aot_eager/static/none/activation_checkpoint",
+    "linear/fp8_current/aot_eager/static/none/fp8_weights",
+    "linear/fp8_delayed/aot_eager/static/none/fp8_weights",
+    "layernorm_linear/fp8_current/eager/static/fsdp_group/base",
+    "layernorm_mlp/fp8_current/eager/static/fsdp_group/base",
+    "grouped_linear/bf16/eager/static/none/host_splits",
+    "grouped_linear/fp8_current/eager/static/delayed_wgrad/base",
+)
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"
 
 
@@ -109,6 +123,24 @@ def libraries(session: nox.Session) -> None:
         *(python, "-m", "quantcheck", "run", "--no-bench", *subjects, *session.posargs),
         env={"PYTHONDONTWRITEBYTECODE": None},  # each cell imports thousands of files
     )
+
+
+@nox.session(python=False)
+def transformer_engine(session: nox.Session) -> None:
+    """Check TransformerEngine's control flow over a stand-in. None of its kernels runs."""
+    folder, subject = _ENVIRONMENT.with_name("transformer_engine"), "transformer_engine_stand_in"
+    wanted = [_ENGINE_TORCH, _ENGINE, *_FOR_ENGINE, *_requirements(dev=False)]
+    python = _install(session, folder, wanted, "run")
+    environment = {
+        "NVTE_PROJECT_BUILDING": "1",  # or it refuses to be imported without its compiled parts
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONWARNINGS": "ignore:Detected a PyTorch installation",
+        "PYTHONDONTWRITEBYTECODE": None,
+    }
+    command = python, "-m", "quantcheck", "run", "--no-bench", "--target=none", "--subject", subject
+    cells = [f"--cell={subject}/{cell}" for cell in _ENGINE_CELLS]
+    for selection in [session.posargs] if session.posargs else [[], cells]:
+        session.run(*command, *selection, env=environment)
 
 
 @nox.session(python=False)

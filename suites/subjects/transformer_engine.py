@@ -121,7 +121,9 @@ def _with_padded_groups(
     padded = [count + -count % _GROUP_UNIT for count in counts]
     groups = zip(x.flatten(0, -2).split(counts), padded, strict=True)
     rows = torch.cat([F.pad(group, (0, 0, 0, size - len(group))) for group, size in groups])
-    returned = call(rows, padded if isinstance(splits, list) else splits.new_tensor(padded), **kwargs)
+    returned = call(
+        rows, padded if isinstance(splits, list) else splits.new_tensor(padded), **kwargs
+    )
     output, *biases = returned if isinstance(returned, tuple) else (returned,)
     kept = [group[:count] for group, count in zip(output.split(padded), counts, strict=True)]
     output = torch.cat(kept).unflatten(0, x.shape[:-1])

@@ -24,6 +24,9 @@ class CustomOpAudit(Watcher):
     ) -> Any:
         if self._inside:  # the compiler sees only the outermost op
             return run()
+        # torch's collectives declare no writes, and Dynamo puts functional ones in their place.
+        if operator.namespace == "c10d":
+            return run()
         arguments = [
             (name, tensor, None if mutable else raw_bytes(tensor))
             for name, value, mutable in dispatch.declared_arguments(operator, args, kwargs)

@@ -29,7 +29,10 @@ def _operand(given: Any, *, sums_rows: bool) -> tuple[Tensor, Tensor | float]:
 
 
 def _product(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
-    (left, first), (right, second) = _operand(b, sums_rows=transb), _operand(a, sums_rows=not transa)
+    (left, first), (right, second) = (
+        _operand(b, sums_rows=transb),
+        _operand(a, sums_rows=not transa),
+    )
     with torch.autocast("cuda", enabled=False):  # which does not reach into an extension
         product = left @ right.t()
     # In float32, the product of two small scales could underflow.

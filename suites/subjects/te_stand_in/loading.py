@@ -9,6 +9,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
+import torch
+
 import quantcheck
 from quantcheck.harness.execution.simulation.device import posing_as
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -27,7 +29,12 @@ def load() -> ModuleType:
     _pose()
     sys.modules[EXTENSION] = _extension()
     with mock.patch("transformer_engine.common.load_framework_extension"):
-        return importlib.import_module("transformer_engine.pytorch")
+        library = importlib.import_module("transformer_engine.pytorch")
+    # These reach CUDA's generator and its allocator by ways that the pose does not cover.
+    library.distributed._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    library.distributed._set_cuda_rng_state = lambda state, **kwargs: torch.set_rng_state(state)
+    library.QuantizedTensor.untyped_storage = lambda tensor: torch.UntypedStorage(0)
+    return library
 
 
 @functools.cache
@@ -40,10 +47,10 @@ def _pose() -> contextlib.ExitStack:
 
 def _extension() -> ModuleType:
     extension = ModuleType(EXTENSION)
+    functions = {**casts.FUNCTIONS, **gemms.FUNCTIONS, **pointwise.FUNCTIONS}
     vars(extension).update(
-        **casts.FUNCTIONS,
-        **gemms.FUNCTIONS,
-        **pointwise.FUNCTIONS,
+        # Dynamo cannot look into compiled code, so it must not look into these.
+        {name: torch.compiler.disable(function) for name, function in functions.items()},
         DType=casts.DType,
         FP8TensorMeta=SimpleNamespace,
         FP8FwdTensors=_numbered("GEMM{}_INPUT GEMM{}_WEIGHT GEMM{}_OUTPUT"),
