@@ -168,6 +168,42 @@ def test_a_python_counter_recompiles_and_names_the_guard():
     assert ".calls == " in failures(row)["recompiles"]
 
 
+class SetsItselfUp(torch.nn.Module):
+    """Each of its first calls takes one step of that."""
+
+    def __init__(self, case, steps):
+        super().__init__()
+        self.layer, self.left = bfloat16(case), ["step"] * steps
+
+    def forward(self, x):
+        if self.left:
+            self.left = self.left[1:]
+        return self.layer(x)
+
+
+@pytest.mark.parametrize(("shapes", "graphs"), [("static", 2), ("dynamic", 2), ("auto", 3)])
+@pytest.mark.parametrize("checks", [(), ("numerics",)], ids=["alone", "after_numerics"])
+def test_a_first_call_may_set_the_subject_up(shapes, graphs, checks):
+    with only("graph_breaks", "recompiles", *checks):
+        row = judge(lambda c: SetsItselfUp(c, 1), recipe="bf16", mode="aot_eager", shapes=shapes)
+    found = check(row, "recompiles")
+    assert (found.outcome, found.value, found.limit) == ("passed", graphs, graphs)
+    assert "set the subject up" in found.detail
+
+
+@only("graph_breaks", "recompiles")
+def test_setting_up_may_not_take_a_second_call():
+    row = judge(lambda c: SetsItselfUp(c, 2), recipe="bf16", mode="aot_eager", shapes="static")
+    assert "expected at most 2 graph(s)" in failures(row)["recompiles"]
+
+
+@only("graph_breaks", "recompiles")
+def test_one_more_graph_for_other_inputs_is_not_taken_for_setting_up():
+    first = config_of(bfloat16, "linear", "bf16").setting.token_counts[0]
+    row = planted(lambda y, x, case: y.clone() if len(x) > first else y, shapes="dynamic")
+    assert "expected at most 1 graph(s)" in failures(row)["recompiles"]
+
+
 @only("graph_breaks", "fallback", "numerics")
 def test_delayed_scaling_falls_back_with_its_reason():
     row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager")
@@ -185,7 +221,8 @@ def test_a_fallback_may_be_silent_like_upstreams_but_not_repeat_itself(monkeypat
     monkeypatch.setattr(fallback, "_warn", lambda message: (warn(message), warn(message)))
     row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager", shapes="static")
     assert failures(row) == {
-        "fallback": "expected at most one warning that matches /delayed/, saw 2"
+        "fallback": "expected at most one warning that matches /delayed/ in a call that traces "
+        "nothing, saw 2"
     }
 
 

@@ -1,6 +1,8 @@
 """Planted faults for `contract` and `state`, and what a cell's row says."""
 
 import dataclasses
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import quantcheck
 from quantcheck.suites.mutants.plain.linears import after, fused, per_tensor
 from quantcheck.suites.subjects import reference
 from suites.unit.helpers import (
+    ON_CPU,
     ON_GPU,
     assert_passes,
     check,
@@ -34,7 +37,13 @@ def dense(value):
     return value.clone(memory_format=torch.contiguous_format)
 
 
+def frees(value):
+    result, value.data = value.clone(), value.new_empty(0)
+    return result
+
+
 OPERATORS = {
+    "emptied its argument": operator("frees", frees),
     "declares read-only": operator("mutates", lambda value: value.neg_().clone()),
     "returned memory of its argument": operator("aliases", lambda value: value.view(value.shape)),
     "returns dtype torch.bfloat16": operator("dtype", torch.clone, lambda value: value.float()),
@@ -65,6 +74,22 @@ def test_a_custom_op_in_backward_is_audited():
         return y
 
     assert "returns shape" in failures(judge(after(hooked)))["contract"]
+
+
+@only("contract")
+def test_a_collective_is_not_held_to_its_schema():
+    def gathers(y, x, case):
+        gathered = torch.empty_like(y)
+        torch.distributed.all_gather_into_tensor(gathered, y.detach())
+        return y
+
+    store = torch.distributed.HashStore()
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert check(judge(after(gathers), **ON_CPU), "contract").outcome == "passed"
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @torch.library.custom_op("quantcheck_tests::fill", mutates_args=["out"])

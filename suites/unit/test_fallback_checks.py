@@ -1,23 +1,19 @@
 """Planted faults for the named fallbacks, and for the state that modules keep."""
 
 import dataclasses
-import sys
-import types
+import warnings
 
 import pytest
 import torch
+from torch._dynamo.comptime import comptime
 
-import quantcheck
-from quantcheck.harness.execution.instances import Instances
 from quantcheck.reference_impl import fallback
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
 from quantcheck.suites.mutants.plain import linears
-from quantcheck.suites.subjects import reference, transformer_engine
+from quantcheck.suites.subjects import reference
 from suites.unit.helpers import (
-    ON_CPU,
     assert_passes,
     check,
-    config_of,
     failed_checks,
     failures,
     judge,
@@ -76,13 +72,43 @@ def test_an_error_that_gives_another_reason(name, monkeypatch):
     assert f"expected an error under fullgraph=True that matches /{name[:4]}" in row.reason
 
 
-@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize(
+    ("count", "problem"),
+    [
+        (0, "expected a warning that matches /offload/, saw none"),
+        (2, "expected at most one warning that matches /offload/ in a call that traces nothing"),
+    ],
+)
 @only("graph_breaks", "fallback")
-def test_a_named_fallback_warns_exactly_once(count, monkeypatch):
+def test_a_named_fallback_that_is_silent_or_warns_twice_in_every_call(count, problem, monkeypatch):
     warn = fallback._warn
     monkeypatch.setattr(fallback, "_warn", lambda text: [warn(text) for _ in range(count)])
-    detail = failures(cell(reference.module, "cpu_offload"))["fallback"]
-    assert detail.startswith(f"expected one warning that matches /offload/, saw {count}")
+    assert failures(cell(reference.module, "cpu_offload"))["fallback"].startswith(problem)
+
+
+@only("graph_breaks", "fallback")
+def test_a_fallback_may_warn_each_time_that_it_is_traced():
+    traced = []
+
+    def warn(context):
+        traced.append(context)
+        warnings.warn("offloading is not compiled", stacklevel=1)
+
+    def builder(case):
+        layer = torch.compiler.disable(linears.fused()(case))
+
+        def call(x):
+            if torch.compiler.is_compiling():
+                comptime(warn)
+                torch._dynamo.graph_break(msg="offloading is not compiled")
+            return layer(x)
+
+        return call
+
+    with warnings.catch_warnings(action="ignore"):
+        row = cell(builder, "cpu_offload")
+    assert check(row, "fallback").outcome == "passed"
+    assert len(traced) > 2  # one is under fullgraph=True
 
 
 @only("graph_breaks", "fallback")
@@ -229,34 +255,3 @@ def test_a_returned_bias_that_has_been_added():
     assert (
         "must return output, returned_bias" in judge(linears.fused(), variant="return_bias").reason
     )
-
-
-def test_the_transformer_engine_adapter_drives_a_library_with_its_signatures(monkeypatch):
-    """The reference stands in, so this shows the adapter's wiring and nothing of the library."""
-    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", quantcheck.reference)
-    monkeypatch.setitem(sys.modules, "transformer_engine.common.recipe", quantcheck.reference)
-    if not torch.cuda.is_available():
-        assert judge(transformer_engine.module).reason == "TransformerEngine needs a GPU"
-        monkeypatch.setattr(transformer_engine, "_DEVICE_TYPE", "cpu")
-    assert_passes(judge(transformer_engine.module, recipe="nvfp4", variant="nearest_rounding"))
-
-
-def test_the_transformer_engine_adapter_reads_each_operands_column_of_the_history():
-    case = Instances(
-        config_of(reference.module, "layernorm_mlp", "fp8_delayed", **ON_CPU)
-    ).main.case
-    adapter = transformer_engine._TransformerEngine(case, quantcheck.reference, None)
-    adapter.module.fp8_meta = {
-        key: types.SimpleNamespace(amax_history=start + torch.arange(width)[None])
-        for key, start, width in (("scaling_fwd", 0, 6), ("scaling_bwd", 10, 4))
-    }
-    assert {name: int(column) for name, column in adapter.amax_histories().items()} == {
-        "fc1_input": 0,
-        "fc1_weight": 1,
-        "fc1_output": 2,
-        "fc1_grad_output": 10,
-        "fc2_input": 3,
-        "fc2_weight": 4,
-        "fc2_output": 5,
-        "fc2_grad_output": 12,
-    }

@@ -31,8 +31,10 @@ def load() -> ModuleType:
     with mock.patch("transformer_engine.common.load_framework_extension"):
         library = importlib.import_module("transformer_engine.pytorch")
     # These reach CUDA's generator and its allocator by ways that the pose does not cover.
-    library.distributed._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
-    library.distributed._set_cuda_rng_state = lambda state, **kwargs: torch.set_rng_state(state)
+    torch.cuda.default_generators = (torch.default_generator,)
+    library.distributed._lazy_init = lambda: None
+    library.distributed._lazy_call = lambda function: function()
+    library.distributed.graph_safe_rng_available = lambda: False
     library.QuantizedTensor.untyped_storage = lambda tensor: torch.UntypedStorage(0)
     return library
 
