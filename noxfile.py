@@ -44,17 +44,35 @@ _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Tri
 # Its Linear compiles only from torch 2.14 on.
 _ENGINE, _ENGINE_TORCH = "transformer-engine==2.21.0", "torch==2.14.1"
 _FOR_ENGINE = ("einops", "nvdlfw-inspect", "onnx", "onnxscript", "pydantic")
-# The quick tier lacks these, which meet a known fault or need a particular part of the adapter.
+# Each module and recipe, and each known fault. The quick tier would miss most of those faults.
 _ENGINE_CELLS = (
     "linear/bf16/eager/static/none/frozen_weight",
+    "linear/bf16/aot_eager/static/none/base",
+    "linear/fp8_current/eager/static/none/base",
+    "linear/fp8_current/default/dynamic/none/base",
+    "linear/fp8_current/reduce-overhead/static/none/no_bias",
     "linear/fp8_current/aot_eager/static/none/activation_checkpoint",
     "linear/fp8_current/aot_eager/static/none/fp8_weights",
+    "linear/fp8_current/aot_eager/static/delayed_wgrad/base",
+    "linear/fp8_current/aot_eager/static/fp8_output/base",
+    "linear/fp8_current/aot_eager/static/fuse_wgrad_accumulation/base",
+    "linear/fp8_delayed/eager/static/none/activation_checkpoint",
+    "linear/fp8_delayed/eager/static/none/weight_caching",
+    "linear/fp8_delayed/aot_eager/static/none/base",
     "linear/fp8_delayed/aot_eager/static/none/fp8_weights",
-    "layernorm_linear/fp8_current/eager/static/fsdp_group/base",
+    "layernorm_linear/bf16/aot_eager/static/none/rmsnorm",
+    "layernorm_linear/fp8_current/aot_eager/static/fsdp_group/base",
+    "layernorm_linear/fp8_delayed/eager/static/none/zero_centered_gamma",
+    "layernorm_mlp/bf16/eager/static/none/frozen_weight",
+    "layernorm_mlp/fp8_current/eager/static/checkpoint/base",
     "layernorm_mlp/fp8_current/eager/static/fsdp_group/base",
-    "grouped_linear/bf16/eager/static/none/host_splits",
+    "layernorm_mlp/fp8_delayed/eager/static/none/swiglu",
+    "grouped_linear/bf16/eager/static/none/frozen_weight",
     "grouped_linear/fp8_current/eager/static/delayed_wgrad/base",
+    "grouped_linear/fp8_current/aot_eager/static/output_buffers/base",
+    "grouped_linear/fp8_delayed/eager/static/none/no_input_grad",
 )
+_SELECTING = "--(tier|cell|op|recipe|mode|shapes|fallback|variant)"
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"
 
 
@@ -137,10 +155,13 @@ def transformer_engine(session: nox.Session) -> None:
         "PYTHONWARNINGS": "ignore:Detected a PyTorch installation",
         "PYTHONDONTWRITEBYTECODE": None,
     }
-    command = python, "-m", "quantcheck", "run", "--no-bench", "--target=none", "--subject", subject
-    cells = [f"--cell={subject}/{cell}" for cell in _ENGINE_CELLS]
-    for selection in [session.posargs] if session.posargs else [[], cells]:
-        session.run(*command, *selection, env=environment)
+    is_chosen = any(re.match(_SELECTING, each) for each in session.posargs)
+    cells = () if is_chosen else (f"--cell={subject}/{cell}" for cell in _ENGINE_CELLS)
+    session.run(
+        *(python, "-m", "quantcheck", "run", "--no-bench", "--target=none", "--subject", subject),
+        *(*cells, *session.posargs),
+        env=environment,
+    )
 
 
 @nox.session(python=False)
