@@ -12,8 +12,15 @@ from torch import Tensor
 DType = enum.IntEnum(
     "DType",
     {
-        **{"kByte": 0, "kInt32": 2, "kFloat32": 4, "kFloat16": 5, "kBFloat16": 6},
-        **{"kFloat8E4M3": 7, "kFloat8E5M2": 8, "kFloat8E8M0": 9, "kFloat4E2M1": 10},
+        "kByte": 0,
+        "kInt32": 2,
+        "kFloat32": 4,
+        "kFloat16": 5,
+        "kBFloat16": 6,
+        "kFloat8E4M3": 7,
+        "kFloat8E5M2": 8,
+        "kFloat8E8M0": 9,
+        "kFloat4E2M1": 10,
         "kFloat8UE5M3": 11,
     },
 )
