@@ -42,6 +42,38 @@ _FOR_LIBRARIES = (
     *("spmd_types==0.3.1", "torch_remat==0.2.2", "transformers>=5", "uvloop"),
 )
 _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
+# Its Linear compiles only from torch 2.14 on.
+_ENGINE, _ENGINE_TORCH = "transformer-engine==2.21.0", "torch==2.14.1"
+_FOR_ENGINE = ("einops", "nvdlfw-inspect", "onnx", "onnxscript", "pydantic")
+# Each module and recipe, and each known fault. The quick tier would miss most of those faults.
+_ENGINE_CELLS = (
+    "linear/bf16/eager/static/none/frozen_weight",
+    "linear/bf16/aot_eager/static/none/base",
+    "linear/fp8_current/eager/static/none/base",
+    "linear/fp8_current/default/dynamic/none/base",
+    "linear/fp8_current/reduce-overhead/static/none/no_bias",
+    "linear/fp8_current/aot_eager/static/none/activation_checkpoint",
+    "linear/fp8_current/aot_eager/static/none/fp8_weights",
+    "linear/fp8_current/aot_eager/static/delayed_wgrad/base",
+    "linear/fp8_current/aot_eager/static/fp8_output/base",
+    "linear/fp8_current/aot_eager/static/fuse_wgrad_accumulation/base",
+    "linear/fp8_delayed/eager/static/none/activation_checkpoint",
+    "linear/fp8_delayed/eager/static/none/weight_caching",
+    "linear/fp8_delayed/aot_eager/static/none/base",
+    "linear/fp8_delayed/aot_eager/static/none/fp8_weights",
+    "layernorm_linear/bf16/aot_eager/static/none/rmsnorm",
+    "layernorm_linear/fp8_current/aot_eager/static/fsdp_group/base",
+    "layernorm_linear/fp8_delayed/eager/static/none/zero_centered_gamma",
+    "layernorm_mlp/bf16/eager/static/none/frozen_weight",
+    "layernorm_mlp/fp8_current/eager/static/checkpoint/base",
+    "layernorm_mlp/fp8_current/eager/static/fsdp_group/base",
+    "layernorm_mlp/fp8_delayed/eager/static/none/swiglu",
+    "grouped_linear/bf16/eager/static/none/frozen_weight",
+    "grouped_linear/fp8_current/eager/static/delayed_wgrad/base",
+    "grouped_linear/fp8_current/aot_eager/static/output_buffers/base",
+    "grouped_linear/fp8_delayed/eager/static/none/no_input_grad",
+)
+_SELECTING = "--(tier|cell|op|recipe|mode|shapes|fallback|variant)"
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"
 
 
@@ -109,6 +141,27 @@ def libraries(session: nox.Session) -> None:
     session.run(
         *(python, "-m", "quantcheck", "run", "--no-bench", *subjects, *session.posargs),
         env={"PYTHONDONTWRITEBYTECODE": None},  # each cell imports thousands of files
+    )
+
+
+@nox.session(python=False)
+def transformer_engine(session: nox.Session) -> None:
+    """Check TransformerEngine's control flow over a stand-in. None of its kernels runs."""
+    folder, subject = _ENVIRONMENT.with_name("transformer_engine"), "transformer_engine_stand_in"
+    wanted = [_ENGINE_TORCH, _ENGINE, *_FOR_ENGINE, *_requirements(dev=False)]
+    python = _install(session, folder, wanted, "run")
+    environment = {
+        "NVTE_PROJECT_BUILDING": "1",  # or it refuses to be imported without its compiled parts
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONWARNINGS": "ignore:Detected a PyTorch installation",
+        "PYTHONDONTWRITEBYTECODE": None,
+    }
+    is_chosen = any(re.match(_SELECTING, each) for each in session.posargs)
+    cells = () if is_chosen else (f"--cell={subject}/{cell}" for cell in _ENGINE_CELLS)
+    session.run(
+        *(python, "-m", "quantcheck", "run", "--no-bench", "--target=none", "--subject", subject),
+        *(*cells, *session.posargs),
+        env=environment,
     )
 
 

@@ -25,6 +25,9 @@ class CustomOpAudit(Watcher):
         # The compiler sees only the outermost op, and has forms of its own for collectives.
         if self._inside or objects.is_collective(operator):
             return run()
+        # torch's collectives declare no writes, and Dynamo puts functional ones in their place.
+        if operator.namespace == "c10d":
+            return run()
         arguments = [
             (name, tensor, None if mutable else raw_bytes(tensor))
             for name, value, mutable in dispatch.declared_arguments(operator, args, kwargs)
@@ -36,7 +39,7 @@ class CustomOpAudit(Watcher):
         finally:
             self._inside = False
         found = [
-            f"wrote to its argument {name!r}, which its schema declares read-only"
+            f"{_change(before, tensor)} its argument {name!r}, which its schema declares read-only"
             for name, tensor, before in arguments
             if before is not None and not torch.equal(before, raw_bytes(tensor))
         ]
@@ -51,6 +54,13 @@ class CustomOpAudit(Watcher):
         self.audited.add(operator.name())
         self.problems += [f"custom op {operator.name()} {problem}" for problem in found]
         return result
+
+
+def _change(before: Tensor, tensor: Tensor) -> str:
+    """To assign to `.data` writes no byte, and still takes the values from the caller."""
+    if tensor.nbytes == before.nbytes:
+        return "wrote to"
+    return "resized" if tensor.numel() else "emptied"
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
