@@ -17,6 +17,7 @@ nav:
       - docs/how-to/record-known-failures.md
       - docs/how-to/check-another-gpu.md
       - docs/how-to/check-a-graph-pass.md
+      - docs/how-to/test-on-several-ranks.md
       - docs/how-to/run-nightly.md
       - docs/how-to/benchmark.md
   - Concepts:

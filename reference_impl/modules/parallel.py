@@ -65,7 +65,7 @@ def split_of(
     if mode not in (None, "column", "row"):
         raise ValueError(f"parallel_mode must be None, 'column' or 'row', not {mode!r}")
     if tp_group is None and tp_size != 1:
-        raise NotImplementedError("pass tp_group when the module is built, in place of tp_size")
+        raise NotImplementedError("without a tp_group, only tp_size=1 is supported")
     if mode is None or tp_group is None or tp_group.size() == 1:
         return None
     return Split(mode, bool(sequence_parallel), tp_group.group_name, tp_group.size())
