@@ -23,6 +23,7 @@ from quantcheck.reference_impl.passes.inference.noop import NoOpEliminationPass
 from quantcheck.reference_impl.passes.inference.piecewise import piecewise
 from quantcheck.reference_impl.passes.training.pipeline import PipelineStage, pipeline_step
 from quantcheck.reference_impl.passes.training.recomputation import checkpoint_each
+from quantcheck.reference_impl.passes.training.sharding import fully_shard
 from quantcheck.reference_impl.passes.training.step import TrainStep
 from quantcheck.reference_impl.quantizers.base import Quantizer
 from quantcheck.reference_impl.recipes import (
@@ -80,6 +81,7 @@ __all__ = [
     "convert_to_nvfp4",
     "cpu_offload",
     "cross_entropy",
+    "fully_shard",
     "inspect_operands",
     "load_pretrained",
     "piecewise",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.compat import dispatch, objects, pytree
+from quantcheck.harness.compat import collectives, dispatch, objects, pytree
 from quantcheck.harness.execution.dispatch_modes import PLAIN_GEMMS, Watcher, is_scaled_gemm
 from quantcheck.harness.execution.memory_log import MemoryLog, bytes_of
 
@@ -53,6 +53,7 @@ class GemmTrace(Watcher):
         self._is_compiled = is_compiled
         self._flows: dict[object, _Flow] = {}
         self._unseen: set[object] = set()  # storages that a hidden launch was the last to write
+        self._awaited: set[object] = set()  # those that a collective may still be filling
         for param in params:
             self.memory.wrote(param)
             self._flows[param.untyped_storage()] = _Flow(True)
@@ -99,6 +100,8 @@ class GemmTrace(Watcher):
     ) -> Any:
         """Whatever it writes unseen is taken for the work of one kernel."""
         given = pytree.tensors_in((args, kwargs))
+        if objects.is_collective(operator):
+            return self._follow_collective(given, collectives.sent(operator, args, kwargs), run)
         self._look_at(given)
         native = objects.has_native_body(operator, self.device)
         result = operator(*args, **kwargs) if native else run()
@@ -113,9 +116,23 @@ class GemmTrace(Watcher):
         with dispatch.unwatched():
             self._follow_kernel(given, self._look_at(given))
 
+    def _follow_collective(
+        self, given: list[Tensor], sent: list[Tensor], run: Callable[[], Any]
+    ) -> Any:
+        """What arrives is taken to come from where this rank's own part does."""
+        self._look_at([tensor for tensor in sent if tensor.untyped_storage() not in self._awaited])
+        result = run()
+        filled = [tensor for tensor in given if all(tensor is not each for each in sent)]
+        received = filled + pytree.tensors_in(result)
+        self._follow(sent, received, None)
+        self._awaited.update(tensor.untyped_storage() for tensor in received)
+        return result
+
     def _look_at(self, tensors: list[Tensor]) -> list[Tensor]:
         """Gives those that something unseen has written, from any values that came before."""
         changed = {t.untyped_storage() for t in tensors if self.memory.has_changed(t)}
+        changed -= self._awaited
+        self._awaited -= {tensor.untyped_storage() for tensor in tensors}
         unseen = [tensor for tensor in tensors if tensor.untyped_storage() in changed]
         for tensor in unseen:
             matrix = tensor.numel() > 1

@@ -1,7 +1,7 @@
 """The verdicts on a whole model's results, from what its probes saw of each layer."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.ops.base import Sample, Setting
+from quantcheck.harness.ops.chain_builder import ChainBuilder
 from quantcheck.harness.ops.module import SingleLinear
+from quantcheck.harness.ops.parallel_linear import ParallelLinear
+from quantcheck.harness.ops.sharding import on_rank
 from quantcheck.harness.ops.signature import OUTPUT
+from quantcheck.harness.oracle.chain.graph import Constant
 from quantcheck.harness.oracle.exact import Exactly, Grouped, Stacked
 from quantcheck.harness.oracle.gemm import GemmExpectation
-from quantcheck.harness.oracle.llama import LOSS, Model, Probed, Smooth
+from quantcheck.harness.oracle.llama import LOSS, Model, Probed, Smooth, SmoothSum
 from quantcheck.harness.oracle.prequantized import RepeatedOperand
-from quantcheck.harness.oracle.verdict import Expectation, Verdict
+from quantcheck.harness.oracle.verdict import Expectation, Result, Verdict, shape_problem
 
 
 def expectations(
@@ -32,6 +36,20 @@ def expectations(
         tensors[name] = _Lazy(layer.judge if name in quantized else layer.judge_router)
         if name in quantized:
             tensors[f"grad_{name}.weight"] = _Lazy(layer.judge_weight_gradient)
+    return tensors
+
+
+def expectations_on_ranks(setting: Setting, sample: Sample, model: Model) -> dict[str, Expectation]:
+    """Of a dense model: each rank's loss, and the sum of the ranks' gradients."""
+    if _incomplete(sample):
+        return expectations(setting, sample, model, ())
+    models = model.on_ranks(setting.ranks)
+    tensors: dict[str, Expectation] = {OUTPUT: _Lazy(functools.partial(_judge_losses, models))}
+    tensors |= {f"grad_{name}": SmoothSum(models, f"grad_{name}") for name in sample.params}
+    for name in sample.probes:
+        layer = _LayerOnRanks(setting, model, models, name)
+        tensors[name] = _Lazy(layer.judge)
+        tensors[f"grad_{name}.weight"] = _Lazy(layer.judge_weight_gradient)
     return tensors
 
 
@@ -64,10 +82,7 @@ class _Layer:
         if self._is_stochastic and len(draws) > 1:
             gradients = [each.grad_input for each in draws]
             verdicts["the input gradient's rounding"] = _drawn_afresh(gradients)
-        for what, verdict in verdicts.items():
-            if verdict.problem:
-                return replace(verdict, problem=f"{what}: {verdict.problem}")
-        return max(verdicts.values(), key=lambda verdict: verdict.share)
+        return _gravest(verdicts)
 
     def judge_weight_gradient(self, draws: Sequence[Tensor]) -> Verdict:
         if self._is_stochastic and len(draws) > 1:
@@ -124,6 +139,72 @@ class _Layer:
         }
         whole = parts[0] if len(self._counts) == 1 else Grouped(parts, self._counts, got.shape)
         return whole.judge([got])
+
+
+@dataclass(frozen=True)
+class _LayerOnRanks:
+    """As `_Layer`, with the GEMMs of a module under FSDP, whose recipe says whose amax it is."""
+
+    setting: Setting
+    whole: Model
+    models: Sequence[Model]
+    name: str
+
+    def judge(self, draws: Sequence[Probed]) -> Verdict:
+        verdicts = {}
+        for rank, model in enumerate(self.models):
+            for what, field in ("its input", "input"), ("its output gradient", "grad_output"):
+                seen = getattr(model.probes[self.name], field).flatten(0, -2)
+                verdicts[on_rank(what, rank)] = Smooth(model, f"{self.name}.{field}").judge([seen])
+        _, output, _, grad_input = self._rows
+        verdicts["the forward GEMM"] = self._gemms[OUTPUT].judge([output])
+        verdicts["the input gradient GEMM"] = self._gemms["grad_input"].judge([grad_input])
+        if self.setting.recipe.stochastic and len(draws) > 1:
+            gradients = [each.grad_input for each in draws]
+            verdicts["the input gradient's rounding"] = _drawn_afresh(gradients)
+        return _gravest(verdicts)
+
+    def judge_weight_gradient(self, draws: Sequence[Tensor]) -> Verdict:
+        if not self.setting.recipe.stochastic or len(draws) == 1:
+            return self._gemms["grad_weight"].judge(draws)
+        verdict, again = self.judge_weight_gradient(draws[:1]), _drawn_afresh(draws)
+        return again if again.problem and not verdict.problem else verdict
+
+    @functools.cached_property
+    def _rows(self) -> list[Tensor]:
+        return [t.flatten(0, -2) for t in self.whole.probes[self.name] if t is not None]
+
+    @functools.cached_property
+    def _gemms(self) -> dict[str, Expectation]:
+        x, output, grad_output, _ = self._rows
+        builder, weight = ChainBuilder(self.setting, {}), self.whole.params[f"{self.name}.weight"]
+        unsplit, given = builder.linear("", Constant(x), weight, None), Constant(grad_output)
+        layer = ParallelLinear(**vars(unsplit), split="tokens", ranks=len(self.models))
+        return builder.expect(
+            {
+                OUTPUT: (layer.output(), output.shape),
+                "grad_input": (layer.grad_input(given), x.shape),
+                "grad_weight": (layer.grad_weight(given), weight.shape),
+            }
+        )
+
+
+def _judge_losses(models: Sequence[Model], draws: Sequence[Result]) -> Verdict:
+    if not isinstance(losses := draws[0], Tensor) or losses.shape != (len(models),):
+        problem = shape_problem(losses, torch.Size([len(models)]))
+        return Verdict(None, None, f"the ranks' losses, stacked: {problem}")
+    each = (Smooth(model, LOSS).judge([loss]) for model, loss in zip(models, losses, strict=True))
+    return _gravest({on_rank("the loss", rank): verdict for rank, verdict in enumerate(each)})
+
+
+def _gravest(verdicts: Mapping[str, Verdict]) -> Verdict:
+    """The first problem that is sure, since a retry may clear a tentative one."""
+    wrong = [
+        replace(v, problem=f"{what}: {v.problem}") for what, v in verdicts.items() if v.problem
+    ]
+    if wrong:
+        return min(wrong, key=lambda verdict: (verdict.tentative, bool(verdict.suspects)))
+    return max(verdicts.values(), key=lambda verdict: verdict.share)
 
 
 def _drawn_afresh(draws: Sequence[Tensor | None]) -> Verdict:

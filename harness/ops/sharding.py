@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantcheck.harness.ops.base import Sample, Setting
+from quantcheck.harness.ops.base import Probed, Sample, Setting
 from quantcheck.harness.ops.signature import OUTPUT, Signature
 from quantcheck.harness.spec.parallelism import Parallelism, Tokens
 
@@ -63,7 +63,7 @@ class ByAxis(Sharding):
 
     def unlike(self, sample: Sample) -> Sample:
         def scaled(name: str, tensor: Tensor) -> Tensor:
-            if (axis := self.axis(name)) is None:
+            if (axis := self.axis(name)) is None or not tensor.is_floating_point():
                 return tensor
             # A weight is large where the activations are small, so that every rank's sum counts.
             first = name in self.signature.params
@@ -95,6 +95,21 @@ class ByAxis(Sharding):
     def _mapped(self, change: Callable[[str, Tensor], Tensor], sample: Sample) -> Sample:
         params, grads = ({n: change(n, d[n]) for n in d} for d in (sample.params, sample.grads))
         return Sample(tuple(map(change, self.signature.args, sample.args)), params, grads)
+
+
+class ByBatch(ByAxis):
+    """Of a whole model. Each rank has a loss of its own, and its probes see its own tokens."""
+
+    def joined(self, sample: Sample, results: Sequence[Results]) -> list[dict[str, Any]]:
+        whole: dict[str, Any] = {}
+        for name, first in results[0].items():
+            parts = [each.get(name) for each in results]
+            if isinstance(first, Probed):
+                whole[name] = Probed(*(_concatenated(f, 0) for f in zip(*parts, strict=True)))
+            elif name == OUTPUT:
+                whole[name] = _concatenated([p[None] for p in parts if isinstance(p, Tensor)], 0)
+        rest = [{name: own[name] for name in own if name not in whole} for own in results]
+        return [whole | own for own in super().joined(sample, rest)]
 
 
 class ByExpert(Sharding):
@@ -151,13 +166,14 @@ class ByExpert(Sharding):
 def sharding_of(setting: Setting, signature: Signature, ranks: int) -> Sharding | None:
     if (parallelism := setting.variant.parallelism) is None:
         return None
-    kind = ByExpert if parallelism.tokens is Tokens.ROUTED else ByAxis
+    dense = ByBatch if signature.probes else ByAxis
+    kind = ByExpert if parallelism.tokens is Tokens.ROUTED else dense
     return kind(parallelism, signature, ranks)
 
 
 def _concatenated(parts: Sequence[Any], axis: int) -> Tensor | None:
     """A part of another shape stands for the whole, so that the oracle names that shape."""
-    if not all(isinstance(part, Tensor) for part in parts):
+    if not parts or not all(isinstance(part, Tensor) for part in parts):
         return None
     odd = (part for part in parts if part.shape != parts[0].shape or part.dim() <= axis)
     first: Tensor | None = next(odd, None)

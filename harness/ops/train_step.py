@@ -28,9 +28,9 @@ from quantcheck.harness.ops.dimensions import (
 )
 from quantcheck.harness.ops.inputs import families
 from quantcheck.harness.ops.inputs.families import Family
-from quantcheck.harness.ops.layer_verdicts import expectations
+from quantcheck.harness.ops.layer_verdicts import expectations, expectations_on_ranks
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
-from quantcheck.harness.ops.variants import Variant, by_name
+from quantcheck.harness.ops.variants import FSDP, Variant, by_name
 from quantcheck.harness.oracle.llama import GROUP_ALIGNMENT, Model, Repeats
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import FLOAT32
@@ -123,6 +123,7 @@ class TrainStep(Op):
             nearest_rounding=True,
             real_sizes=True,
         ),
+        replace(FSDP, recipes=("fp8_current", "mxfp8")),
     )
 
     def refusal(self, recipe: Recipe) -> str | None:
@@ -168,7 +169,8 @@ class TrainStep(Op):
     def sizes(self, setting: Setting, tokens: int | None) -> Sizes:
         options = self.options(setting)
         width, shared = (options[n] * options["head_size"] for n in ("heads", "key_value_heads"))
-        return {**super().sizes(setting, tokens), "width": width, "qkv": width + 2 * shared}
+        sizes = {**super().sizes(setting, tokens), "width": width, "qkv": width + 2 * shared}
+        return sizes | {"tokens": sizes["tokens"] * setting.laid_out_for}  # whole sequences each
 
     def real_sizes(self, setting: Setting) -> list[RealSize]:
         def call(dimension: Dimension, **more: Any) -> RealSize:
@@ -209,6 +211,8 @@ class TrainStep(Op):
         model = Model(
             options, recipe, dtype, sample.params, tokens, targets, sample.probes, repeats
         )
+        if setting.variant.parallelism:
+            return Expected(expectations_on_ranks(setting, sample, model))
         return Expected(expectations(setting, sample, model, _quantized_layers(options)))
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:

@@ -129,12 +129,12 @@ def _on_ranks(name: str, parallelism: Parallelism, *, quick: bool = False) -> Va
     )
 
 
-_FSDP = replace(_on_ranks("fsdp", Parallelism(tokens=Tokens.BATCH)), needs_backward=True)
+FSDP = replace(_on_ranks("fsdp", Parallelism(tokens=Tokens.BATCH)), needs_backward=True)
 ON_RANKS = (
     _on_ranks("column_parallel", Parallelism("outer")),
     _on_ranks("sequence_parallel", Parallelism("outer", Tokens.SEQUENCE), quick=True),
-    _FSDP,
-    replace(_FSDP, name="resumed", resumes=True, quick=True),
+    FSDP,
+    replace(FSDP, name="resumed", resumes=True, quick=True),
 )
 ROW_PARALLEL = _on_ranks("row_parallel", Parallelism("inner"), quick=True)
 EXPERT_PARALLEL = replace(

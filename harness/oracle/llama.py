@@ -7,7 +7,7 @@ What is left is smooth, and errs only by its roundings.
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -175,6 +175,18 @@ class Model:
         rng = torch.Generator().manual_seed(0)
         return [Step(self, rng) for _ in range(_DRAWS)]
 
+    def on_ranks(self, count: int) -> list["Model"]:
+        """Each has all of the parameters, and its share of the sequences."""
+
+        def of(rank: int) -> Model:
+            def own(whole: Any) -> Any:
+                return whole.chunk(count)[rank]
+
+            probes = {name: Probed(*map(own, seen)) for name, seen in self.probes.items()}
+            return replace(self, tokens=own(self.tokens), targets=own(self.targets), probes=probes)
+
+        return list(map(of, range(count)))
+
     def of_live_words(self, rows: Tensor) -> Tensor:
         """torch adds up a word's gradients in bfloat16, where a sum of hundreds stops growing."""
         repeated = self.repeats.tokens.expand(self.tokens.numel()) > 1
@@ -199,15 +211,43 @@ class Smooth:
 
     def judge(self, draws: Sequence[Result]) -> Verdict:
         draw, exact = draws[0], self.model.exact.results[self.name]
-        if problem := shape_problem(draw, exact.shape):
+        if problem := _malformed(draw, exact):
             return Verdict(None, None, problem)
         assert isinstance(draw, Tensor)
-        if (wrong := ~draw.isfinite()).any():
-            return Verdict(None, None, mismatch(wrong, draw, exact))
         draw = self.model.of_live_words(draw) if self.name == _EMBEDDING else draw
-        value = ratio(norm(draw.double() - exact), self.model.limit(self.name))
-        problem = f"expected no more error than its roundings allow, saw {value:.3g} times that"
-        return Verdict(value, 1.0, problem if value > 1 else None)
+        return _within(self.model.limit(self.name), draw, exact)
+
+
+@dataclass(frozen=True)
+class SmoothSum:
+    """A parameter's gradient, added up over ranks that each have a model of their own."""
+
+    models: Sequence[Model]
+    name: str
+
+    def judge(self, draws: Sequence[Result]) -> Verdict:
+        parts = torch.stack([model.exact.results[self.name] for model in self.models])
+        draw, exact = draws[0], parts.sum(dim=0)
+        if problem := _malformed(draw, exact):
+            return Verdict(None, None, problem)
+        assert isinstance(draw, Tensor)
+        # The ranks err independently. In any order, each sum may be rounded, and none exceeds this.
+        rounding = norm(parts.abs().sum(dim=0)) * 2.0 ** -(self.models[0].dtype.mantissa_bits + 1)
+        limits = (model.limit(self.name) for model in self.models)
+        return _within(math.hypot(*limits, math.sqrt(len(parts) - 1) * rounding), draw, exact)
+
+
+def _malformed(draw: Result, exact: Tensor) -> str | None:
+    if problem := shape_problem(draw, exact.shape):
+        return problem
+    assert isinstance(draw, Tensor)
+    return mismatch(wrong, draw, exact) if (wrong := ~draw.isfinite()).any() else None
+
+
+def _within(limit: float, draw: Tensor, exact: Tensor) -> Verdict:
+    value = ratio(norm(draw.double() - exact), limit)
+    problem = f"expected no more error than its roundings allow, saw {value:.3g} times that"
+    return Verdict(value, 1.0, problem if value > 1 else None)
 
 
 class _Forced(torch.autograd.Function):

@@ -92,8 +92,12 @@ def compare_draws(
         return deviation * (2 * math.sqrt(_TAIL * share) + 2 * _TAIL * share)
 
     bias_limit = math.sqrt((total + margin(1)) * (1 / count + 1 / ours)) + offset
-    spread = margin(1 / (count - 1) + 1 / (ours - 1))
+    spread = margin(1 / max(count - 1, 1) + 1 / (ours - 1))
     unit = math.hypot(unit, math.sqrt(total))
+    if count == 1:
+        gain, slacks = 1 + 1 / ours, (slack, slack + offset)  # our mean has noise of its own
+        margins = spread * gain, spread * gain
+        return _judge_distance(norm(draws[0] - mean), total * gain, margins, slacks, unit)
     return _judge_moments(draws, mean, bias_limit, total, (spread, spread), slack, unit)
 
 

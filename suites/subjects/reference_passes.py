@@ -21,6 +21,7 @@ from quantcheck.reference_impl.passes.compat import operator_of
 from quantcheck.reference_impl.passes.inference.manager import PassConfig, PostGradPassManager
 from quantcheck.reference_impl.passes.training.pipeline import PipelineStage, pipeline_step
 from quantcheck.reference_impl.passes.training.recomputation import checkpoint_each
+from quantcheck.reference_impl.passes.training.sharding import gather_on_use
 from quantcheck.reference_impl.passes.training.step import TrainStep
 from quantcheck.reference_impl.recipes import NVFP4BlockScaling
 
@@ -32,6 +33,7 @@ TRAINING_VARIANTS = (
     "unprobed",
     "activation_checkpoint",
     "nearest_rounding",
+    "fsdp",
 )
 FUSION_VARIANTS = (
     "float16",
@@ -70,6 +72,8 @@ def llama(case: Case) -> Llama:
 
 def train_step(case: Case, model: Llama | None = None) -> quantcheck.Hooked:
     model = model or llama(case)
+    if case.mesh is not None:
+        gather_on_use(model, case.mesh.get_group())
     case.probe(dict(model.named_modules()))
     if case.options["activation_checkpoint"]:
         checkpoint_each(*model.layers.values())

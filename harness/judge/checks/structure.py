@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.compiled import Compiled
@@ -25,6 +26,7 @@ from quantcheck.harness.judge.checks.base import (
 )
 from quantcheck.harness.judge.gemm_search import Found, GemmSearch
 from quantcheck.harness.judge.verdicts import judge_calls, problems
+from quantcheck.harness.ops.base import Probed
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
 
@@ -100,7 +102,7 @@ def _judge_gemms(config: CellConfig, instances: Instances) -> CheckResult:
     step = instance.call if isinstance(instance.call, TracedStep) else None
     staged, layers = instance.stage(config.inputs), model.quantized_layers(options)
     params = instance.case.params
-    weights = {layer: params[f"{layer}.weight"] for layer in layers}
+    weights: dict[str, Tensor] = {layer: params[f"{layer}.weight"] for layer in layers}
     trace = GemmTrace(
         config.device, params.values(), weights, lambda: bool(step and step.in_a_region)
     )
@@ -108,6 +110,9 @@ def _judge_gemms(config: CellConfig, instances: Instances) -> CheckResult:
         results = instance.step(staged)
     gradients = {layer: results.get(f"grad_{layer}.weight") for layer in layers}
     flows = {layer: trace.of_layer(layer, results[OUTPUT], gradients[layer]) for layer in layers}
+    if config.inputs.sharding:  # a rank's GEMMs have whole weights, and its own tokens
+        weights = {layer: config.inputs.sample.params[f"{layer}.weight"] for layer in layers}
+        gradients = {layer: _own_gradient(results[layer], weights[layer]) for layer in layers}
     tokens = staged.tensors[0].numel()
     search = functools.cache(lambda: GemmSearch(config.setting, trace.memory.written(tokens)))
     found, narrow = [], f"FP{config.setting.recipe.input.format.bits}"
@@ -128,6 +133,13 @@ def _judge_gemms(config: CellConfig, instances: Instances) -> CheckResult:
         found += recomputation.problems(config, instances, blocks)
         note += f"; {len(blocks)} blocks drop their activations, and recompute the same bits"
     return counted(found, note)
+
+
+def _own_gradient(seen: Probed, weight: Tensor) -> Tensor:
+    """Unquantised, which is near enough to find the real one. `numerics` reports a blind probe."""
+    if seen.input is None or seen.grad_output is None:
+        return torch.zeros_like(weight)
+    return seen.grad_output.flatten(0, -2).float().t() @ seen.input.flatten(0, -2).float()
 
 
 def _are_quantised(gemms: list[Gemm]) -> bool:

@@ -121,7 +121,8 @@ class _Stamper:
             self._converted.calls[call] = owed  # only now is it known that the loss needs them
             self._begin(call, backward=True)
 
-        for step in _autograd_nodes(output, args):
+        # A gathered weight is one more input, so that its reduction stays out of the regions.
+        for step in _autograd_nodes(output, (*args, *vars(module).values())):
             step.register_prehook(begin_backward)
             step.register_hook(lambda *_: self.active.close())
 

@@ -15,6 +15,7 @@ from quantcheck.reference_impl.passes.training.provenance import (
     Quantization,
     provenance,
 )
+from quantcheck.reference_impl.passes.training.sharding import gathers_of
 from quantcheck.reference_impl.passes.training.tracing import Joint
 
 _SCALED = frozenset({"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"})
@@ -71,6 +72,7 @@ def validate(joint: Joint) -> None:
     faults = []
     for module in joint.converted:
         weights = {joint.state_nodes[name] for name in module.weights}
+        weights |= {whole for share in weights for whole in gathers_of(share)}
         found = list(_bypasses(module, weights))
         for call, owed in enumerate(module.calls):
             found += _faults(module.quantization, owed, own[module.name, call], weights)
