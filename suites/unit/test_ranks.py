@@ -34,7 +34,8 @@ from suites.unit.helpers import (
     write,
 )
 
-ON_RANKS = [(op, v) for op in OPS for v, each in OPS[op].variants.items() if each.parallelism]
+MODULES = [op for op in OPS if not OPS[op].model]  # a whole step's shares have a test of their own
+ON_RANKS = [(op, v) for op in MODULES for v, each in OPS[op].variants.items() if each.parallelism]
 
 
 def on_ranks(builder, variant, recipe="fp8_current", op="linear", mode="eager", **request):
