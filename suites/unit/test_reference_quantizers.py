@@ -122,15 +122,15 @@ def test_the_hadamard_matrix():
 @pytest.mark.parametrize(
     ("options", "scales"),
     [
-        ({}, [112, 112, 112, 448, 448]),
-        ({"amax_compute_algo": "most_recent"}, [112, 448, 448, 448, 448]),
-        ({"margin": 1}, [56, 56, 56, 224, 224]),
+        ({}, [112, 112, 112, 112, 448, 448]),
+        ({"amax_compute_algo": "most_recent"}, [112, 448, 448, 448, 448, 448]),
+        ({"margin": 1}, [56, 56, 56, 56, 224, 224]),
     ],
 )
 def test_delayed_scales_follow_a_window_of_three(options, scales):
     quantizer = DelayedScaling(amax_history_len=3, **options).quantizers(CPU).input
     seen, used = [], []
-    for amax in (4.0, 1.0, 0.0, 1.0, math.inf):
+    for amax in (4.0, 1.0, 0.0, 1.0, 1.0, math.inf):  # the zero does not count as a step
         used.append(1 / quantizer.rowwise(block(amax)).scales.item())
         quantizer.update()
         seen.append(quantizer.scale.item())
