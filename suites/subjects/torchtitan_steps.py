@@ -5,6 +5,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -21,7 +22,11 @@ from quantcheck.reference_impl.llama.model import Llama, cross_entropy
 from quantcheck.reference_impl.passes.training.provenance import quantization_of
 from quantcheck.suites.subjects import reference_passes
 
-subject = quantcheck.Subject("torchtitan", requires=["torchtitan", "torchao"])
+subject = quantcheck.Subject(
+    "torchtitan",
+    requires=["torchtitan", "torchao"],
+    expectations=Path(__file__).with_suffix(".toml"),
+)
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _VARIANTS = ("experts", "two_layers", "frozen_weight", "unprobed", "activation_checkpoint")
