@@ -50,6 +50,7 @@ class _Layer:
     setting: Setting
     model: Model
     name: str
+    given: Tensor | None = None  # in place of the input that its probe saw last
 
     def judge(self, draws: Sequence[Probed]) -> Verdict:
         x, output, grad_output, grad_input = self._rows
@@ -58,7 +59,7 @@ class _Layer:
             "its output gradient": Smooth(self.model, f"{self.name}.grad_output").judge(
                 [grad_output]
             ),
-            "the forward GEMM": self._by_rows(output, lambda g, s: g.output(s, None)),
+            "the forward GEMM": self._as_first_run._by_rows(output, lambda g, s: g.output(s, None)),
             "the input gradient GEMM": self._by_rows(grad_input, SingleLinear.grad_input),
         }
         if self._is_stochastic and len(draws) > 1:
@@ -90,6 +91,11 @@ class _Layer:
         return Smooth(self.model, f"{self.name}.output").judge([logits.flatten(0, -2)])
 
     @property
+    def _as_first_run(self) -> "_Layer":
+        earlier = self.model.probes[self.name].earlier_input
+        return self if earlier is None else replace(self, given=earlier)
+
+    @property
     def _is_stochastic(self) -> bool:
         return self.setting.recipe.stochastic
 
@@ -108,7 +114,8 @@ class _Layer:
     @functools.cached_property
     def _rows(self) -> list[Tensor]:
         seen = self.model.probes[self.name]
-        return [t.flatten(0, -2)[: sum(self._counts)] for t in seen if t is not None]
+        seen = seen if self.given is None else seen._replace(input=self.given)
+        return [t.flatten(0, -2)[: sum(self._counts)] for t in seen[:4] if t is not None]
 
     @functools.cached_property
     def _groups(self) -> dict[int, SingleLinear]:
@@ -138,7 +145,7 @@ def _incomplete(sample: Sample) -> str | None:
     for name, seen in sample.probes.items():
         weight = sample.params[f"{name}.weight"]
         widths = weight.shape[-1], weight.shape[-2], weight.shape[-2], weight.shape[-1]
-        for field, tensor, width in zip(Probed._fields, seen, widths, strict=True):
+        for field, tensor, width in zip(Probed._fields, seen, widths, strict=False):
             if tensor is None:
                 return f"expected the probe of {name} to see its {field}: call case.probe(...)"
             if tensor.shape[-1] != width or tensor.numel() < width * sample.args[0].numel():

@@ -25,9 +25,6 @@ class CustomOpAudit(Watcher):
         # The compiler sees only the outermost op, and has forms of its own for collectives.
         if self._inside or objects.is_collective(operator):
             return run()
-        # torch's collectives declare no writes, and Dynamo puts functional ones in their place.
-        if operator.namespace == "c10d":
-            return run()
         arguments = [
             (name, tensor, None if mutable else raw_bytes(tensor))
             for name, value, mutable in dispatch.declared_arguments(operator, args, kwargs)
