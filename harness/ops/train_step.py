@@ -156,7 +156,7 @@ class TrainStep(Op):
         probes: dict[str, Arg] = {}
         for name in _probed_layers(options):
             written, read = (Arg(f"tokens ... {axis}") for axis in modules[name].dims.split()[-2:])
-            probes |= {f"{name}.input": read, f"{name}.grad_input": read}
+            probes |= {f"{name}.{each}input": read for each in ("", "grad_", "earlier_")}
             probes |= {f"{name}.output": written, f"{name}.grad_output": written}
         return Signature(
             args=dict.fromkeys(("tokens", "targets"), Arg("tokens ...", positions="vocabulary")),

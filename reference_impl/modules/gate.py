@@ -62,7 +62,9 @@ def compile_unsupported_reason(
     if not (isinstance(recipe, DelayedScaling) and module.compiles_delayed_scaling and is_plain):
         return reason or recipe_reason(recipe) or _weight_reason(parameters)
     if reason is None and not module.has_scaling_state(recipe, inp.device):
-        return "non_opaque_quantizer: delayed scaling has no state yet: call init_scaling_state first"
+        return (
+            "non_opaque_quantizer: delayed scaling has no state yet: call init_scaling_state first"
+        )
     return reason or _weight_reason(parameters)
 
 

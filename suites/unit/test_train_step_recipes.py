@@ -1,5 +1,6 @@
 """A training step with checkpoints or in NVFP4: the reference, and the faults that must fail."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -17,6 +18,7 @@ from quantcheck.harness.spec.instructions import FLOAT32_SUM
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.reference import TrainStep, checkpoint_each, cross_entropy
 from quantcheck.reference_impl.llama import nvfp4
+from quantcheck.reference_impl.passes import compat
 from quantcheck.reference_impl.passes.training import tracing
 from quantcheck.reference_impl.quantizers.nvfp4 import NVFP4Quantizer
 from quantcheck.suites.subjects import reference_passes
@@ -65,7 +67,10 @@ def test_the_reference_recomputes(recipe, mode):
 
 
 @pytest.mark.slow
-def test_inductor_recomputes_the_same_bits():
+@pytest.mark.parametrize("keeps_roundings", [True, False])
+def test_inductor_may_fuse_a_recomputation_in_its_own_way(keeps_roundings, monkeypatch):
+    if not keeps_roundings:
+        monkeypatch.setattr(compat, "keeping_roundings", contextlib.nullcontext)
     assert_passes(judge(train_step, OP, mode="full", shapes="static", variant=CHECKPOINT))
 
 
