@@ -58,15 +58,13 @@ class Member:
     def __reduce__(self) -> tuple[type["Member"], tuple[()]]:
         return Member, ()
 
-    def join(self, quantizers: list[DelayedQuantizer], group: str) -> bool:
-        """Returns whether this is its first call in the region."""
-        is_first = self.thread is None
+    def join(self, quantizers: list[DelayedQuantizer], group: str) -> None:
+        is_first = _state.traced is not None and self.thread is None
         self.thread, self.quantizers, self.group = _state.thread, quantizers, group
         if _state.traced is None:
             _outside.has_members = True
         elif is_first:
             _state.traced.append(self)
-        return is_first
 
 
 class _Outside:
@@ -99,7 +97,7 @@ class autocast(Override):  # noqa: N801  (upstream's name)
 
     It holds for the calling thread. Contexts nest, and each restores the outer one.
     The default recipe is `fp8_current`. Delayed scaling takes each amax over
-    `amax_reduction_group`, or else over a module's own `tp_group`.
+    `amax_reduction_group`, and over a module's own `tp_group`.
     """
 
     def __init__(

@@ -47,6 +47,17 @@ def scatter_rows(rows: Tensor, group: str) -> Tensor:
     return own_rows_of_the_sum(rows, group)
 
 
+@torch.library.custom_op("quantcheck::replicate", mutates_args=())
+def replicate(values: Tensor, group: str) -> Tensor:
+    """A copy, whose gradient is summed over the ranks."""
+    return values.clone()
+
+
+@torch.library.custom_op("quantcheck::all_reduce", mutates_args=())
+def all_reduce(values: Tensor, group: str) -> Tensor:
+    return summed(values.clone(), group)
+
+
 def _declare(op: Any, length: Callable[[int, int], int], gradient: Any) -> None:
     def fake(rows: Tensor, group: str) -> Tensor:
         return rows.new_empty(length(rows.shape[0], group_named(group).size()), *rows.shape[1:])
@@ -60,3 +71,5 @@ def _declare(op: Any, length: Callable[[int, int], int], gradient: Any) -> None:
 
 _declare(gather_rows, lambda rows, ranks: rows * ranks, scatter_rows)
 _declare(scatter_rows, lambda rows, ranks: rows // ranks, gather_rows)
+_declare(replicate, lambda rows, ranks: rows, all_reduce)
+_declare(all_reduce, lambda rows, ranks: rows, replicate)

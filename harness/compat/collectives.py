@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from quantcheck.harness.compat import dispatch, objects, pytree
@@ -18,10 +19,13 @@ _KINDS = {
     "allreduce": "all-reduce",
     "broadcast": "broadcast",
     "send": "send",
+    "gather": "gather",
+    "scatter": "scatter",
+    "reduce": "reduce",
 }
 _ONLY_MOVE = (
     *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
-    *("alltoall_", "alltoall_base_", "broadcast_", "send", "recv_"),
+    *("alltoall_", "alltoall_base_", "broadcast_", "send", "recv_", "gather_", "scatter_"),
 )
 
 
@@ -33,6 +37,22 @@ def kind_of(operator: dispatch.Operator) -> str | None:
 def sent(operator: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     given = dispatch.declared_arguments(operator, args, kwargs)
     return pytree.tensors_in([value for name, value, _ in given if not name.startswith("out")])
+
+
+def is_on_the_default_group(args: Sequence[Any]) -> bool:
+    """An operator takes a group boxed, or by its name."""
+    world: Any = dist.group.WORLD
+    for each in args:
+        if isinstance(each, torch.ScriptObject) and "ProcessGroup" in each._type().name():  # type: ignore[attr-defined]
+            each = dist.ProcessGroup.unbox(each)
+        if getattr(each, "group_name", each if isinstance(each, str) else None) == world.group_name:
+            return True
+    return False
+
+
+def is_a_dtensor(result: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(result, module.DTensor)
 
 
 def plain(result: Any) -> Any:

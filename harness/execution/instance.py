@@ -115,6 +115,8 @@ class Instance:
             if setting.variant.autocast:
                 stack.enter_context(torch.autocast(self.case.device.type, setting.dtype))
             returned = collectives.plain(call(*staged.args, **staged.kwargs))
+        if self.ranks.mesh and collectives.is_a_dtensor(returned):
+            raise TypeError("the call must return this rank's share: end it with .to_local()")
         names = staged.inputs.signature.results
         outputs = (
             pytree.leaves(returned, lambda x: isinstance(x, Encoded))

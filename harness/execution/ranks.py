@@ -127,4 +127,5 @@ def joined(
     )
     kind = "cpu" if gpu is None else "cuda"
     halves = init_device_mesh(kind, (2, size // 2), mesh_dim_names=("halves", "ranks"))
-    return Ranks(index, init_device_mesh(kind, (size,)), halves["ranks"], pipe)
+    # Not the default group, as in real training, so that code which forgets its group shows.
+    return Ranks(index, DeviceMesh.from_group(dist.new_group(), kind), halves["ranks"], pipe)

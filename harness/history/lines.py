@@ -13,6 +13,7 @@ from quantcheck.harness.results.store import EARLIER
 _TOGETHER = datetime.timedelta(hours=1)
 _MOST_TURNS = 4
 _ANY_SEED = -1
+_FEW_SEEDS = 3
 
 
 def numbers(text: str) -> list[int]:
@@ -53,7 +54,9 @@ def _with_a_kept_seed(sources: Sequence[Source]) -> set[Machine]:
     jobs = defaultdict(list)
     for source in sources:
         jobs[source.part.machine, source.snapshot.selection].append(source)
-    return {machine for (machine, _), runs in jobs.items() if len(nights_of(runs)) > 1}
+    # Where the seed keeps changing, a second night with one is a rerun.
+    once = 1 + (len({machine.seed for machine, _ in jobs}) > _FEW_SEEDS)
+    return {machine for (machine, _), runs in jobs.items() if len(nights_of(runs)) > once}
 
 
 def _likeness(track: Sequence[Sequence[Source]], source: Source) -> tuple[bool, bool, int]:
@@ -68,13 +71,13 @@ def _likeness(track: Sequence[Sequence[Source]], source: Source) -> tuple[bool, 
 
 
 def _agreement(a: str, b: str) -> int:
-    """Being nightly or not counts for more than any leading numbers that they share."""
+    """The kind of build counts for more than any leading numbers that they share."""
     shared = itertools.takewhile(bool, map(int.__eq__, numbers(a), numbers(b)))
-    return 4 * (_is_nightly(a) == _is_nightly(b)) + sum(shared)
+    return 4 * (a.partition(" ")[2] == b.partition(" ")[2]) + sum(shared)
 
 
 def _is_nightly(release: str) -> bool:
-    return release.endswith("nightly")
+    return "nightly" in release
 
 
 def _side_by_side(a: Sequence[Source], b: Sequence[Source], place: Mapping[Source, int]) -> bool:

@@ -51,11 +51,17 @@ def _due(nights: Sequence[datetime.datetime]) -> datetime.datetime:
 
 
 def _share_a_pool(a: Job, b: Job) -> bool:
-    """Two cards shared a run's shards or took turns, and never ran the same shard in one night."""
-    pairs = list(itertools.product(a.sources, b.sources))
+    """Two cards shared a run's shards or stood in for each other, and seldom ran the same shard."""
     if a.last.part.machine.card == b.last.part.machine.card:
         return False
-    if any(x.part.shard == y.part.shard and x.night.is_like(y.night) for x, y in pairs):
+    pairs = list(itertools.product(a.sources, b.sources))
+    both = {x for x, y in pairs if x.part.shard == y.part.shard and x.night.is_like(y.night)}
+    if 2 * len(both) > min(len(a.sources), len(b.sources)):
         return False
-    took_turns = a.sources[0].started < b.last.started and b.sources[0].started < a.last.started
-    return took_turns or any(x.snapshot is y.snapshot for x, y in pairs)
+    return any(x.snapshot is y.snapshot for x, y in pairs) or (_stood_in(a, b) and _stood_in(b, a))
+
+
+def _stood_in(job: Job, other: Job) -> bool:
+    """It ran on a night that the other left out."""
+    gaps = list(itertools.pairwise(other.nights))
+    return any(a + ALMOST_A_DAY < n < b - ALMOST_A_DAY for n in job.nights for a, b in gaps)

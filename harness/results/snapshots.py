@@ -83,13 +83,15 @@ class Part:
     @functools.cached_property
     def line(self) -> Line:
         versions = self.manifest.environment.versions
-        libraries = (
-            (name, _release(version, r"\d+(\.\d+)*"))
+        libraries = [
+            (name, _release(version, r"\d+(\.\d+)*((a|b|rc)\d+)?") + _build(version))
             for name, version in sorted(versions.items())
             if name not in _NO_LIBRARIES
-        )
-        torch = _release(versions.get("torch", "unknown"), r"\d+\.\d+")
-        return Line(torch, tuple(sorted(self.manifest.request.own_shapes)), tuple(libraries))
+        ]
+        torch = versions.get("torch", "unknown")
+        libraries += [("torch's build", _build(torch).strip())] * bool(_build(torch))
+        shapes = tuple(sorted(self.manifest.request.own_shapes))
+        return Line(_release(torch, r"\d+\.\d+"), shapes, tuple(libraries))
 
     @property
     def place(self) -> object:
@@ -215,6 +217,13 @@ def _run_folders(path: Path) -> Iterator[Path]:
 def _release(version: str, numbers: str) -> str:
     release = re.match(numbers, version)
     return (release[0] if release else version) + " nightly" * ("dev" in version)
+
+
+def _build(version: str) -> str:
+    """Such as a CUDA release. A commit's hash says only that it was built from source."""
+    local = version.partition("+")[2]
+    platform = re.search(r"cpu|xpu|(cu|rocm)[\d.]*\d", local)
+    return f" for {platform[0]}" if platform else " from source" * bool(local)
 
 
 def _selection(manifest: Manifest) -> object:

@@ -20,6 +20,7 @@ class ExpertParallel(nn.Module):
         super().__init__()
         if experts.return_bias:
             raise NotImplementedError("ExpertParallel takes no experts with return_bias")
+        experts.hold_a_share(group.rank(), group.size())
         self.experts = experts
         self._group, self._rank, self._ranks = group.group_name, group.rank(), group.size()
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from quantcheck.reference_impl import fallback
 from quantcheck.reference_impl.autocast import gradient_update, resolve_recipe
-from quantcheck.reference_impl.compat import eager_only, has_default_device
+from quantcheck.reference_impl.collectives import replicate
+from quantcheck.reference_impl.compat import eager_only, group_named, has_default_device
 from quantcheck.reference_impl.custom_op.op import CustomOp, Stash
 from quantcheck.reference_impl.distributed import DistributedWeight, shard
 from quantcheck.reference_impl.modules import arguments, resuming, saving
@@ -76,6 +77,7 @@ class BaseModule(nn.Module):
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fsdp_group: dist.ProcessGroup | None = None
         self._gemms: list[str] = []
+        self._share = ""  # what its keys in a `state_dict` begin with
         self._splits: dict[str, Split | None] = {}
         self._scaling = ScalingState()
         self._weight_cache = WeightCache()
@@ -113,6 +115,11 @@ class BaseModule(nn.Module):
         self._scaling.make_room(lengths)
         return self._saved_state()
 
+    def hold_a_share(self, rank: int, ranks: int) -> None:
+        """`torch.distributed.checkpoint` keeps only one rank's tensor of each key."""
+        self._share = f"rank{rank}of{ranks}."
+        vars(self)[self._share[:-1]] = self  # `get_model_state_dict` follows a key as attributes
+
     def init_scaling_state(self, recipe: Recipe | str) -> None:
         """Make the histories that a first call would, so that this call can be compiled."""
         if (resolved := resolve_recipe(recipe)) is not None:
@@ -141,6 +148,8 @@ class BaseModule(nn.Module):
         split: Split | None = None,
     ) -> None:
         shape, self._splits[names] = split.weight_shape(*shape) if split else shape, split
+        if split:
+            self.hold_a_share(group_named(split.group).rank(), split.size)
         values = torch.empty(shape, dtype=dtype, device=default_device(device))
         (init_method or functools.partial(nn.init.normal_, std=_INIT_STD))(values)
         recipe = settings.weight_recipe
@@ -237,6 +246,13 @@ class BaseModule(nn.Module):
             stashes.append(_to_host)
         return op.eager(args, stashes, gradient_update())
 
+    def _returned_bias(self, call: Call, names: str) -> Tensor:
+        """Under sequence parallelism, a row-parallel one is added to this rank's tokens alone."""
+        bias, split = getattr(self, names.format("bias")).to(call.dtype), self._splits[names]
+        is_partial = self.use_bias and split and split.sequence and split.mode == "row"
+        returned: Tensor = replicate(bias, split.group) if split and is_partial else bias
+        return returned
+
     def _quantized_output(self, call: Call, output: Tensor) -> Tensor:
         if call.recipe is None:
             raise ValueError("fp8_output needs a recipe: call the module inside autocast")
@@ -253,7 +269,7 @@ class BaseModule(nn.Module):
         if recipe.constants is not None:
             return recipe.constants
         split = self._splits[names]
-        group = settings.amax_group or (split.group if split else "")
+        group = f"{settings.amax_group} {split.group}" if split else settings.amax_group
         if torch.compiler.is_compiling():
             return self._scaling.linked(names, group)
         owned = {r: self._quantizer(recipe, names.format(r), r, call.device) for r in _ROLES}
@@ -324,6 +340,7 @@ class BaseModule(nn.Module):
         return saving.saved_state(self._scaling, self._quantized_weights())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        prefix += self._share
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weights = self._quantized_weights()
         if not keep_vars:  # the values, which any module can load; the bits are in the state
@@ -332,7 +349,9 @@ class BaseModule(nn.Module):
         destination.update({prefix + key: tensor for key, tensor in self._saved_state().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        resuming.complete(self._named_tensors(), state_dict, prefix)
+        resuming.complete(self._named_tensors(), state_dict, own := prefix + self._share)
+        for key in [key for key in state_dict if self._share and key.startswith(own)]:
+            state_dict[prefix + key.removeprefix(own)] = state_dict.pop(key)
         state = saving.take_state(state_dict, prefix)
         quantizers = {name: weight.quantizer for name, weight in self._quantized_weights().items()}
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -58,13 +58,12 @@ def compile_unsupported_reason(
     if module.fuse_wgrad_accumulation:
         return "fuse_wgrad_accumulation: backward writes to weight.main_grad"
     recipe, reason = settings.recipe, module.own_unsupported_reason(**arguments)
-    is_plain = is_first_microbatch is None and not fp8_output and not settings.left_graph
+    in_a_checkpoint = bool(settings.recorded_scales) or settings.replayed_scales is not None
+    is_plain = is_first_microbatch is None and not fp8_output and not in_a_checkpoint
     if not (isinstance(recipe, DelayedScaling) and module.compiles_delayed_scaling and is_plain):
         return reason or recipe_reason(recipe) or _weight_reason(parameters)
     if reason is None and not module.has_scaling_state(recipe, inp.device):
-        return (
-            "non_opaque_quantizer: delayed scaling has no state yet: call init_scaling_state first"
-        )
+        return "non_opaque_quantizer: delayed scaling has no state: call init_scaling_state first"
     return reason or _weight_reason(parameters)
 
 

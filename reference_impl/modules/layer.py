@@ -226,8 +226,10 @@ def _copies(
     layer: Layer, role: str, quantizer: Quantizer, tensor: Tensor, for_backward: bool
 ) -> list[QuantizedMatrix]:
     held, columnwise = stored_copies(tensor), for_backward and layer.backward_override is None
-    if not held:
-        return parallel.copies(layer.split, role, quantizer, tensor, columnwise=columnwise)
+    # A quantised input has this rank's scale, under which the other ranks' tokens cannot be read.
+    if not held or (role == "input" and layer.split and layer.split.axis_of(role) == 0):
+        values = _plain(tensor, layer.dtype)
+        return parallel.copies(layer.split, role, quantizer, values, columnwise=columnwise)
     if columnwise and len(held) == 1:  # another module's fp8_output
         return [*held, quantizer.columnwise(_plain(tensor, layer.dtype), held[0])]
     return held

@@ -135,4 +135,4 @@ class LayerNormLinear(NormedModule):
         output = arguments.shaped_like(inp, output, gemm.split)
         if fp8_output:
             output = self._quantized_output(call, output)
-        return self._results(call, inp, output, self.bias, normalized)
+        return self._results(call, inp, output, "{}", normalized)

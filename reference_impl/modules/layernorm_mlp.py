@@ -230,4 +230,4 @@ class LayerNormMLP(NormedModule):
             checkpoint=self.checkpoint,
         )
         output, *normalized = self._run(layernorm_mlp_op, args, 1 + args.return_normalized)
-        return self._results(call, inp, output.view(inp.shape), self.fc2_bias, normalized)
+        return self._results(call, inp, output.view(inp.shape), "fc2_{}", normalized)

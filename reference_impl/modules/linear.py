@@ -127,4 +127,4 @@ class Linear(BaseModule):
         output = arguments.shaped_like(inp, output, gemm.split)
         if fp8_output:
             output = self._quantized_output(call, output)
-        return (output, self.bias.to(call.dtype)) if self.return_bias else output
+        return (output, self._returned_bias(call, "{}")) if self.return_bias else output

@@ -48,9 +48,9 @@ class NormedModule(BaseModule):
         )
 
     def _results(
-        self, call: Call, inp: Tensor, output: Tensor, bias: Tensor, normalized: list[Tensor]
+        self, call: Call, inp: Tensor, output: Tensor, names: str, normalized: list[Tensor]
     ) -> Any:
         """In upstream's order: the output, then the bias and the norm's output if asked for."""
-        extras = [bias.to(call.dtype)] if self.return_bias else []
+        extras = [self._returned_bias(call, names)] if self.return_bias else []
         extras += [tensor.view(inp.shape) for tensor in normalized]
         return (output, *extras) if extras else output

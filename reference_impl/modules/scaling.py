@@ -60,11 +60,10 @@ class ScalingState:
     def linked(self, names: str, group: str) -> Quantizers:
         """For a compiled call: one GEMM's delayed quantisers, as the tensors that they hold."""
         own: list[Any] = [self.quantizers[names.format(role)] for role in Quantizers._fields]
-        # Its first call in a region is its last in the backward pass.
-        is_first = self._members[names.format("weight")].join(own[:2], group)
+        self._members[names.format("weight")].join(own[:2], group)
         inp, weight, grad_output = own
         return Quantizers(
-            inp.link(group), weight.link(group), grad_output.link(group, True, ends=is_first)
+            inp.link(group), weight.link(group), grad_output.link(group, True, ends=True)
         )
 
     def delayed(self) -> dict[str, DelayedQuantizer]:

@@ -78,9 +78,9 @@ class DelayedQuantizer(Float8Storage):
 
 
 def end_step(quantizers: Sequence[DelayedQuantizer], group: str) -> None:
-    """With one collective for them all, if their amaxes are those of a group of ranks."""
-    if group:
-        amaxes = largest(torch.stack([each.amax_history[0] for each in quantizers]), group)
+    """`group` names the groups of ranks that share their amaxes. Each takes one collective."""
+    for name in group.split():
+        amaxes = largest(torch.stack([each.amax_history[0] for each in quantizers]), name)
         for quantizer, amax in zip(quantizers, amaxes, strict=True):
             quantizer.amax_history[0] = amax
     for quantizer in quantizers:

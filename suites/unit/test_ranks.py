@@ -129,7 +129,7 @@ def test_collectives_are_counted_and_a_promise_of_codes_is_held(as_bytes):
 
         def call(x):
             if as_bytes:
-                parallel.gathered(x.detach().view(torch.uint8))
+                parallel.gathered((2 * x).detach().view(torch.uint8), case.mesh.get_group())
             return hooks.call(x)
 
         return replace(hooks, call=call)
@@ -141,6 +141,29 @@ def test_collectives_are_counted_and_a_promise_of_codes_is_held(as_bytes):
     assert (
         "an unquantised operand in one all-gather of uint8" if as_bytes else counts
     ) in found.detail
+
+
+@only("numerics", "collectives")
+def test_a_layer_must_use_its_own_group():
+    with first_family():
+        row = on_ranks(parallel.tensor_parallel(group=None), "row_parallel")
+    assert [*failures(row)] == ["collectives"]
+    assert "all-reduce of bfloat16 on the default group" in row.reason
+
+
+@only("numerics", "state")
+def test_a_gradient_that_is_summed_again_with_each_microbatch_fails():
+    def build(case):
+        """Each rank adds half of the bias's gradient, and a hook sums what has built up."""
+        bias, group = case.params["bias"], case.mesh.get_group()
+        bias.register_hook(lambda gradient: gradient / 2)
+        bias.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad, group=group))
+        return parallel.tensor_parallel()(case)
+
+    with first_family():
+        found = failures(on_ranks(build, "row_parallel"))
+    assert [*found] == ["state"]
+    assert found["state"].startswith("[two microbatches] grad_bias")
 
 
 def die(call, x):

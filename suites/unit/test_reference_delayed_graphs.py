@@ -83,7 +83,7 @@ def test_an_mlp_trains_for_20_steps_as_one_captured_graph():
 
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 @pytest.mark.parametrize("inside", [True, False])
-def test_a_module_that_is_called_twice_in_a_region_ends_one_step(inside, backend):
+def test_an_earlier_call_in_the_region_that_gets_no_gradient_changes_nothing(inside, backend):
     eager, compiled = twins(reference.Linear(32, 32, **PLACED))
 
     def region(wanted):
@@ -91,18 +91,29 @@ def test_a_module_that_is_called_twice_in_a_region_ends_one_step(inside, backend
 
     def twice(layer, x):
         with region(inside):
-            return layer(layer(x))
+            return layer(layer(x).detach())
 
+    calls = twice, torch.compile(twice, backend=backend, fullgraph=True)
     for index in range(4):
         x, gradient = batch(index)
-        for layer, call in (
-            (eager, twice),
-            (compiled, torch.compile(twice, backend=backend, fullgraph=True)),
-        ):
+        for layer, call in zip((eager, compiled), calls, strict=True):
             with region(not inside):
                 y = call(layer, x)
             y.backward(gradient)
         assert_same_state(eager, compiled)
+
+
+@pytest.mark.filterwarnings("ignore:Falling back")
+def test_a_compiled_module_inside_a_checkpoint_recomputes_with_the_same_scales():
+    eager, compiled = twins(reference.Linear(32, 32, **PLACED))
+    for index in range(3):
+        x, gradient = batch(index)
+        for call in (eager, torch.compile(compiled, backend="aot_eager")):
+            with reference.autocast(recipe=RECIPE):
+                y = reference.checkpoint(call, x)
+            y.backward(gradient)
+    assert_same_state(eager, compiled)
+    assert torch.equal(eager.weight.grad, compiled.weight.grad)
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph():

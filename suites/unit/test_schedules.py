@@ -22,7 +22,7 @@ def mylib(version):
     return {"versions": {"mylib": version}}
 
 
-@pytest.mark.parametrize("other", ["1.0.2", "2.0.0.dev{}", "2030.1.{}"])
+@pytest.mark.parametrize("other", ["1.0.2", "1.0.1rc1", "1.0.1+git{}a", "2.0.0.dev{}", "2030.1.{}"])
 @pytest.mark.parametrize("shards", [1, 2])
 def test_two_versions_of_a_library_side_by_side_hide_nothing(runs, other, shards):
     for night in range(4):
@@ -34,6 +34,28 @@ def test_two_versions_of_a_library_side_by_side_hide_nothing(runs, other, shards
         failing = [each.track.name for each in History.of([runs]).findings]
         assert failing == ["sm90, torch 2.13, mylib 1.0.1"] * 2
         assert len(History.of([runs]).tracks) == 2
+
+
+def test_two_builds_of_one_torch_hide_nothing(runs):
+    for night, build in ((n, b) for n in range(3) for b in ("cu126", "cu130")):
+        made = {
+            "night": night + HOUR * (build == "cu130"),
+            "versions": {"torch": f"2.13.0+{build}"},
+        }
+        run_of(runs / f"{night}/{build}", *rows(night > 0 and build == "cu126"), **made)
+    assert_both_say(runs, 2, 1, "build for cu126")
+
+
+def test_a_card_that_runs_half_a_day_after_another_is_in_no_pool(runs):
+    for half in (*range(8), 8, 10, 12):
+        run_of(runs / str(half), *rows(), night=half / 2, device="ab"[half % 2])
+    assert_both_say(runs, 12, 1, "silent")
+
+
+def test_yesterday_s_seed_may_be_run_again(runs):
+    for number, (night, seed) in enumerate([*((n, n + 1) for n in range(8)), (3.4, 3)]):
+        run_of(runs / str(number), *rows(), night=night, seed=seed)
+    assert_both_say(runs, 7, 0)
 
 
 def test_a_rerun_joins_the_line_with_the_nearest_version(runs):

@@ -13,14 +13,18 @@ from quantcheck.harness.execution.dispatch_modes import Watcher
 from quantcheck.harness.execution.instance import raw_bytes
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.checks.base import Check, CheckResult, Finding
+from quantcheck.harness.spec.parallelism import Tokens
 
-_SUMS = ("all-reduce", "reduce-scatter")
+_SUMS = ("all-reduce", "reduce-scatter", "reduce")
+_GATHERS = ("all-gather", "gather", "broadcast")  # the other kinds may carry partial sums
 _VALUES_FOR_A_SCALE = 8  # at the least. What is smaller than an operand by that much is its scales
+_SEARCHED = 64  # of an operand's last values
 
 
 class _Sent(NamedTuple):
     kind: str
     values: Tensor
+    on_the_default_group: bool
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.values.dtype}".replace("torch.", "")
@@ -30,12 +34,21 @@ class _Log(Watcher):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.sent: list[_Sent] = []
+        self.as_bytes: list[Tensor] = []  # wide tensors that were viewed so
+
+    def built_in(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if operator is torch.ops.aten.view.dtype and args[0].itemsize > result.itemsize == 1:
+            self.as_bytes.append(args[0].clone())
+        return result
 
     def custom(
         self, operator: dispatch.Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
         if kind := collectives.kind_of(operator):
-            self.sent += (_Sent(kind, t.clone()) for t in collectives.sent(operator, args, kwargs))
+            sent = collectives.sent(operator, args, kwargs)
+            by_default = collectives.is_on_the_default_group([*args, *kwargs.values()])
+            self.sent += (_Sent(kind, each.clone(), by_default) for each in sent)
         return run()
 
 
@@ -51,11 +64,21 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         for each in log.sent
         if each.kind in _SUMS and each.values.itemsize == 1 and each.values.is_floating_point()
     ]
+    given, weights = config.inputs.given, config.inputs.signature.weights
+    operands = [given.args[0], *given.grads.values()]
+    operands += (param for name, param in given.params.items() if name in weights)
+    most_scales = min(each.numel() for each in operands) // _VALUES_FOR_A_SCALE
+    large = [each for each in log.sent if each.values.numel() > most_scales]
+    parallelism = config.setting.variant.parallelism
+    if parallelism and parallelism.tokens is not Tokens.BATCH:
+        problems += (
+            f"expected the group of case.mesh, saw one {each} on the default group"
+            for each in large
+            if each.on_the_default_group
+        )
     if instance.hooks.quantized_gathers:
-        given, weights = config.inputs.given, config.inputs.signature.weights
-        operands = [given.args[0], *given.grads.values()]
-        operands += (param for name, param in given.params.items() if name in weights)
-        problems += _unquantised([each for each in log.sent if each.kind not in _SUMS], operands)
+        operands += (each for each in log.as_bytes if each.numel() > most_scales)
+        problems += _unquantised([each for each in large if each.kind not in _SUMS], operands)
     counts = Counter(map(str, log.sent))
     note = ", ".join(f"{count} {what}" for what, count in counts.items()) or "none"
     return CheckResult(
@@ -65,13 +88,15 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
 
 def _unquantised(moved: Sequence[_Sent], operands: Sequence[Tensor]) -> Iterator[str]:
     """FSDP packs tensors of several dtypes as bytes, so those are searched for each operand."""
-    smallest, wanted = min(each.numel() for each in operands), "expected quantised gathers"
-    rows = [raw_bytes(each[-1]).numpy().tobytes() for each in operands]
+    wanted = "expected quantised gathers, as it promises"
+    # Memory that is viewed before it is filled may hold one byte throughout.
+    lasts = (raw_bytes(each.flatten()[-_SEARCHED:]).cpu().numpy().tobytes() for each in operands)
+    ends = [each for each in lasts if len(set(each)) > _SEARCHED // 4]
     for each in moved:
-        if each.values.itemsize > 1 and each.values.numel() > smallest // _VALUES_FOR_A_SCALE:
-            yield f"{wanted}, as it promises, saw one {each}, with {each.values.numel()} values"
-        elif any(map(raw_bytes(each.values).cpu().numpy().tobytes().__contains__, rows)):
-            yield f"{wanted}, as it promises, saw an unquantised operand in one {each}"
+        if each.values.itemsize > 1 and each.kind in _GATHERS:
+            yield f"{wanted}, saw one {each}, with {each.values.numel()} values"
+        elif any(map(raw_bytes(each.values).cpu().numpy().tobytes().__contains__, ends)):
+            yield f"{wanted}, saw an unquantised operand in one {each}"
 
 
 COLLECTIVES = Check("collectives", run, lambda config, instances: config.ranks.mesh is not None)

@@ -109,6 +109,8 @@ def _record(config: CellConfig, instances: Instances, usual: Inputs) -> _Sequenc
             sequence.call("torch.utils.checkpoint", step, functools.partial(_recomputed, instance))
         overlapping = functools.partial(_overlapping, instance)
         sequence.call("two forwards before backward", step, overlapping)
+        if config.ranks.mesh and not (config.recipe.stateful or config.inputs.is_stochastic):
+            sequence.call("two microbatches", step, functools.partial(_accumulated, instance))
     return sequence
 
 
@@ -137,6 +139,18 @@ def _overlapping(instance: Instance, inputs: Inputs) -> Observation:
     observation = instance.observe(inputs, instance.backward(staged[0], first) | kept)
     instance.backward(staged[1], second)
     return observation
+
+
+def _accumulated(instance: Instance, inputs: Inputs) -> Observation:
+    """The same microbatch twice. What has been summed over the ranks must not be summed again."""
+    staged = [instance.stage(inputs) for _ in range(2)]
+    outputs = [instance.forward(each) for each in staged]
+    for each in zip(staged, outputs, strict=True):
+        instance.differentiate(*each)
+    results = outputs[1] | instance.gradients(staged[1])
+    for name in (f"grad_{name}" for name in instance.case.params):
+        results[name] = None if results.get(name) is None else results[name] / 2
+    return instance.observe(inputs, results)
 
 
 STATE = Check("state", run, locates_layer=True, simulated=True)

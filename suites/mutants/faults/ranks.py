@@ -9,8 +9,8 @@ from quantcheck.suites.mutants.plain.linears import per_tensor
 from quantcheck.suites.mutants.plain.parallel import tensor_parallel
 
 
-def _summed_in_fp8(values: Tensor) -> Tensor:
-    codes, decode = (parallel.gathered(each[None]) for each in per_tensor(values, "x"))
+def _summed_in_fp8(values: Tensor, group: object) -> Tensor:
+    codes, decode = (parallel.gathered(each[None], group) for each in per_tensor(values, "x"))
     return (codes.float() * decode[:, None, None]).sum(dim=0)
 
 
@@ -32,13 +32,13 @@ MUTANTS = (
     Mutant(
         "partial_sum_as_a_shard",
         controls.SEQUENCE_PARALLEL,
-        tensor_parallel(reduce=lambda values: values),
+        tensor_parallel(reduce=lambda values, group: values),
         r"\(grad_input\)",
     ),
     Mutant(
         "output_not_reduced",
         controls.ROW_PARALLEL,
-        tensor_parallel(reduce=lambda values: values),
+        tensor_parallel(reduce=lambda values, group: values),
         "the copies on ranks 0 and 1 differ",
     ),
     Mutant(

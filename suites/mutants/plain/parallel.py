@@ -20,48 +20,48 @@ OWN_AMAXES = declare_recipe(
 )
 
 
-def summed(values: Tensor) -> Tensor:
-    dist.all_reduce(values := values.clone())
+def summed(values: Tensor, group: Any) -> Tensor:
+    dist.all_reduce(values := values.clone(), group=group)
     return values
 
 
-def gathered(part: Tensor) -> Tensor:
+def gathered(part: Tensor, group: Any) -> Tensor:
     parts = [torch.empty_like(part) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, part.contiguous())
+    dist.all_gather(parts, part.contiguous(), group)
     return torch.cat(parts)
 
 
-def summed_in_float32(values: Tensor) -> Tensor:
-    return gathered(values[None].float()).flip(0).sum(dim=0)
+def summed_in_float32(values: Tensor, group: Any) -> Tensor:
+    return gathered(values[None].float(), group).flip(0).sum(dim=0)
 
 
 @dataclass(frozen=True)
 class Steps:
     """Of `row_parallel` and `sequence_parallel`."""
 
+    group: Any
     own_amaxes: tuple[str, ...] = ()
-    reduce: Callable[[Tensor], Tensor] = summed
+    reduce: Callable[[Tensor, Any], Tensor] = summed
     adds_bias: Callable[[int], bool] = lambda rank: rank == 0  # before a row's reduction
     gathers_codes: bool = True
 
     def quantize(self, matrix: Tensor, operand: str) -> Coded:
         amax = matrix.abs().max().float().clamp(min=1e-12)
         if operand not in self.own_amaxes:
-            dist.all_reduce(amax, dist.ReduceOp.MAX)
+            dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
         scale = torch.finfo(dtype_of(operand)).max / amax
         return to_fp8(matrix.float() * scale, dtype_of(operand)), 1 / scale
 
     def all_tokens(self, x: Tensor) -> Coded:
         if not self.gathers_codes:
-            return self.quantize(gathered(x), "x")
+            return self.quantize(gathered(x, self.group), "x")
         codes, decode = self.quantize(x, "x")
-        return gathered(codes), decode
+        return gathered(codes, self.group), decode
 
 
 def tensor_parallel(**changes: Any) -> Builder:
-    steps = Steps(**changes)
-
     def build(case: Case) -> Hooked:
+        steps = Steps(**{"group": case.mesh.get_group(), **changes})
         is_row, rank = case.variant == "row_parallel", case.mesh.get_local_rank()
 
         class Function(torch.autograd.Function):
@@ -70,13 +70,14 @@ def tensor_parallel(**changes: Any) -> Builder:
                 ctx.x = steps.quantize(x, "x") if is_row else steps.all_tokens(x)
                 ctx.weight = steps.quantize(weight, "weight")
                 y = product(ctx.x, ctx.weight) + bias * (not is_row or steps.adds_bias(rank))
-                return (steps.reduce(y.to(x.dtype)) if is_row else y).to(x.dtype)
+                return (steps.reduce(y.to(x.dtype), steps.group) if is_row else y).to(x.dtype)
 
             @staticmethod
             def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
                 codes, decode = steps.quantize(dy, "dy")
                 dx = product((codes, decode), (ctx.weight[0].t(), ctx.weight[1])).to(dy.dtype)
-                dx = dx if is_row else steps.reduce(dx).chunk(case.mesh.size())[rank].clone()
+                if not is_row:
+                    dx = steps.reduce(dx, steps.group).chunk(case.mesh.size())[rank].clone()
                 return dx, product((codes.t(), decode), (ctx.x[0].t(), ctx.x[1])), dy.sum(dim=0)
 
         params = case.params["weight"], case.params["bias"]
@@ -126,7 +127,8 @@ class MasterWeights:
         def quantize(matrix: Tensor, operand: str) -> Coded:
             return self._copies.get(operand) or linears.microscaled(matrix, operand)
 
-        if summed((self._made_for != self.case.params["weight"]).sum()):
+        changed = (self._made_for != self.case.params["weight"]).sum()
+        if summed(changed, self.case.mesh.get_group()):
             self._quantize(self.case.params["weight"])
         whole: Any = {name: self._whole(share) for name, share in self.case.params.items()}
         return linears.fused(quantize)(replace(self.case, params=whole))(x)
