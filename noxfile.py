@@ -130,7 +130,7 @@ def compat(session: nox.Session, torch: str) -> None:
 
 @nox.session(python=False)
 def libraries(session: nox.Session) -> None:
-    """Judge vLLM and four more libraries. Arguments after `--` go to `quantcheck run`."""
+    """Judge vLLM and five more libraries. Arguments after `--` go to `quantcheck run`."""
     folder, wheels = _ENVIRONMENT.with_name("libraries"), [*_LIBRARIES.values(), _GRAMMAR]
     wanted = ["-c", "constraints.txt", *_requirements(dev=False), *_FOR_LIBRARIES]
     python = _install(session, folder, wanted, "run")

@@ -23,7 +23,12 @@ _listeners: list[Callable[[str, str, Tensor], None]] = []
 def _probe(x: Tensor, layer: str, field: str) -> Tensor:
     """Opaque, so that every consumer reads the rounded values that were recorded."""
     if _recording:
-        _recording[-1][layer, field] = x.detach().clone()
+        seen = _recording[-1]
+        if field == "input" and (layer, "output") in seen:
+            seen.setdefault((layer, "earlier_input"), seen[layer, field])
+        elif field == "output":
+            seen.pop((layer, "earlier_input"), None)
+        seen[layer, field] = x.detach().clone()
     copy = x.clone(memory_format=torch.contiguous_format)
     for listener in _listeners:
         listener(layer, field, copy)

@@ -32,6 +32,8 @@ class Probed(NamedTuple):
     output: Tensor | None
     grad_output: Tensor | None
     grad_input: Tensor | None
+    # The input that `output` was made from, where a checkpoint has recomputed only the input.
+    earlier_input: Tensor | None = None
 
 
 class Repeats(NamedTuple):

@@ -13,8 +13,11 @@ def problems(
     config: CellConfig, instances: Instances, blocks: Sequence[Sequence[str]]
 ) -> Iterator[str]:
     """`blocks` has the layers of each checkpoint, in the order in which they run."""
+    # Inductor's buffers cannot be seen, and it may fuse the two runs in different ways. So this is
+    # of the graph that it is given, and `numerics` judges what it recomputes.
+    instance = instances.traced if config.mode.compiled else instances.eager()
     for family in config.inputs.families:
-        seen = forward_values(instances.main, replace(config.inputs, family=family))
+        seen = forward_values(instance, replace(config.inputs, family=family))
         # Each weight gradient needs its layer's input. The last output is needed by nothing.
         if once := [n for layers in blocks for n in layers if len(seen.get((n, "input"), ())) < 2]:
             yield f"expected the backward pass to recompute the input of {', '.join(once)}"
@@ -26,8 +29,6 @@ def problems(
                     f"pass's, but {int((first != other[0]).sum())} of {first.numel()} values differ"
                 )
                 break  # all that follows differs too
-    # Inductor's own buffers cannot be seen, so this is of the graph that it is given.
-    instance = instances.traced if config.mode.compiled else instances.eager()
     for layers, held in zip(blocks, held_activations(instance, config.inputs, blocks), strict=True):
         ends = 2 * seen[layers[0], "input"][0].nbytes
         if held > ends:
