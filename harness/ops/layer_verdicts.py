@@ -179,13 +179,16 @@ class _LayerOnRanks:
 
     @functools.cached_property
     def _rows(self) -> list[Tensor]:
-        return [t.flatten(0, -2) for t in self.whole.probes[self.name] if t is not None]
+        return [t.flatten(0, -2) for t in self.whole.probes[self.name][:4] if t is not None]
 
     @functools.cached_property
     def _gemms(self) -> dict[str, Expectation]:
         x, output, grad_output, _ = self._rows
         builder, weight = ChainBuilder(self.setting, {}), self.whole.params[f"{self.name}.weight"]
-        unsplit, given = builder.linear("", Constant(x), weight, None), Constant(grad_output)
+        saved, given = Constant(x), Constant(grad_output)
+        earlier = self.whole.probes[self.name].earlier_input
+        first = saved if earlier is None else Constant(earlier.flatten(0, -2))
+        unsplit = builder.linear("", first, weight, None, saved)
         layer = ParallelLinear(**vars(unsplit), split="tokens", ranks=len(self.models))
         return builder.expect(
             {

@@ -182,7 +182,7 @@ class Model:
 
         def of(rank: int) -> Model:
             def own(whole: Any) -> Any:
-                return whole.chunk(count)[rank]
+                return None if whole is None else whole.chunk(count)[rank]
 
             probes = {name: Probed(*map(own, seen)) for name, seen in self.probes.items()}
             return replace(self, tokens=own(self.tokens), targets=own(self.targets), probes=probes)
