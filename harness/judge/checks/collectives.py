@@ -34,6 +34,7 @@ class _Log(Watcher):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.sent: list[_Sent] = []
+        self.calls: list[str] = []  # one may send a list of tensors
         self.as_bytes: list[Tensor] = []  # wide tensors that were viewed so
 
     def built_in(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
@@ -49,6 +50,7 @@ class _Log(Watcher):
             sent = collectives.sent(operator, args, kwargs)
             by_default = collectives.is_on_the_default_group([*args, *kwargs.values()])
             self.sent += (_Sent(kind, each.clone(), by_default) for each in sent)
+            self.calls += [str(self.sent[-1])] if sent else []
         return run()
 
 
@@ -79,10 +81,10 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
     if instance.hooks.quantized_gathers:
         operands += (each for each in log.as_bytes if each.numel() > most_scales)
         problems += _unquantised([each for each in large if each.kind not in _SUMS], operands)
-    counts = Counter(map(str, log.sent))
+    counts = Counter(log.calls)
     note = ", ".join(f"{count} {what}" for what, count in counts.items()) or "none"
     return CheckResult(
-        [Finding(problems=[*dict.fromkeys(problems)], value=len(log.sent), note=note)]
+        [Finding(problems=[*dict.fromkeys(problems)], value=len(log.calls), note=note)]
     )
 
 
