@@ -204,9 +204,13 @@ def test_one_more_graph_for_other_inputs_is_not_taken_for_setting_up():
     assert "expected at most 1 graph(s)" in failures(row)["recompiles"]
 
 
+# With quantised weights, the reference does not compile delayed scaling.
+DECLINED = {"recipe": "fp8_delayed", "mode": "aot_eager", "variant": "fp8_weights"}
+
+
 @only("graph_breaks", "fallback", "numerics")
 def test_delayed_scaling_falls_back_with_its_reason():
-    row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager")
+    row = judge(reference.module, **DECLINED)
     assert_passes(row)
     assert check(row, "fallback").outcome == "passed"
     assert check(row, "graph_breaks").outcome == "skipped"
@@ -216,10 +220,10 @@ def test_delayed_scaling_falls_back_with_its_reason():
 def test_a_fallback_may_be_silent_like_upstreams_but_not_repeat_itself(monkeypatch):
     warn = fallback._warn
     monkeypatch.setattr(fallback, "_warn", lambda message: None)
-    row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager", shapes="static")
+    row = judge(reference.module, **DECLINED, shapes="static")
     assert check(row, "fallback").outcome == "passed"
     monkeypatch.setattr(fallback, "_warn", lambda message: (warn(message), warn(message)))
-    row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager", shapes="static")
+    row = judge(reference.module, **DECLINED, shapes="static")
     assert failures(row) == {
         "fallback": "expected at most one warning that matches /delayed/ in a call that traces "
         "nothing, saw 2"
@@ -229,7 +233,7 @@ def test_a_fallback_may_be_silent_like_upstreams_but_not_repeat_itself(monkeypat
 @only("graph_breaks", "fallback")
 def test_a_fallback_that_differs_from_eager():
     builder = after(lambda y, x, case: y * (1 + torch.compiler.is_compiling()), reference.module)
-    row = judge(builder, recipe="fp8_delayed", mode="aot_eager", shapes="static")
+    row = judge(builder, **DECLINED, shapes="static")
     assert "output: expected the bits of eager mode" in failures(row)["fallback"]
 
 
@@ -237,7 +241,7 @@ def test_a_fallback_that_differs_from_eager():
 def test_a_fallback_without_a_reason_is_a_graph_break(monkeypatch):
     monkeypatch.setattr(fallback, "graph_break", lambda message: torch._dynamo.graph_break())
     with warnings.catch_warnings(action="ignore"):
-        row = judge(reference.module, recipe="fp8_delayed", mode="aot_eager")
+        row = judge(reference.module, **DECLINED)
     assert failed_checks(row) == {"graph_breaks"}
 
 

@@ -79,7 +79,7 @@ def subjects(draw):
     for op in map(OPS.get, draw(some(OPS))):
         names = {
             "recipes": draw(some(op.recipes_among(RECIPES))),
-            "variants": draw(some(op.variants)),
+            "variants": draw(some(n for n, v in op.variants.items() if not v.needs_fixed_weights)),
         }
         subject.implements(op.name, **names)(print)
     return subject

@@ -38,7 +38,8 @@ class CustomMX(MXQuantizer):
 def with_fallback(name, cls):
     """A module, and a call of it that needs the named fallback."""
     module = build(cls, delay_wgrad_compute=name == "delayed_wgrad")
-    recipe = NAMED_RECIPES["fp8_delayed" if name == "non_opaque_quantizer" else "mxfp8"]
+    custom = reference.CustomRecipe(qfactory=lambda role: CustomMX())
+    recipe = custom if name == "non_opaque_quantizer" else NAMED_RECIPES["mxfp8"]
     keywords = {"fp8_output": {name: True}, "weight_caching": {"is_first_microbatch": True}}
     contexts = {
         "debug": lambda: reference.inspect_operands(lambda name, tensor: None),

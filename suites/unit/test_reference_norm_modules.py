@@ -189,7 +189,8 @@ def test_bad_input_names_the_rule_in_eager_and_compiled(spoil, error, words):
     [
         (lambda: MLP(16, 16, activation="tanh"), ValueError, "one of gelu"),
         (lambda: MLP(16, 16, activation_params={"limit": 1}), ValueError, "for clamped_swiglu"),
-        (lambda: MLP(16, 16, set_parallel_mode=True), NotImplementedError, "set_parallel_mode"),
+        (lambda: MLP(16, 16, ub_overlap_ag=True), NotImplementedError, "ub_overlap_ag"),
+        (lambda: NORMED(16, 16, parallel_mode="row"), NotImplementedError, "all of its features"),
         (lambda: NORMED(16, 16, normalization="BatchNorm"), ValueError, "LayerNorm or RMSNorm"),
         (lambda: build(NORMED)(batch(), fp8_grad=True), NotImplementedError, "fp8_grad"),
         (lambda: build(NORMED)(batch(), fp8_output=True), ValueError, "needs a recipe"),
