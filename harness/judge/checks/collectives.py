@@ -80,7 +80,10 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
         )
     if instance.hooks.quantized_gathers:
         operands += (each for each in log.as_bytes if each.numel() > most_scales)
-        problems += _unquantised([each for each in large if each.kind not in _SUMS], operands)
+        # A sum may gather its parts, each of which is as large as the whole input or output.
+        whole = config.inputs.sample.args[0], *config.inputs.sample.grads.values()
+        moved = [each for each in large if each.kind not in _SUMS]
+        problems += _unquantised(moved, operands, {each.numel() for each in whole})
     counts = Counter(log.calls)
     note = ", ".join(f"{count} {what}" for what, count in counts.items()) or "none"
     return CheckResult(
@@ -88,14 +91,16 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
     )
 
 
-def _unquantised(moved: Sequence[_Sent], operands: Sequence[Tensor]) -> Iterator[str]:
+def _unquantised(
+    moved: Sequence[_Sent], operands: Sequence[Tensor], sums: set[int]
+) -> Iterator[str]:
     """FSDP packs tensors of several dtypes as bytes, so those are searched for each operand."""
     wanted = "expected quantised gathers, as it promises"
     # Memory that is viewed before it is filled may hold one byte throughout.
     lasts = (raw_bytes(each.flatten()[-_SEARCHED:]).cpu().numpy().tobytes() for each in operands)
     ends = [each for each in lasts if len(set(each)) > _SEARCHED // 4]
     for each in moved:
-        if each.values.itemsize > 1 and each.kind in _GATHERS:
+        if each.values.itemsize > 1 and each.kind in _GATHERS and each.values.numel() not in sums:
             yield f"{wanted}, saw one {each}, with {each.values.numel()} values"
         elif any(map(raw_bytes(each.values).cpu().numpy().tobytes().__contains__, ends)):
             yield f"{wanted}, saw an unquantised operand in one {each}"

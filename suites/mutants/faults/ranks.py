@@ -46,6 +46,7 @@ MUTANTS = (
         controls.ROW_PARALLEL,
         tensor_parallel(adds_bias=lambda rank: True),
         r"\(output\)",
+        cause="bias",
     ),
     Mutant(
         "reduction_in_fp8",
