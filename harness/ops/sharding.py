@@ -54,12 +54,12 @@ class Sharding(ABC):
 class ByAxis(Sharding):
     def axis(self, name: str) -> int | None:
         """Along which that tensor, or its gradient, is split."""
-        arg, (features, tokens) = self.signature.find(name), vars(self.parallelism).values()
+        arg, features = self.signature.find(name), self.parallelism.features
         if features and (axis := arg.axis(features)) is not None:
             return axis
-        if self._is_averaged(f"grad_{name.removeprefix('grad_')}"):
+        if self._is_averaged(name):
             return 0
-        return None if tokens is Tokens.WHOLE else arg.axis("tokens")
+        return None if self.parallelism.tokens is Tokens.WHOLE else arg.axis("tokens")
 
     def unlike(self, sample: Sample) -> Sample:
         def scaled(name: str, tensor: Tensor) -> Tensor:
