@@ -34,7 +34,8 @@ SELECTION = (
         "subject",
         "reference, torchao, torch (the default three), torchao_inference, torchao_prototypes, "
         "transformer_engine, transformer_engine_stand_in, vllm, sglang, compressed_tensors, "
-        "modelopt, quanto, a name that an installed package registers, a .py file or a module",
+        "modelopt, quanto, torchtitan, a name that an installed package registers, a .py file "
+        "or a module",
     ),
     _axis("op", "Such as quantize, linear or layernorm_mlp"),
     _axis("recipe", ", ".join([*RECIPES, "or one that the subject declares"])),

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import quantcheck
+from quantcheck.harness.judge.checks import resuming
 from quantcheck.harness.ops import OPS
 from quantcheck.harness.results.records import Request
 from quantcheck.harness.runner.cells import judge_cell
@@ -20,6 +21,7 @@ from quantcheck.harness.runner.simulations import in_this_process
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
+from quantcheck.harness.spec.recipes import RECIPES, AmaxOver
 from quantcheck.suites.mutants.plain import parallel
 from suites.unit.helpers import (
     DEVICE,
@@ -256,3 +258,12 @@ def test_a_dead_rank_costs_one_cell_and_a_failure_can_be_reproduced(tmp_path):
 def test_real_modules_pass(subject, op, recipe, variant, mode):
     with first_family() if recipe != "nvfp4" else mock.MagicMock():
         assert_passes(on_ranks(subject, variant, recipe, op, mode))
+
+
+@pytest.mark.parametrize(
+    ("over", "is_halved"), [(AmaxOver.WORLD, True), (AmaxOver.RANK, False)], ids=["shared", "own"]
+)
+def test_a_row_claims_half_the_ranks_only_for_a_history_that_they_share(over, is_halved):
+    recipe = RECIPES["fp8_delayed"]
+    casts = {role: replace(cast, amax_over=over) for role, cast in recipe.casts.items()}
+    assert ("half the ranks" in resuming.note(replace(recipe, **casts))) == is_halved

@@ -16,10 +16,14 @@ from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.judge.verdicts import judge_calls, problems
 from quantcheck.harness.ops.inputs.families import IDENTITY_GRADIENT, STEPS
 from quantcheck.harness.ops.samples import Inputs
-from quantcheck.harness.spec.recipes import AmaxOver
+from quantcheck.harness.spec.recipes import AmaxOver, Recipe
 
-NOTE = "; resumed through state_dict and torch.distributed.checkpoint, also on half the ranks"
 _SAVED_AFTER = 3  # steps, so that the largest amax is in the past
+
+
+def note(recipe: Recipe) -> str:
+    halved = ", also on half the ranks" if _moves_to_other_ranks(recipe) else ""
+    return f"; resumed through state_dict and torch.distributed.checkpoint{halved}"
 
 
 def found(config: CellConfig, instances: Instances) -> Iterator[str]:
@@ -55,9 +59,7 @@ def found(config: CellConfig, instances: Instances) -> Iterator[str]:
         "torch.distributed.checkpoint": resumed(instances, distributed=True),
     }
     fewer = instances.afresh(replace(config, ranks=ranks.halved()), instances.policy)
-    # Histories that are each rank's own have no meaning on other ranks.
-    own = any(cast.amax_ranks is not AmaxOver.WORLD for cast in config.recipe.casts.values())
-    halved = None if own and config.recipe.stateful else resumed(fewer, distributed=True)
+    halved = resumed(fewer, distributed=True) if _moves_to_other_ranks(config.recipe) else None
     ranks.on_the_first("a folder", lambda: shutil.rmtree(folder))
 
     expected = _go_on(original, later)
@@ -74,6 +76,12 @@ def found(config: CellConfig, instances: Instances) -> Iterator[str]:
         saved, step = (replace(fewer.config.inputs, family=each.family) for each in later[:2])
         yield from _unrestored(halved, saved, label)
         yield from problems(judge_calls(halved.run, step), label)
+
+
+def _moves_to_other_ranks(recipe: Recipe) -> bool:
+    """Histories that are each rank's own have no meaning on other ranks."""
+    shared = all(cast.amax_ranks is AmaxOver.WORLD for cast in recipe.casts.values())
+    return shared or not recipe.stateful
 
 
 def _stateful(instance: Instance) -> Any:

@@ -67,7 +67,7 @@ def run(config: CellConfig, instances: Instances) -> CheckResult:
             found, last = _judge(instances, crossing, labels.__getitem__)
             note, calls = f"{note}; both sides of its window of {length} steps", calls + last
     if config.setting.variant.resumes and not found:
-        found, note = [*resuming.found(config, instances)], note + resuming.NOTE
+        found, note = [*resuming.found(config, instances)], note + resuming.note(config.recipe)
     return replace(counted(found, note + instances.retries.note), calls=calls)
 
 
