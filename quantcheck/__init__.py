@@ -19,7 +19,9 @@ from quantcheck.harness.api.assertions import (
     collect,
     replay,
 )
+from quantcheck.harness.api.audit import audit
 from quantcheck.harness.api.simulation import simulate
+from quantcheck.harness.audit.report import AuditReport
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.history.frames import load_results
 from quantcheck.harness.spec.errors import Unsupported, UsageError
@@ -36,6 +38,7 @@ from quantcheck.harness.spec.user_ops import Casts, declare_op
 from quantcheck.harness.spec.user_recipes import declare_recipe
 
 __all__ = [
+    "AuditReport",
     "Call",
     "Case",
     "Casts",
@@ -53,6 +56,7 @@ __all__ = [
     "assert_conforms",
     "assert_no_recompiles",
     "assert_rewrites",
+    "audit",
     "collect",
     "declare_op",
     "declare_recipe",

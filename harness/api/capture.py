@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck.harness.api.differences import beyond_rounding
 from quantcheck.harness.compat import objects, pytree
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.cuda_graph import record_graph
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.contents import named_tensors, walk
+from quantcheck.harness.execution.module.differences import beyond_rounding
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
 from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.execution.module.snapshots import Seen, comparable, snapshot

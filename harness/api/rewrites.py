@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from quantcheck.harness.api.differences import beyond_tolerance
 from quantcheck.harness.execution import graph_pass
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.module.calls import Call
+from quantcheck.harness.execution.module.differences import beyond_tolerance
 from quantcheck.harness.execution.module.instance import ModuleInstance, afresh
 from quantcheck.harness.execution.module.rehearsal import rehearsed
 from quantcheck.harness.spec.axes import MODES, SHAPES

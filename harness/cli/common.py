@@ -1,10 +1,11 @@
 """What several commands share."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -13,6 +14,9 @@ from quantcheck.harness.results.records import MATRIX
 from quantcheck.harness.results.store import Run, load_run
 from quantcheck.harness.runner.options import Flag
 from quantcheck.harness.spec.errors import UsageError
+
+if TYPE_CHECKING:
+    from quantcheck.harness.audit.questions import Exam
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
@@ -47,6 +51,31 @@ def with_flags(flags: Sequence[Flag]) -> Callable[[_F], _F]:
 def count(name: str, default: int, least: int, purpose: str) -> Callable[[_F], _F]:
     kind = click.IntRange(min=least)
     return click.option(name, default=default, type=kind, show_default=True, help=purpose)
+
+
+def with_questions(command: _F) -> _F:
+    """The flags that `exam_of` takes."""
+    questions = 'JSON lines with a "question" and an "answer", for the accuracy before and after.'
+    for flag in (
+        count("--answer-tokens", 256, 1, "The most that an answer may have."),
+        count("--shots", 0, 0, "How many of the first questions are shown with their answers."),
+        click.option("--questions", type=PATH, metavar="FILE", help=questions),
+    ):
+        command = flag(command)
+    return command
+
+
+def exam_of(questions: Path | None, shots: int, answer_tokens: int) -> "Exam | None":
+    from quantcheck.harness.audit.questions import Exam
+
+    return Exam.read(questions, shots, answer_tokens) if questions else None
+
+
+def check_writable(out: Path) -> None:
+    """Before minutes of work whose result would be lost."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot write under {nearest}: choose another --out")
 
 
 def as_typed(*words: str | Path) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from quantcheck.harness import __version__
+from quantcheck.harness.cli.audit import audit
 from quantcheck.harness.cli.bench import bench
 from quantcheck.harness.cli.compare import compare
 from quantcheck.harness.cli.expect import expect
@@ -24,7 +25,7 @@ from quantcheck.harness.results.cache import FULL, cache_root, use_own_caches
 from quantcheck.harness.spec.errors import UsageError
 
 _COMMANDS = [
-    *(run, list_cells, submit, bench, mutants, llama),
+    *(run, list_cells, submit, bench, mutants, audit, llama),
     *(init, expect, repro, report, compare, export),
 ]
 

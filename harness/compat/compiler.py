@@ -1,5 +1,6 @@
 """Dynamo, AOTAutograd and Inductor: compiling a graph, and reading what they did."""
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -47,6 +48,12 @@ def compile_graph(
         patches.pop("triton.cudagraphs", None)
     inductor: Any = torch._dynamo.lookup_backend("inductor")
     return inductor(graph, list(inputs), config_patches=patches)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The one that was given to `torch.compile`."""
+    inner: torch.nn.Module = getattr(module, "_orig_mod", module)
+    return inner
 
 
 def captures_missed() -> int:
@@ -195,8 +202,16 @@ def failed_guards() -> list[str]:
     return [str(getattr(failure, "reason", failure)) for found in failures for failure in found]
 
 
+def graph_breaks() -> dict[str, int]:
+    """Since the last reset, by the first line of their reason."""
+    found = collections.Counter[str]()
+    for reason, count in torch._dynamo.utils.counters["graph_break"].items():
+        found[reason.strip().partition("\n")[0]] += count
+    return dict(found.most_common())
+
+
 def graph_break_count() -> int:
-    return sum(torch._dynamo.utils.counters["graph_break"].values())
+    return sum(graph_breaks().values())
 
 
 def is_graph_break(error: BaseException) -> bool:

@@ -61,7 +61,7 @@ class GemmWatcher(Watcher):
 
     def built_in(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__
-        self._scaled |= is_scaled_gemm(name)
+        self._scaled |= is_scaled_gemm(name) or name == "_int_mm"
         if name in PLAIN_GEMMS:
             self._plain |= max(pytree.tensors_in(args)[-1].shape[-2:]) > self._TRANSFORM_SIZE
         return operator(*args, **kwargs)

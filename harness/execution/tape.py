@@ -34,8 +34,10 @@ _HOST_METHODS = ("tolist", "numpy", "cpu")
 class Tape(Watcher):
     """`hazards` holds what would synchronise with the host, and the subject's line where known."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, keeps: bool = True) -> None:
+        """Unless it `keeps` each operator with its tensors, it only finds the hazards."""
         super().__init__(device)
+        self._keeps = keeps
         self.hazards: dict[tuple[str, str | None], None] = {}
         self.around_the_call = False
         self._steps: list[tuple[Any, ...]] = []
@@ -77,6 +79,8 @@ class Tape(Watcher):
         return result
 
     def _keep(self, operator: Callable[..., Any], *call: Any) -> None:
+        if not self._keeps:
+            return
         self._steps.append((operator, *pytree.map_tensors(Tensor.detach, call)))
         storages = (each for t in pytree.tensors_in(call) for each in pytree.storages_of(t))
         self._sizes += ((each, each.nbytes()) for each in storages)

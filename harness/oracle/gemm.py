@@ -121,13 +121,17 @@ class GemmExpectation:
             reach = 2 * limits.whole  # they differ little from one candidate to the next
             verdict = self._verdict(got, limits)
             if not verdict.problem:
-                if candidate.distance <= limits.accumulator:
-                    return verdict  # nothing else can be much nearer
+                if self._is_near_enough(candidate.distance, limits):
+                    return verdict
                 passes.append((candidate.distance, verdict))
         if passes:
             return min(passes, key=lambda found: found[0])[1]
         assert nearest is not None
         return self._verdict(got, self._limits(nearest))
+
+    def _is_near_enough(self, distance: float, limits: Limits) -> bool:
+        """Of a legal result that passes: nothing else can be much nearer."""
+        return distance <= limits.accumulator
 
     def _limits(self, candidate: _Candidate) -> Limits:
         error = self._error(candidate.first, candidate.second)
@@ -280,6 +284,8 @@ class GemmExpectation:
                 yield Epilogue(fmt, bias)
             if a.cast.block[1] == b.cast.block[1] == WHOLE:
                 yield Epilogue(self.output, bias, fmt, a.decode[:, :1] * b.decode[:, :1].t())
+                if a.cast.format.is_integer:  # torchao rounds between the two scales
+                    yield Epilogue(self.output, bias, fmt, b.decode[:, :1].t())
 
     @functools.cached_property
     def _unquantised(self) -> Tensor:

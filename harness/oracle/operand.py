@@ -199,7 +199,10 @@ class Operand:
             return Quantization(cast, freedoms, scaled, decode, scales.stored)
         # Libraries add a zero point before or after rounding, so a tie may go either way.
         scales = scales._replace(exact=torch.zeros_like(scales.exact))
-        below = self._scaled(_block_depth(matrix, cast), scales, freedoms, lambda each: each)
+        dividing = (
+            replace(freedoms, narrowed="all") if freedoms.narrowed == "reciprocal" else freedoms
+        )
+        below = self._scaled(_block_depth(matrix, cast), scales, dividing, lambda each: each)
         points = cast.min + below
         points = single(points) if freedoms.wide_point else _worked(points, cast, freedoms)
         points = points.nan_to_num(0.0).round().clamp(cast.min, cast.max)
@@ -213,7 +216,7 @@ class Operand:
         self, values: Tensor, scales: Scales, freedoms: Freedoms, spread: Callable[[Tensor], Tensor]
     ) -> Tensor:
         divides = freedoms.divide or _has_narrow_scales(self.cast)
-        if divides and freedoms.narrowed not in ("stored", "encode"):
+        if divides and freedoms.narrowed not in ("stored", "encode", "reciprocal"):
             scaled = values / spread(nudge(scales.decode, freedoms.scale_ulps, scales.exact))
             scaled = torch.where(spread(scales.decode) == 0, values * FLOAT32.max, scaled)
         else:
@@ -251,7 +254,7 @@ class Operand:
             tensor_amax = amax.max()
         else:
             amax, tensor_amax = self.measured
-        if self.cast.zero_point and freedoms.narrowed in ("all", "scale"):
+        if self.cast.zero_point and freedoms.narrowed in ("all", "scale", "reciprocal"):
             amax = narrow(amax, self.cast)
         floor = max(freedoms.amax_floor, self.cast.amax_floor)
         amax, tensor_amax = (each.clamp(min=floor) for each in (amax, tensor_amax))
@@ -323,7 +326,7 @@ def _has_narrow_scales(cast: Cast) -> bool:
 
 def _worked(values: Tensor, cast: Cast, freedoms: Freedoms) -> Tensor:
     """The result of one operation, given its exact value."""
-    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed in ("all", "encode", "quotients")
+    is_narrow = _has_narrow_scales(cast) and freedoms.narrowed not in ("scale", "stored", "nothing")
     return round_nearest(single(values), cast.scale_dtype) if is_narrow else single(values)
 
 

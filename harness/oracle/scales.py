@@ -25,7 +25,8 @@ Overflow = Literal["largest", "largest_bfloat16", "quotient", "product", "wide",
 # alone, only the scale that is stored, or nothing. A compiler keeps what it fuses in float32.
 # Or the library holds the encode factor, and rounds that and each product.
 # Or only the quotients are, since Inductor does round what it then casts to FP8.
-Narrowed = Literal["all", "scale", "stored", "nothing", "encode", "quotients"]
+# Or it multiplies by the scale's reciprocal, and rounds that too, as torchao's integers do.
+Narrowed = Literal["all", "scale", "stored", "nothing", "encode", "quotients", "reciprocal"]
 SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _TINY = 2.0**-200  # stands in for a scale that has underflowed, so that zeros stay zeros
 
@@ -96,6 +97,8 @@ def orders(cast: Cast) -> list[Freedoms]:
         narrowed = [each for each in narrowed if each != "encode"]
     if cast.format.is_integer:
         narrowed = [each for each in narrowed if each != "quotients"]
+    else:
+        narrowed = [each for each in narrowed if each != "reciprocal"]
     found = [Freedoms(narrowed=each) for each in narrowed]
     if not cast.zero_point:
         return found
@@ -175,7 +178,9 @@ def _in_scale_dtype(scales: Scales, context: Context) -> Scales:
     decode = narrow(nudge(scales.decode, context.freedoms.scale_ulps), context.cast)
     if narrowed == "stored":
         return scales._replace(decode=decode, stored=decode)
-    return Scales((1 / decode).clamp(max=1 / _TINY), decode, decode, _is_power_of_two(decode))
+    encode = (1 / decode).clamp(max=1 / _TINY)
+    encode = narrow(encode, context.cast) if narrowed == "reciprocal" else encode
+    return Scales(encode, decode, decode, _is_power_of_two(decode))
 
 
 def _amax(amax: Tensor, context: Context) -> Scales:

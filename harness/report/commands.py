@@ -8,6 +8,7 @@ from quantcheck.harness.history.model import Finding
 from quantcheck.harness.history.tracks import Job, Track
 from quantcheck.harness.results.records import (
     ACCEPT,
+    AUDIT,
     BENCH,
     RETIRE,
     Manifest,
@@ -24,6 +25,8 @@ Quote = Callable[[str], str]
 def rerun_command(
     row: Row, manifest: Manifest, command: str | None = None, quote: Quote = shlex.quote
 ) -> str:
+    if manifest.kind == AUDIT:
+        return audit_command(manifest, quote)
     source = manifest.sources.get(row.cell.subject, row.cell.subject)
     values = row.cell._asdict() | {"subject": source}
     if manifest.kind == BENCH:
@@ -36,6 +39,8 @@ def rerun_command(
 
 def job_command(manifest: Manifest, shard: str | None, quote: Quote) -> str:
     """The whole selection again, or one shard of it."""
+    if manifest.kind == AUDIT:
+        return audit_command(manifest, quote)
     request, names = manifest.request, {"variant": "shape"} if manifest.kind == BENCH else {}
     flags = [(names.get(axis, axis), v) for axis, values in request.axes.items() for v in values]
     flags += [("subject", v) for v in manifest.sources.values() if "subject" not in request.axes]
@@ -44,6 +49,12 @@ def job_command(manifest: Manifest, shard: str | None, quote: Quote) -> str:
     rest["batch"] = shard and request.batch
     flags += [(name, value) for name, value in rest.items() if value]
     return _spelt(None, manifest, [*flags, *_conditions(manifest)], quote)
+
+
+def audit_command(manifest: Manifest, quote: Quote) -> str:
+    if manifest.audit and manifest.audit.arguments:
+        return " ".join(["quantcheck audit", *map(quote, manifest.audit.arguments)])
+    return "# Run the program that called quantcheck.audit again."
 
 
 def acceptance(findings: Sequence[Finding]) -> str:

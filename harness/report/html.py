@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from quantcheck.harness.report import messages, states
+from quantcheck.harness.report import audit, messages, states
 from quantcheck.harness.report.causes import rows_by_cause
-from quantcheck.harness.report.commands import rerun_command
+from quantcheck.harness.report.commands import audit_command, rerun_command
 from quantcheck.harness.report.public import Homes
 from quantcheck.harness.results.records import Outcome
 from quantcheck.harness.results.store import Run
@@ -49,4 +49,19 @@ def render_report(run: Run, command: str, folder: Path = Path()) -> str:
         rerun=functools.partial(
             rerun_command, manifest=run.manifest, command=command, quote=homes.quoted
         ),
+    )
+
+
+def render_audit(run: Run) -> str:
+    homes, rows = Homes([run.manifest]), audit.layer_rows(run)
+    errors = (audit.audited(row).error or 0.0 for row in rows if row.outcome is Outcome.PASSED)
+    return render(
+        "audit",
+        homes,
+        run=run,
+        audit=audit,
+        looks=audit.looks(run),
+        worst=max(errors, default=0.0) or None,
+        anchors={row.cell.id: f"gemm-{index}" for index, row in enumerate(rows)},
+        command=audit.model_of(run).arguments and audit_command(run.manifest, homes.quoted),
     )

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from quantcheck.harness.results.limits import EXPECTATIONS_BYTES, read_at_most
-from quantcheck.harness.results.records import ACCEPT, BENCH, MATRIX, RETIRE, Ruling
+from quantcheck.harness.results.records import ACCEPT, AUDIT, BENCH, MATRIX, RETIRE, Ruling
 from quantcheck.harness.spec.axes import AXES, Cell
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import find_generation, find_target
@@ -25,7 +25,7 @@ _RULINGS = MappingProxyType(
     {ACCEPT: (*AXES, *_OF_A_MACHINE, "regression"), RETIRE: (*_OF_A_MACHINE, "kind")}
 )
 _CHOICES = MappingProxyType(
-    {"regression": ("failure", "lost", "skip", "weaker", "slower"), "kind": (MATRIX, BENCH)}
+    {"regression": ("failure", "lost", "skip", "weaker", "slower"), "kind": (MATRIX, BENCH, AUDIT)}
 )
 _T = TypeVar("_T")
 

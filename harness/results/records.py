@@ -13,7 +13,9 @@ from quantcheck.harness.spec.axes import AXES, Cell
 
 FORMAT = 1
 MOST_SHARDS = 10_000
-MATRIX, BENCH = "matrix", "bench"  # the kinds of run
+MATRIX, BENCH, AUDIT = "matrix", "bench", "audit"  # the kinds of run
+WHOLE_MODEL = "model"  # as the op of an audit's row. A layer's rows have its GEMMs as theirs
+STORED = "stored"  # as the mode of an audit that has only read a checkpoint
 UNKNOWN = "unknown"  # as a cause
 ACCEPT, RETIRE = "accept", "retire"  # the kinds of ruling
 
@@ -147,6 +149,21 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Audited:
+    """What one GEMM of a model's layer computes, and what that costs on the real tensors."""
+
+    recipe: str
+    expected: str | None = None
+    conventions: str = ""  # by the keys of `declare_recipe`
+    flops: Count = 0  # in a checkpoint, for one token
+    error: Finite | None = None  # of its result, relative to the unquantised one
+    saturated: Finite | None = None  # these two are shares of the operand that has more
+    underflowed: Finite | None = None
+    staleness: Finite | None = None  # the real amax over the one that a static scale is for
+    distance: Finite | None = None  # of its weight from the original, over the nearest rounding's
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Row:
     cell: Cell
     outcome: Outcome
@@ -160,6 +177,7 @@ class Row:
     compile_seconds: Finite | None = None  # of its first call
     log: str | None = None  # the end of what it printed
     largest: Mapping[str, int] | None = None  # the size that `numerics` judged, by dimension
+    audit: Audited | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +238,15 @@ class Ruling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AuditedModel:
+    """What an audit says of the whole model."""
+
+    figures: Mapping[str, Finite] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # of what was not checked
+    arguments: Sequence[str] = ()  # of `quantcheck audit`, if that made the run
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """`run.json`."""
 
@@ -240,6 +267,7 @@ class Manifest:
     cells: Sequence[str]
     # Of the selection too, but not planned, since their subject does not declare them.
     undeclared_cells: Sequence[str] = field(default_factory=list)
+    audit: AuditedModel | None = None
 
     @property
     def selected(self) -> set[str]:

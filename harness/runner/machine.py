@@ -22,8 +22,10 @@ from quantcheck.harness.spec.generations import (
 )
 
 
-def detect(libraries: Iterable[str] = ()) -> Environment:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+def detect(libraries: Iterable[str] = (), on: torch.device | None = None) -> Environment:
+    """For work that stays `on` a CPU, the GPUs beside it do not count."""
+    has_gpu = torch.cuda.is_available() and (on is None or on.type == "cuda")
+    gpus = torch.cuda.device_count() if has_gpu else 0
     architectures = sorted({architecture_of(index) for index in range(gpus)})
     if len({nearest_generation(name).name for name in architectures}) > 1:
         raise UsageError(

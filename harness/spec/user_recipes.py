@@ -70,7 +70,7 @@ def declare_recipe(
         if casts.get("grad_output", UNQUANTISED) == UNQUANTISED or casts["input"] == UNQUANTISED:
             raise UsageError(f"recipe {name}: hadamard needs a quantised input and grad_output")
         casts |= {role: replace(casts[role], hadamard=True) for role in ("input", "grad_output")}
-    gemms = itertools.starmap(_gemm, itertools.combinations(casts.values(), 2))
+    gemms = itertools.starmap(nearest_gemm, itertools.combinations(casts.values(), 2))
     gemm = next((each for each in gemms if each is not Gemm.BF16), Gemm.BF16)
     return Recipe(
         name=name,
@@ -106,7 +106,7 @@ def redeclared(recipe: Recipe, operands: Mapping[str, Operand]) -> Recipe:
     return replace(declared, name=recipe.name)
 
 
-def _gemm(a: Cast, b: Cast) -> Gemm:
+def nearest_gemm(a: Cast, b: Cast) -> Gemm:
     """The nearest hardware GEMM, which sets the GPUs that can run it and their accumulator."""
     if UNQUANTISED in (a, b):
         return Gemm.BF16

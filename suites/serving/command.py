@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
+from quantcheck.harness.cli.common import check_writable
 from quantcheck.harness.report import style
 from quantcheck.harness.spec.errors import UsageError
 
@@ -21,9 +21,7 @@ def run(out: Path | None, **values: Any) -> int:
     out = out or Path(f"quantcheck-llama-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     if (out / _RECORD).exists():
         raise UsageError(f"{out / _RECORD} exists already: choose another --out")
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UsageError(f"cannot write under {nearest}: choose another --out")
+    check_writable(out)
     from quantcheck.suites.serving.comparison import Request, compare
 
     record = compare(Request(**values), lambda step: click.echo(step, err=True))
@@ -46,6 +44,7 @@ def show(record: dict[str, Any]) -> None:
         "Graphs compiled": "{graphs}",
         "Layers fused": "{fused_layers}",
     }
+    rows |= {"Right answers": "{accuracy:.1%}"} if record.get("questions") else {}
     for title, cell in rows.items():
         table.add_row(title, *(cell.format(**form) for form in record["forms"].values()))
     click.echo(_heading(record))

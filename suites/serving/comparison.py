@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantcheck.harness.audit import texts
+from quantcheck.harness.audit.questions import Exam
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.reference_impl.llama.pretrained import (
@@ -25,7 +27,6 @@ FORMAT = 1
 BASELINE, UNFUSED, FUSED = "bfloat16", "FP8 unfused", "FP8 fused"
 _GRAPHS = 2  # one for any number of tokens, and one for a single token
 _WARM_UP_CALLS = 3  # a CUDA graph is warmed up, then recorded, then replayed
-_CHARACTERS_FOR_EACH_TOKEN = 16  # more than any text needs, so that a huge file is not read whole
 _PROMPTS = 8
 
 
@@ -37,6 +38,7 @@ class Request:
     window: int
     windows: int
     new_tokens: int
+    exam: Exam | None = None
 
     @property
     def prompt(self) -> int:
@@ -46,8 +48,9 @@ class Request:
 @torch.no_grad()
 def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
     """The record that is stored as llama.json."""
-    texts = [_read(path, request) for path in (request.calibrate, request.evaluate)]
-    if texts[0] == texts[1]:
+    paths = request.calibrate, request.evaluate
+    contents = [texts.read_text(path, request.window * request.windows) for path in paths]
+    if contents[0] == contents[1]:
         raise UsageError("--calibrate and --evaluate hold the same text, which flatters FP8")
     environment, slots = (
         detect(["transformers"]),
@@ -58,11 +61,12 @@ def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
         tokenizer = load_tokenizer(request.model)
     except CheckpointError as error:
         raise UsageError(str(error)) from None
+    slots = max(slots, exam.positions(tokenizer)) if (exam := request.exam) else slots
     if slots > context:
         raise UsageError(f"{request.model} has {context} positions, and this needs {slots}")
     calibration, evaluation = (
         _windows(tokenizer, text, path, request, model.config.vocabulary).to(environment.device)
-        for text, path in zip(texts, (request.calibrate, request.evaluate), strict=True)
+        for text, path in zip(contents, paths, strict=True)
     )
     say(f"Calibrating on {calibration.numel()} tokens")
     try:
@@ -76,7 +80,7 @@ def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
     prompts, scores = evaluation[:_PROMPTS, : request.prompt], {}
     for name, served in forms.items():
         say(f"Compiling {name}, and scoring {evaluation.numel()} tokens")
-        scores[name] = served.score(list(evaluation))
+        scores[name] = texts.score(served.logits, evaluation)
         for _ in range(_WARM_UP_CALLS):
             served.generate(prompts[0], 2)
     say(f"Decoding {request.new_tokens} tokens after each of {len(prompts)} prompts")
@@ -84,6 +88,12 @@ def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
     turns = [
         {n: s.generate(prompt, request.new_tokens) for n, s in forms.items()} for prompt in prompts
     ]
+
+    accuracy = {}
+    for name, served in forms.items() if exam else ():
+        assert exam
+        say(f"Asking {name} {len(exam.asked)} questions")
+        accuracy[name] = {"accuracy": exam.accuracy(tokenizer, served.answer)}
 
     def measured(name: str) -> dict[str, Any]:
         ours = [turn[name] for turn in turns]
@@ -95,6 +105,7 @@ def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
             "inter_token_ms": _spread([s for each in ours for s in each.later_token_seconds]),
             "graphs": forms[name].graphs,
             "fused_layers": forms[name].fused_layers,
+            **accuracy.get(name, {}),
         }
 
     same_text = all(turn[FUSED].tokens == turn[UNFUSED].tokens for turn in turns)
@@ -112,6 +123,7 @@ def compare(request: Request, say: Callable[[str], None]) -> dict[str, Any]:
         "calibration": _described(request.calibrate, calibration),
         "evaluation": _described(request.evaluate, evaluation),
         "prompts": {"count": len(prompts), "tokens": request.prompt, "new": request.new_tokens},
+        **({"questions": {"asked": len(exam.asked), "shots": len(exam.examples)}} if exam else {}),
         "layers": model.config.layers,
         "forms": {name: measured(name) for name in forms},
         "fusion_changes_no_token": same_text and torch.equal(scores[FUSED][1], scores[UNFUSED][1]),
@@ -133,25 +145,12 @@ def _problems(forms: dict[str, Served], layers: int) -> list[str]:
     return found
 
 
-def _read(path: Path, request: Request) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(request.window * request.windows * _CHARACTERS_FOR_EACH_TOKEN)
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _windows(tokenizer: Any, text: str, path: Path, request: Request, vocabulary: int) -> Tensor:
-    """[windows, tokens], from the start of the text. Each begins as the tokenizer begins a text."""
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    opening = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    length = request.window - len(opening)
-    count = min(request.windows, len(tokens) // length)
-    if not count:
+    tokens = texts.tokens_of(tokenizer, text)
+    windows = texts.windows_of(tokenizer, tokens, request.window, request.windows)
+    if not len(windows):
+        length = request.window - len(texts.opening_of(tokenizer))
         raise UsageError(f"{path} has {len(tokens)} tokens, and one --window needs {length}")
-    windows = torch.tensor([opening + tokens[i * length : (i + 1) * length] for i in range(count)])
     if windows.max() >= vocabulary:
         raise UsageError(f"the tokenizer of {request.model} has more tokens than its model")
     return windows

@@ -1,13 +1,11 @@
 """Compiling one form of the model, and measuring it."""
 
 import itertools
-import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from quantcheck.harness.execution.compiled import Compiled
@@ -55,16 +53,19 @@ class Served:
     def misses(self) -> list[str]:
         return self._manager.misses
 
-    def score(self, windows: Sequence[Tensor]) -> tuple[float, Tensor]:
-        """The perplexity, and the greedy choice after each token."""
-        losses, choices = [], []
-        for tokens in windows:
-            logits = self._decoder.model.head(self._features(tokens, 0))[:-1].float()
-            losses.append(F.cross_entropy(logits, tokens[1:], reduction="none"))
-            choices.append(logits.argmax(dim=-1))
-        return math.exp(torch.cat(losses).mean()), torch.cat(choices)
+    def logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._decoder.model.head(self._features(tokens, 0))
+        return logits
 
-    def generate(self, prompt: Tensor, count: int) -> Generation:
+    def answer(
+        self, prompt: list[int], most: int, has_ended: Callable[[list[int]], bool]
+    ) -> list[int]:
+        tokens = torch.tensor(prompt, device="cuda" if self._on_gpu else "cpu")
+        return self.generate(tokens, most, has_ended).tokens
+
+    def generate(
+        self, prompt: Tensor, count: int, has_ended: Callable[[list[int]], bool] = lambda _: False
+    ) -> Generation:
         """Greedily. Reading each token waits for the device, as a server's stream does."""
         if self._on_gpu:
             torch.cuda.synchronize()
@@ -74,6 +75,8 @@ class Served:
             start, given = start + len(given), self._decoder.model.head(last).argmax(dim=-1)
             tokens.append(int(given))
             times.append(time.perf_counter())
+            if has_ended(tokens):
+                break
         first, *later = (after - before for before, after in itertools.pairwise(times))
         return Generation(tokens, first, later)
 

@@ -74,7 +74,7 @@ class ModuleInstance:
         for leaf in pytree.leaves((given.args, given.kwargs)):
             if all(map(_can_be_shared, walk({"": leaf}))):
                 copies.setdefault(id(leaf), leaf)
-        staged: Call = _copied(given, copies)
+        staged: Call = copied(given, copies)
         return staged
 
     @contextlib.contextmanager
@@ -175,7 +175,7 @@ class ModuleInstance:
     def _own(self, value: Any) -> Any:
         module = _module_of(value)
         if id(module) not in self._copies:
-            self._modules.append(_copied(module, self._copies))
+            self._modules.append(copied(module, self._copies))
         own = self._copies[id(module)]
         return own if value is module else getattr(own, value.__name__)
 
@@ -211,7 +211,7 @@ def _can_be_shared(item: Item) -> bool:
     return item.kind is Kind.HOLDER and is_transparent(type(item.value))
 
 
-def _copied(value: Any, copies: dict[int, Any]) -> Any:
+def copied(value: Any, copies: dict[int, Any]) -> Any:
     """`deepcopy`, but for tensors: it refuses one with a history, and strips a parameter."""
     items = [item for item in walk({"": value}) if not item.enclosed]
     for item in reversed(items):  # a tensor's attributes come before it

@@ -1,0 +1,1 @@
+"""`quantcheck.audit`: a whole model or a checkpoint, judged layer by layer."""

@@ -1,0 +1,180 @@
+"""The verdicts on a layer's two gradient GEMMs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.audit import causes, costs, probes, state
+from quantcheck.harness.audit.calls import REAL, Calls
+from quantcheck.harness.audit.casts import (
+    FORWARD,
+    GRAD_INPUT,
+    GRAD_WEIGHT,
+    TENSOR,
+    Pair,
+    built_in,
+    pair_of,
+    transposed,
+)
+from quantcheck.harness.audit.gemms import (
+    Found,
+    PathWatcher,
+    identified,
+    not_as_wanted,
+    unexplained,
+)
+from quantcheck.harness.audit.layers import Visit
+from quantcheck.harness.audit.products import Decoded, Probed, Product, Side, unwatched
+from quantcheck.harness.audit.results import Judged
+from quantcheck.harness.audit.search import Evidence, Fit
+from quantcheck.harness.oracle.verdict import Verdict
+from quantcheck.harness.results.records import UNKNOWN, Audited, Diagnosis
+from quantcheck.harness.spec.errors import describe
+from quantcheck.harness.spec.recipes import UNQUANTISED
+
+_NO_GRADIENT = "it gives no such gradient"
+
+
+class _NoGradientError(Exception):
+    pass
+
+
+class Backward:
+    """Calls the layer again with some of its real tokens, and their real gradients."""
+
+    def __init__(self, calls: Calls, forward: Found, grad_output: Tensor) -> None:
+        self._calls, self._forward, self._context = calls, forward, calls.context
+        x = calls.input
+        if calls.has_real:
+            self._x = _filled(real_rows(x))
+        else:
+            self._x = next(probes.probes((probes.TOKENS, x.shape[1]), x.new_ones(1, 1)))[1]
+        is_usable = len(grad_output) and grad_output.isfinite().all() and grad_output.any()
+        self._real = _filled(grad_output.to(x)) if is_usable else None
+
+    def judge(self) -> Iterator[Found]:
+        visit, wanted, held = self._calls.visit, self._calls.wanted, self._calls.visit.weight.held
+        audited = Audited(recipe=UNKNOWN, flops=self._forward.result.audited.flops)
+        for gemm in (GRAD_INPUT, GRAD_WEIGHT)[: 1 + (held is not None and held.requires_grad)]:
+            expected = wanted.name if wanted and wanted.has(gemm) else None
+            result = Judged(visit.name, gemm, audited, expected=expected)
+            try:
+                yield self._judged(result)
+            except _NoGradientError as error:
+                diagnosis = Diagnosis(cause="no_gradient", detail=str(error))
+                verdict = Verdict(None, None, str(error)) if expected else None
+                yield Found(
+                    replace(result, verdict=verdict, diagnosis=diagnosis, notes=[str(error)])
+                )
+
+    def _evidence(self, gemm: str, path: PathWatcher) -> Callable[[Side], Evidence]:
+        """It takes the second operand."""
+        visit, tokens = self._calls.visit, probes.TOKENS
+        width, multiply = visit.output.shape[1], functools.partial(_gradient, visit, self._x, gemm)
+        like = self._x.new_full((1, 1), 2.0**-6) if self._real is None else self._real
+        shape = (tokens, width) if gemm == GRAD_INPUT else (width, tokens)
+        first, *others = probes.probes(shape, like)
+        real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
+        results = [(first[0], Side(first[1]), path.watched(multiply, first[1]))]
+        results += [(label, Side(a), multiply(a)) for label, a in (*real, *others)]
+        scales, arithmetic = [*visit.scales, *state.numbers_in(visit.owner)], self._calls.arithmetic
+
+        def against(b: Side) -> Evidence:
+            products = [Product(label, a, b, y, None, arithmetic) for label, a, y in results]
+            return Evidence(gemm, products, scales, multiply)
+
+        return against
+
+    def _judged(self, result: Judged) -> Found:
+        context, gemm, calls = self._context, result.gemm, self._calls
+        assert calls.reference is not None
+        against = self._evidence(gemm, path := PathWatcher(context))
+        evidence = against(Side((calls.reference if gemm == GRAD_INPUT else self._x).t()))
+        search, output = context.searches[gemm], calls.arithmetic.output
+        allowed = context.allowed(calls.wanted, gemm, output)
+        anything = calls.catalogue[0], context.catalogue(output)
+        first = fit = search.fit(evidence, allowed or anything, () if allowed else self._also(gemm))
+        if fit.verdict.problem and allowed:
+            fit = search.fit(evidence, anything, self._also(gemm))
+        if fit.verdict.problem and gemm == GRAD_INPUT:
+            evidence, fit = self._with_the_weight_shown(against) or (evidence, fit)
+        if fit.verdict.problem:
+            usual = [evidence.fit(pair) for pair in search.usual[:1] if not allowed]
+            return Found(self._diagnosed(result, evidence, next(iter(usual), first)))
+        fit = fit._replace(pair=fit.pair.delayed()) if calls.is_delayed else fit
+        result = identified(result, fit, self._forward.result.audited.recipe)
+        result = replace(result, path=path.path_of(fit.pair))
+        if real := next((each for each in evidence.products if each.label == REAL), None):
+            result = replace(result, audited=costs.with_costs(result.audited, real, fit.pair))
+        is_other = allowed and first.verdict.problem
+        return Found(
+            not_as_wanted(result, first, fit.pair) if is_other else result, evidence, fit.pair
+        )
+
+    def _also(self, gemm: str) -> list[Pair]:
+        """Those that round at random or rotate, and the forward pass's own copy of an operand."""
+        if (forward := self._forward.pair) is None:
+            return []
+        pairs = [pair_of(each, gemm) for each in built_in(forward, FORWARD) if each.stochastic]
+        pairs += [pair._replace(a=replace(pair.a, stochastic=False)) for pair in pairs]
+        cast = forward.b if gemm == GRAD_INPUT else forward.a
+        return pairs + [Pair(UNQUANTISED, transposed(cast))] * (cast.block != TENSOR)
+
+    def _with_the_weight_shown(
+        self, against: Callable[[Side], Evidence]
+    ) -> tuple[Evidence, Fit] | None:
+        """Where the forward pass's own had to be read out."""
+        _, forward, pair = self._forward
+        if not forward or not pair or not isinstance(shown := forward.products[0].b, Probed):
+            return None
+        with unwatched():
+            evidence = against(Decoded(shown.whole(pair.a).t()))
+        fit = evidence.fit(Pair(UNQUANTISED, transposed(pair.b)))
+        return None if fit.verdict.problem else (evidence, fit)
+
+    def _diagnosed(self, result: Judged, evidence: Evidence, base: Fit) -> Judged:
+        diagnosis = causes.of_the_result(evidence.failing(base.pair), base.pair)
+        if diagnosis := diagnosis or self._context.flaws(evidence, base.pair):
+            named = identified(result, base, self._forward.result.audited.recipe)
+            return replace(named, diagnosis=diagnosis)
+        return unexplained(result, base.verdict)
+
+
+def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
+    """For that GEMM's first operand, with the result as the oracle has it."""
+    with _recording():
+        x = rows.to(visit.input.dtype, copy=True).requires_grad_()
+        if not (y := visit.call(x)).requires_grad:
+            raise _NoGradientError(_NO_GRADIENT)
+        weight = visit.weight.held
+        leaves = [x] if gemm == GRAD_INPUT or weight is None else [weight, x]
+        given = (a if gemm == GRAD_INPUT else a.t()).clone(memory_format=torch.contiguous_format)
+        try:
+            with torch.autocast(y.device.type, enabled=False):
+                found = torch.autograd.grad(y, leaves, given, allow_unused=True)[0]
+        except RuntimeError as error:
+            raise _NoGradientError(f"its backward pass raises {describe(error)}") from None
+    if found is None:
+        raise _NoGradientError(_NO_GRADIENT)
+    return found if gemm == GRAD_INPUT else visit.weight.as_matrix(found)
+
+
+def real_rows(matrix: Tensor) -> Tensor:
+    """The same of an input as of its output's gradient."""
+    return matrix[:: max(len(matrix) // probes.TOKENS, 1)][: probes.TOKENS].detach().clone()
+
+
+def _filled(rows: Tensor) -> Tensor:
+    return rows[torch.arange(probes.TOKENS) % len(rows)]
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Whatever the model's own call does with the tensors that are saved for its backward pass."""
+    keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda held: held)
+    with torch.enable_grad(), keeping:
+        yield

@@ -1,0 +1,86 @@
+"""What quantising costs in one GEMM, on the layer's real tensors."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.audit.casts import TENSOR, Pair
+from quantcheck.harness.audit.products import Probed, Product, unwatched
+from quantcheck.harness.oracle.operand import Operand
+from quantcheck.harness.oracle.rounding import spacing
+from quantcheck.harness.oracle.verdict import norm
+from quantcheck.harness.results.records import Audited
+from quantcheck.harness.spec.recipes import Cast, ScaleRule
+
+# A static scale does not fit data of which it loses two bits more than a fresh one would.
+STALE = 4.0
+_TOKENS = 512
+
+
+def with_costs(audited: Audited, real: Product, pair: Pair | None) -> Audited:
+    with unwatched():
+        if not isinstance(real.b, Probed):
+            audited = replace(audited, error=_own_error(real))
+        if pair is None:
+            return audited
+        operands = real.operands(pair)
+        lost = [lost_shares(each) for each in operands if each.cast.rule is not ScaleRule.NONE]
+        saturated, underflowed = (max(each) for each in zip((0.0, 0.0), *lost, strict=True))
+        audited = replace(audited, saturated=saturated, underflowed=underflowed)
+        if not operands[0].cast.static_scale:
+            return audited
+        return replace(audited, staleness=_staleness(operands[0]))
+
+
+def lost_shares(operand: Operand) -> tuple[float, float]:
+    """Of its values: those that are clipped by more than a rounding, and those that become zero."""
+    form, values = next(operand.distinct()), operand.unquantised
+    beyond = (values / form.decode - form.scaled).abs() > spacing(form.scaled, form.cast.format) / 2
+    vanished = (form.codes == 0) & (values != 0)
+    return float(beyond.double().mean()), float(vanished.double().mean())
+
+
+def staleness_problem(real: Product, cast: Cast) -> tuple[float, str] | None:
+    """How many times too far the scale is from suiting the data, and in what way."""
+    if not cast.static_scale or cast.rule is ScaleRule.DELAYED:  # which catches up by itself
+        return None
+    with unwatched():
+        operand = real.a.operand(cast)
+        if not operand.cast.static_scale:
+            return None
+        rule = cast.rule if cast.rule.two_level else ScaleRule.AMAX
+        block = cast.block if cast.rule.two_level else TENSOR
+        fresh = real.a.operand(replace(cast, rule=rule, block=block, static_scale=None))
+        ratio, times = _staleness(operand), _error(operand) / (_error(fresh) or 1.0)
+    if max(ratio, times) < STALE:
+        return None
+    return max(ratio, times), (
+        f"its static scale is stale: this input's amax is {ratio:.3g} times what the scale is for, "
+        f"and its error is {times:.3g} times that with a fresh scale"
+    )
+
+
+def _staleness(operand: Operand) -> float:
+    cast = operand.cast
+    assert cast.static_scale
+    reach = cast.static_scale * cast.max * (cast.rule.stored_as.max if cast.rule.two_level else 1)
+    return float(operand.unquantised.abs().max()) / reach
+
+
+def _error(operand: Operand) -> float:
+    """Each token counts alike, since a few often hold nearly all of the norm."""
+    values = operand.unquantised
+    shares = (next(operand.distinct()).values - values).norm(dim=1) / values.norm(dim=1)
+    return float(shares.nan_to_num(0.0).mean())
+
+
+def _own_error(real: Product) -> float | None:
+    a, got = real.a.matrix[:_TOKENS], real.result.detach()[:_TOKENS]
+    bias = None if real.bias is None else real.bias.to(a)
+    return relative_error(got, torch.nn.functional.linear(a, real.b.matrix.to(a), bias))
+
+
+def relative_error(got: Tensor, exact: Tensor) -> float | None:
+    size = norm(exact.float())
+    return norm(got.float() - exact.float()) / size if size and got.isfinite().all() else None

@@ -1,0 +1,130 @@
+"""How a quantised weight differs from its original, where it is not that one's nearest rounding."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.oracle.operand import Operand, block_max
+from quantcheck.harness.oracle.verdict import norm
+from quantcheck.harness.spec.recipes import Cast
+
+UNRELATED = "unrelated"
+SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales")  # for which no other is sought
+_SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
+_LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing
+MOST_DISTANCE = 3.0  # of a calibrated weight from its original, in units of the nearest's
+
+
+class Departure(NamedTuple):
+    cause: str
+    words: str
+    distance: float | None = None  # in units of the error of rounding to nearest
+    may_be_calibrated: bool = False
+
+
+class Rows(NamedTuple):
+    """A run of a weight's rows, in float64."""
+
+    start: int
+    values: Tensor
+    original: Tensor
+    doubt: float = 0.0  # the norm of what `values` may be off by
+
+
+def departure(
+    rows: Rows,
+    forms: Iterable[Operand],
+    likest: Callable[[Tensor], tuple[int, float]],
+    *,
+    rescaled: bool,
+) -> Departure | None:
+    """None where it is a nearest rounding, as far as its doubt lets one tell.
+
+    `forms` quantise the original's rows in each convention. `likest` finds a row in all of it.
+
+    A model is `rescaled` if a method has moved factors between its layers, as AWQ does.
+    """
+    start, values, original, doubt = rows
+    if not values.isfinite().all():
+        count = int((~values.isfinite()).sum())
+        return Departure("nan", f"{count} of its weight's values are not finite")
+    gains = _gains(values, original) if rescaled else torch.ones_like(values)
+    values, telling = values / gains, original.any(dim=1) & values.any(dim=1)
+    alike = torch.cosine_similarity(values, original, dim=1, eps=0).where(telling, 1.0)
+    if alike.min() < _LOST:
+        row, (other, likeness) = int(alike.argmin()), likest(values[alike.argmin()])
+        if likeness > 1 - _LOST / 2:
+            words = f"its weight's rows are permuted: row {start + row} is the original's {other}"
+            return Departure("permuted", words)
+        return Departure(UNRELATED, f"its weight's row {start + row} is none of the original's")
+    noise, cast = None, None
+    for operand in forms:
+        for form in operand.distinct():
+            noise, cast = noise or norm(form.values - original), cast or operand.cast
+            if not rescaled and (found := _with_other_scales(rows, operand, form.values, noise)):
+                return found._replace(distance=norm(values - original) / noise)
+            gain = float((rows.values * form.values).sum() / form.values.square().sum())
+            if abs(gain - 1) <= _SAME_GAIN and norm(rows.values - gain * form.values) < doubt:
+                return None
+    distance = norm(values - original) / noise if noise else None
+    worst = ((values - original).norm(dim=1) / original.norm(dim=1)).nan_to_num(0.0, 0.0).max()
+    is_near = distance is not None and distance <= MOST_DISTANCE and bool(worst < _LOST)
+    far = f", and {distance:.3g} times as far from it as the nearest" if distance else ""
+    if cast and (clipping := _clipping(values, original, cast)):
+        return Departure("scales", clipping + far, distance, is_near)
+    words = f"its weight is not the nearest rounding of the original{far}"
+    return Departure("not_nearest", words, distance, is_near)
+
+
+def likest_row(matrix: Tensor, row: Tensor) -> tuple[int, float]:
+    parts = matrix.split(max(2**20 // matrix.shape[1], 1))
+    alike = torch.cat([torch.cosine_similarity(p.cpu().float(), row[None].float()) for p in parts])
+    return int(alike.argmax()), float(alike.max())
+
+
+def _with_other_scales(
+    rows: Rows, operand: Operand, nearest: Tensor, noise: float
+) -> Departure | None:
+    """The right codes, decoded by other scales. A method that chooses scales has other codes."""
+    height, width = operand.block
+
+    def by_block(terms: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(
+            terms, (0, -terms.shape[1] % width, 0, -len(terms) % height)
+        )
+        return padded.reshape(-1, height, padded.shape[1] // width, width).sum(dim=(1, 3))
+
+    gains = (by_block(rows.values * nearest) / by_block(nearest**2)).nan_to_num(1.0)
+    wrong = (gains - 1).abs() > _SAME_GAIN
+    inside = operand.spread(wrong)
+    left = norm((rows.values - operand.spread(gains) * nearest) * inside)
+    if not wrong.any() or left > (noise / 8 + rows.doubt) * float(inside.double().mean()) ** 0.5:
+        return None
+    low, high = (float(each) for each in gains.aminmax())
+    if high - low < 2 * _SAME_GAIN * high and gains.numel() > 1:
+        return Departure("gain", f"its weight has a constant gain of {gains.mean():.4g}")
+    times = f"{low:.3g} to {high:.3g}" if gains.numel() > 1 else f"{low:.4g}"
+    words = f"its weight has the right codes with other scales, which are {times} times the right"
+    return Departure("scales", f"{words} ones")
+
+
+def _clipping(values: Tensor, original: Tensor, cast: Cast) -> str | None:
+    kept = (block_max(values.abs(), cast) / block_max(original.abs(), cast)).nan_to_num(1.0)
+    clipped = kept < 1 - 2.0**-cast.format.mantissa_bits - _SAME_GAIN
+    if not clipped.any():
+        return None
+    return (
+        f"its weight's scales are not from its own values: {clipped.double().mean():.0%} of its "
+        f"blocks are clipped, one to {kept.min():.2g} of its amax"
+    )
+
+
+def _gains(values: Tensor, original: Tensor) -> Tensor:
+    """A factor for each row times one for each column."""
+    gains = torch.ones_like(values)
+    for dim in (0, 1) * 3:
+        sizes = (each.norm(dim=dim, keepdim=True) for each in (values / gains, original))
+        gains = gains * (next(sizes) / next(sizes)).nan_to_num(1.0, 1.0).clamp(min=2.0**-40)
+    return gains

@@ -1,0 +1,129 @@
+"""The grid on which a weight's values lie, where nothing says from what they were rounded."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.audit.casts import KINDS, ROW, TENSOR
+from quantcheck.harness.audit.products import half_a_step
+from quantcheck.harness.oracle.operand import Operand, block_max
+from quantcheck.harness.oracle.rounding import binade, decode, round_nearest, spacing
+from quantcheck.harness.spec.formats import Format
+from quantcheck.harness.spec.recipes import GIVEN_RULES, Cast, ScaleRule
+
+_TOPS = 3  # a block's largest value has one of so many of the largest codes
+_SURE = 10.0  # nats
+_WITH_OFFSET = (ROW, *((1, size) for size in (256, 128, 96, 64, 32)))
+
+
+class Grid(NamedTuple):
+    cast: Cast
+    has_offset: bool  # its zero point is no whole number of steps
+    steps: Tensor  # the distance between each value's neighbours on it
+    doubt: Tensor  # how far each value may be from its place, by rounding
+
+    @property
+    def is_telling(self) -> bool:
+        """Where rounding hides the steps, any values would fit."""
+        chance = (2 * self.doubt / self.steps).nan_to_num(1.0).clamp(2.0**-4, 1).log().sum()
+        blocks = block_max(self.steps, self.cast).numel()
+        return bool(-chance > blocks * math.log(_TOPS + 1) + _SURE)
+
+    def is_nearest_to(self, original: Tensor, values: Tensor) -> bool:
+        """Each value is the nearest one, and no block's grid is wider than its values need."""
+        reach = [block_max(each.abs(), self.cast) for each in (values, original)]
+        slack = block_max(self.steps / 2 + self.doubt, self.cast)
+        is_near = ((values - original).abs() <= self.steps / 2 + self.doubt).all()
+        return bool(is_near and ((reach[0] - reach[1]).abs() <= slack).all())
+
+
+def grid_of(
+    values: Tensor, error: Tensor, amax: float, dtype: Format, first: Sequence[Cast] = ()
+) -> Grid | None:
+    """The coarsest that fits. `amax` is the whole tensor's.
+
+    Scales that are powers of two give one grid in blocks of any size, so `first` decides there.
+    """
+    measured = (cast for cast in KINDS.values() if cast.rule not in (*GIVEN_RULES, ScaleRule.NONE))
+    offsets = (replace(KINDS["int4-row-zero_point"], block=block) for block in _WITH_OFFSET)
+
+    def rank(each: tuple[Cast, bool]) -> tuple[object, ...]:
+        cast, has_offset = each
+        is_free = cast.rule.power_of_two
+        liked = first.index(cast) if is_free and cast in first else len(first)
+        across, along = (-(extent or torch.inf) for extent in cast.block)
+        return (
+            cast.format.bits,
+            has_offset,
+            cast.zero_point,
+            not is_free,
+            cast.format.mantissa_bits,
+            liked,
+            across,
+            along,
+        )
+
+    tried = sorted([*((c, False) for c in measured), *((c, True) for c in offsets)], key=rank)
+    for cast, has_offset in tried:
+        # A few rows rule most of them out.
+        may_fit = cast.block[0] > 1 or _grid(values[:8], error[:8], amax, dtype, cast, has_offset)
+        if (
+            may_fit
+            and (grid := _grid(values, error, amax, dtype, cast, has_offset))
+            and grid.is_telling
+        ):
+            return grid
+    return None
+
+
+def _grid(
+    values: Tensor, error: Tensor, amax: float, dtype: Format, cast: Cast, has_offset: bool
+) -> Grid | None:
+    if cast.block == TENSOR and cast.zero_point:
+        return None
+    spread = Operand(values, cast).spread
+    lift = values.abs().max()  # `block_max` pads with zeros
+    high, low = (sign * (block_max(sign * values + lift, cast) - lift) for sign in (1, -1))
+    high = torch.full_like(high, amax) if cast.block == TENSOR else high
+    # A scale that is measured from a rounded value is off by as much.
+    reach = 2 * spread(torch.maximum(high, -low)) if has_offset else values.abs()
+    doubt, shifted = error + 3 * half_a_step(dtype) * reach, values - spread(low) * has_offset
+    steps, fitted = torch.zeros_like(values), (high == 0) & (low == 0)
+    for scale in map(spread, _scales(low, high, cast, has_offset)):
+        codes = round_nearest((shifted / scale).nan_to_num(0.0), cast.format)
+        fits = block_max(((shifted - codes * scale).abs() > doubt).double(), cast) == 0
+        gaps = scale if cast.format.is_integer else spacing(codes, cast.format) * scale
+        if cast.block == TENSOR and not _rows_agree(
+            values, codes * scale * (doubt < gaps / 2), error
+        ):
+            continue
+        steps, fitted = torch.where(spread(fits & ~fitted), gaps, steps), fitted | fits
+        if fitted.all():
+            return Grid(cast, has_offset, steps, doubt)
+    return None
+
+
+def _rows_agree(values: Tensor, places: Tensor, error: Tensor) -> bool:
+    """Rows of one size have scales that differ by less than a rounding, which a mean shows."""
+    squares = places.square().sum(dim=1)
+    gains = (values * places).sum(dim=1) / squares
+    allowed = (error * places).norm(dim=1) / squares
+    return not ((gains - gains.nanmedian()).abs() > allowed + allowed.nanmedian()).any()
+
+
+def _scales(low: Tensor, high: Tensor, cast: Cast, has_offset: bool) -> Iterator[Tensor]:
+    fmt, amax = cast.format, torch.maximum(high, -low)
+    if cast.zero_point:
+        span = high - low if has_offset else high.clamp(min=0) - low.clamp(max=0)
+        yield from (span / ((1 << fmt.bits) - 1 - fewer) for fewer in range(_TOPS))
+    elif cast.rule.power_of_two:
+        yield from (binade(amax) * 2.0 ** (up - fmt.max_exponent) for up in (0, 1))
+    elif fmt.is_integer:
+        yield from (amax / (fmt.max + more) for more in (0, 1, *range(-1, -_TOPS, -1)))
+    else:
+        codes = decode(torch.arange(1 << fmt.bits - 1), fmt)
+        yield from (amax / top for top in codes[codes.isfinite()].flip(0)[:_TOPS])

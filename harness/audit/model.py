@@ -1,0 +1,94 @@
+"""One audit of a model, from its calls to its run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from quantcheck.harness.audit.casts import FORWARD
+from quantcheck.harness.audit.compiled import CompiledAudit
+from quantcheck.harness.audit.divergence import device_of, divergence
+from quantcheck.harness.audit.eager import EagerAudit
+from quantcheck.harness.audit.gemms import Context
+from quantcheck.harness.audit.layers import expected_layers, linear_modules
+from quantcheck.harness.audit.original import MISMATCH, Original
+from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
+from quantcheck.harness.audit.runs import Progress, model_row, new_run, subject_name
+from quantcheck.harness.audit.wanted import Recipes
+from quantcheck.harness.compat import compiler
+from quantcheck.harness.execution.device import generation_of
+from quantcheck.harness.execution.launches import running_kernels
+from quantcheck.harness.execution.module.calls import Call
+from quantcheck.harness.execution.simulation import stand_ins
+from quantcheck.harness.results.records import AuditedModel, CheckRecord, Evidence, Outcome
+from quantcheck.harness.results.store import Run
+from quantcheck.harness.spec.axes import Mode
+from quantcheck.harness.spec.errors import UsageError
+
+_UNSEEN = "no call was seen to multiply by it"
+_NO_ORIGINAL = (
+    "There was no original, so a weight that was loaded wrongly or changed before it was quantised "
+    "cannot be told from the right one, and the outputs were compared with nothing."
+)
+
+
+def audit_model(
+    given: nn.Module,
+    calls: Sequence[Call],
+    original: object,
+    recipe: object,
+    mode: Mode,
+    progress: Progress = lambda step, done, total: None,
+) -> Run:
+    model, recipes = compiler.uncompiled(given), Recipes(recipe)
+    device, target = device_of(model) or torch.device("cpu"), stand_ins.thread.target
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"an audit runs on a CPU or a CUDA device, and the model is on {device}")
+    if not (expected := expected_layers(model)) and not linear_modules(model):
+        raise UsageError(f"this {type(model).__name__} has no linear layer")
+    names = list(dict.fromkeys([*expected, *linear_modules(model)]))
+    recipes.check(names)
+    source = None if original is None else Original(original, model, names)
+    context = Context(target or generation_of(device), device, recipes, source)
+    evidence = (
+        Evidence.OFFLINE if target else Evidence.GPU if device.type == "cuda" else Evidence.CPU
+    )
+    eager, done = EagerAudit(context, model, calls, keeps=mode.compiled), set[str]()
+
+    def advance(layer: str) -> None:
+        done.add(layer)
+        progress("Judging layers", len(done), len({*expected, *done}))
+
+    with running_kernels(device):
+        eager.run(advance)
+        results, checks = with_calibration_settled(eager.results.values()), list[CheckRecord]()
+        if is_mismatched(results):
+            raise UsageError(f"{MISMATCH}: no layer's weight is like the original's")
+        notes, figures = [] if source else [_NO_ORIGINAL], {}
+        if eager.backward_error:
+            words = f"its backward pass raises {eager.backward_error}"
+            if eager.has_only_masters:
+                checks.append(
+                    CheckRecord(
+                        name="backward", outcome=Outcome.FAILED, evidence=evidence, detail=words
+                    )
+                )
+            else:
+                notes.append(f"No gradient was judged, since {words}")
+        if source:
+            progress("Comparing with the original", 0, 0)
+            figures = divergence(context, model, calls)
+        if mode.compiled:
+            progress(f"Compiling in mode {mode.name}", 0, 0)
+            compiled = CompiledAudit(context, model, calls, mode, eager)
+            checks += compiled.checks(evidence)
+            if any(check.name == "numerics" for check in checks):
+                results = compiled.layers(results)
+    results += [Judged(name, FORWARD, notes=[_UNSEEN]) for name in expected if name not in done]
+    subject = subject_name(getattr(model, "name_or_path", "") or type(model).__name__)
+    rows = [each.row(subject, mode.name, evidence) for each in results]
+    rows += [model_row(subject, mode.name, checks)] if checks else []
+    run = new_run(subject, mode.name, rows, AuditedModel(figures=figures, notes=notes), device)
+    request = replace(run.manifest.request, targets=[target.name] if target else [])
+    return replace(run, manifest=replace(run.manifest, request=request))

@@ -1,0 +1,92 @@
+"""The model before it was quantised."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck.harness.audit.layers import Visit, is_master, linear_modules
+from quantcheck.harness.compat import compiler, dispatch, pytree
+from quantcheck.harness.spec.errors import UsageError
+
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.")
+MISMATCH = "the original is not the model that this one was made from"
+
+
+class Original:
+    def __init__(self, given: object, model: nn.Module, layers: Collection[str]) -> None:
+        self.module = compiler.uncompiled(given) if isinstance(given, nn.Module) else None
+        tensors = self.module.state_dict() if self.module is not None else given
+        if not isinstance(tensors, Mapping):
+            kind = type(given).__name__
+            raise UsageError(f"`original` must be a module or its state dict, not a {kind}")
+        self._tensors = {_plain(n): t for n, t in tensors.items() if isinstance(t, Tensor)}
+        own = {_plain(name): tensor for name, tensor in model.named_parameters()}
+        weights = {_plain(re.sub(r"\[\d+\]$", "", name)) for name in layers}
+        weights |= {f"{name}.weight" for name in weights} | {"weight"}
+        if layers and not weights & self._tensors.keys():
+            theirs = next(iter(self._tensors), "no tensor")
+            raise UsageError(f"{MISMATCH}: it has {theirs}, and no {next(iter(layers))}")
+        with dispatch.unwatched():
+            same = {
+                name: is_unchanged(tensor, self._tensors[name])
+                for name, tensor in own.items()
+                if name not in weights and name in self._tensors and is_master(tensor)
+            }
+        tables = {name: each for name, each in same.items() if own[name].dim() > 1}
+        if tables and not any(tables.values()):
+            raise UsageError(f"{MISMATCH}: its {next(iter(tables))} has other values")
+        norms = [each for name, each in same.items() if own[name].dim() == 1 and "weight" in name]
+        self.rescaled = 2 * sum(norms) < len(norms)
+        # As where GPT-2's layers have been made into `nn.Linear`.
+        self._may_be_transposed = any(
+            tensor.dim() == 2 and module.in_features == len(tensor) != module.out_features
+            for name, module in linear_modules(model).items()
+            if hasattr(module, "in_features")
+            and (tensor := self._tensors.get(_plain(f"{name}.weight"))) is not None
+        )
+
+    def matrices(self, visit: Visit) -> list[Tensor]:
+        """With the sum last. A square one comes both ways round, if its layout is not known."""
+        weight, shape = visit.weight, (visit.output.shape[1], visit.input.shape[1])
+        if (tensor := self._tensors.get(_plain(weight.parameter))) is None:
+            return []
+        if not is_master(tensor):
+            raise UsageError(f"{MISMATCH}: its {weight.parameter} is quantised already")
+        tensor = next(iter(pytree.inner_tensors(tensor.detach()).values()))
+        if weight.expert is not None and tensor.dim() == 3 and weight.expert < len(tensor):
+            tensor = tensor[weight.expert]
+        if tensor.shape not in (shape, shape[::-1]):
+            raise UsageError(
+                f"{MISMATCH}: its {weight.parameter} is {list(tensor.shape)}, and the layer "
+                f"multiplies by {list(shape)}"
+            )
+        return oriented(
+            tensor, shape, None if self._may_be_transposed else weight.stored_transposed
+        )
+
+    def bias(self, visit: Visit) -> Tensor | None:
+        name = _plain(visit.weight.parameter)
+        bias = self._tensors.get("bias".join(name.rsplit("weight", 1)))
+        is_its_own = visit.bias is not None and bias is not None and bias.shape == visit.bias.shape
+        return bias if is_its_own and not self.rescaled else visit.bias
+
+
+def oriented(matrix: Tensor, shape: tuple[int, int], transposed: bool | None) -> list[Tensor]:
+    if shape[0] != shape[1]:
+        return [matrix if matrix.shape == shape else matrix.t()]
+    return [matrix, matrix.t()] if transposed is None else [matrix.t() if transposed else matrix]
+
+
+def is_unchanged(tensor: Tensor, original: Tensor, rows: int | None = 256) -> bool:
+    """But for its dtype, in its first rows."""
+    if tensor.shape != original.shape or not is_master(original):
+        return False
+    ours, theirs = (torch.atleast_1d(each.detach())[:rows].cpu() for each in (tensor, original))
+    coarser = min(ours.dtype, theirs.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
+    return torch.equal(ours.to(coarser), theirs.to(coarser))
+
+
+def _plain(name: str) -> str:
+    return _WRAPPERS.sub("", name)

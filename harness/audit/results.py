@@ -1,0 +1,114 @@
+"""What an audit has found in one GEMM of one layer, and the row that is stored for it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from quantcheck.harness.audit.casts import FORWARD, PLAIN
+from quantcheck.harness.audit.departures import UNRELATED
+from quantcheck.harness.oracle.verdict import Verdict
+from quantcheck.harness.results.records import (
+    UNKNOWN,
+    Audited,
+    CheckRecord,
+    Diagnosis,
+    Evidence,
+    Outcome,
+    Row,
+)
+from quantcheck.harness.spec.axes import NO_FALLBACK, STATIC, Cell
+
+CALIBRATED = "its weight is calibrated, and so not the original's nearest rounding"
+
+
+@dataclass(frozen=True)
+class Judged:
+    layer: str
+    gemm: str
+    audited: Audited = field(default_factory=lambda: Audited(recipe=UNKNOWN))
+    verdict: Verdict | None = None  # None where it was not judged
+    diagnosis: Diagnosis | None = None
+    notes: Sequence[str] = ()  # of what was not checked
+    expected: str | None = None
+    path: str | None = None
+    # What holds in place of its problem, if the model turns out to be calibrated.
+    if_calibrated: Verdict | None = None
+    mode: str | None = None  # where that is not the audit's
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.verdict and self.verdict.problem)
+
+    def joined(self, later: "Judged") -> "Judged":
+        """With the result of another call. The graver one stands, and so does the greater cost."""
+
+        def gravity(each: Judged) -> tuple[bool, bool, bool, float]:
+            share = each.verdict.share if each.verdict else 0.0
+            is_sure = each.has_failed and not each.if_calibrated
+            return is_sure, each.has_failed, each.verdict is not None, share
+
+        graver = max(self, later, key=gravity)
+        first = self if self.verdict and not graver.has_failed else graver
+        costs = {
+            name: max(
+                filter(None, (getattr(each.audited, name) for each in (self, later))),
+                default=getattr(first.audited, name),
+            )
+            for name in ("error", "saturated", "underflowed", "staleness")
+        }
+        audited = replace(first.audited, flops=self.audited.flops + later.audited.flops, **costs)
+        notes = [*first.notes]
+        if later.verdict and self.verdict and later.audited.recipe != self.audited.recipe:
+            other = self if first is later else later
+            notes.append(f"in another call it computes {other.audited.recipe}")
+        notes = list(dict.fromkeys(notes))
+        return replace(first, audited=audited, verdict=graver.verdict, notes=notes)
+
+    def row(self, subject: str, mode: str, evidence: Evidence) -> Row:
+        recipe, variant = self.expected or self.audited.recipe, self.layer.replace("/", ".")
+        cell = Cell(
+            subject, self.gemm, recipe, self.mode or mode, STATIC.name, NO_FALLBACK, variant
+        )
+        notes = "; ".join(self.notes)
+        if (verdict := self.verdict) is None:
+            return Row(cell=cell, outcome=Outcome.SKIPPED, reason=notes, audit=self.audited)
+        outcome = Outcome.FAILED if verdict.problem else Outcome.PASSED
+        check = CheckRecord(
+            name="numerics",
+            outcome=outcome,
+            evidence=evidence,
+            value=verdict.value,
+            limit=verdict.limit,
+            detail=verdict.problem or notes,
+            diagnosis=(self.diagnosis or Diagnosis(detail=UNKNOWN)) if verdict.problem else None,
+        )
+        return Row(
+            cell=cell,
+            outcome=outcome,
+            reason=verdict.problem or notes,
+            evidence=evidence,
+            path=self.path,
+            checks=(check,),
+            audit=replace(self.audited, expected=self.expected),
+        )
+
+
+def is_mismatched(results: Sequence[Judged]) -> bool:
+    """Several layers were held against the original, and none has anything to do with it."""
+    causes = [r.diagnosis and r.diagnosis.cause for r in results if r.gemm == FORWARD and r.verdict]
+    return len(causes) > 1 and set(causes) == {UNRELATED}
+
+
+def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
+    """A calibrating method changes every layer, and a fault only some."""
+    results = list(results)
+    quantised = [
+        r for r in results if r.gemm == FORWARD and r.verdict and r.audited.recipe != PLAIN
+    ]
+    if 2 * sum(each.if_calibrated is not None for each in quantised) <= max(len(quantised), 2):
+        return results
+    return [
+        replace(each, verdict=each.if_calibrated, diagnosis=None, notes=[*each.notes, CALIBRATED])
+        if each.if_calibrated
+        else each
+        for each in results
+    ]
