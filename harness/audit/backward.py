@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -48,13 +49,15 @@ class Backward:
 
     def __init__(self, calls: Calls, forward: Found, grad_output: Tensor) -> None:
         self._calls, self._forward, self._context = calls, forward, calls.context
-        x = calls.input
+        # The weight's gradient must sum over more than one block.
+        x, is_long = calls.input, forward.pair and forward.pair.a.block[1] >= probes.TOKENS
+        tokens = probes.TOKENS * (2 if is_long else 1)
         if calls.has_real:
-            self._x = _filled(real_rows(x))
+            self._x = _filled(real_rows(x), tokens)
         else:
-            self._x = next(probes.probes((probes.TOKENS, x.shape[1]), x.new_ones(1, 1)))[1]
+            self._x = next(probes.probes((tokens, x.shape[1]), x.new_ones(1, 1)))[1]
         is_usable = len(grad_output) and grad_output.isfinite().all() and grad_output.any()
-        self._real = _filled(grad_output.to(x)) if is_usable else None
+        self._real = _filled(grad_output.to(x), tokens) if is_usable else None
 
     def judge(self) -> Iterator[Found]:
         visit, wanted, held = self._calls.visit, self._calls.wanted, self._calls.visit.weight.held
@@ -73,7 +76,7 @@ class Backward:
 
     def _evidence(self, gemm: str, path: PathWatcher) -> Callable[[Side], Evidence]:
         """It takes the second operand."""
-        visit, tokens = self._calls.visit, probes.TOKENS
+        visit, tokens = self._calls.visit, len(self._x)
         width, multiply = visit.output.shape[1], functools.partial(_gradient, visit, self._x, gemm)
         like = self._x.new_full((1, 1), 2.0**-6) if self._real is None else self._real
         shape = (tokens, width) if gemm == GRAD_INPUT else (width, tokens)
@@ -168,8 +171,11 @@ def real_rows(matrix: Tensor) -> Tensor:
     return matrix[:: max(len(matrix) // probes.TOKENS, 1)][: probes.TOKENS].detach().clone()
 
 
-def _filled(rows: Tensor) -> Tensor:
-    return rows[torch.arange(probes.TOKENS) % len(rows)]
+def _filled(rows: Tensor, tokens: int) -> Tensor:
+    """With copies of them, each smaller than the one before."""
+    places = torch.arange(tokens, device=rows.device)
+    gains = 1 / (1 + places // len(rows) / math.e)
+    return (rows[places % len(rows)] * gains[:, None]).to(rows.dtype)
 
 
 @contextlib.contextmanager

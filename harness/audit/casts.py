@@ -90,6 +90,8 @@ def kind_of(cast: Cast) -> str:
     across, along = cast.block
     blocks = {(1, along): str(along), TENSOR: "tensor", ROW: "row", ROW[::-1]: "column"}
     rule = ScaleRule.NVFP4 if cast.rule.two_level else cast.rule
+    if cast.amax_bits == 1 and cast.format is E4M3:  # the same scales, but for one tie
+        rule = ScaleRule.MX_CEIL
     words = [name, blocks.get(cast.block, f"{across}x{along}")]
     words += [rule.value] * (rule is not ScaleRule.AMAX)
     return "-".join(
@@ -135,7 +137,7 @@ def built_in(pair: Pair, gemm: str) -> list[Recipe]:
 
 def _is_like(pair: Pair, other: Pair) -> bool:
     """A static scale for a weight is the same as one from its amax, until the weight changes."""
-    if other.a.rule is ScaleRule.STATIC and pair.b.rule is ScaleRule.AMAX:
+    if other.a.rule in GIVEN_RULES and pair.b.rule is ScaleRule.AMAX:
         other = other._replace(b=Cast(other.b.format, ScaleRule.AMAX))
     is_delayed = [each.a.rule is ScaleRule.DELAYED for each in (pair, other)]
     is_torchao = [each.a.rule is ScaleRule.NVFP4_TORCHAO for each in (pair, other)]
@@ -180,8 +182,8 @@ def variants(cast: Cast, dtype: Format, *, fnuz: bool = False) -> tuple[Cast, ..
     if cast.rule.two_level:
         rules = dict.fromkeys((cast.rule, ScaleRule.NVFP4, ScaleRule.NVFP4_TORCHAO))
         found = [replace(cast, rule=r, static_scale=s) for s in (None, OWN_SCALE) for r in rules]
-    elif cast.rule is ScaleRule.MX_EVEN and cast.format.mantissa_bits > 1:
-        found.append(replace(cast, amax_bits=1))
+    elif cast.rule is ScaleRule.MX_CEIL and cast.format is E4M3:
+        found.append(replace(cast, rule=ScaleRule.MX_EVEN, amax_bits=1))
     elif cast.format.is_integer and not cast.zero_point:
         found.append(whole := replace(found[0], range=whole_range(cast.format)))
         if cast.rule is ScaleRule.AMAX:

@@ -1,18 +1,21 @@
 """How a quantised weight differs from its original, where it is not that one's nearest rounding."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantcheck.harness.oracle.operand import Operand, block_max
+from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
+from quantcheck.harness.oracle.rounding import spacing
 from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.recipes import Cast
 
 UNRELATED = "unrelated"
 SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales")  # for which no other is sought
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
+_NEARLY_HALF = 0.499
 _LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing
 MOST_DISTANCE = 3.0  # of a calibrated weight from its original, in units of the nearest's
 
@@ -50,8 +53,10 @@ def departure(
     if not values.isfinite().all():
         count = int((~values.isfinite()).sum())
         return Departure("nan", f"{count} of its weight's values are not finite")
-    gains = _gains(values, original) if rescaled else torch.ones_like(values)
-    values, telling = values / gains, original.any(dim=1) & values.any(dim=1)
+    if rescaled:
+        original = original * _gains(values, original)
+        forms = [Operand(original, each.cast) for each in itertools.islice(forms, 1)]
+    telling = original.any(dim=1) & values.any(dim=1)
     alike = torch.cosine_similarity(values, original, dim=1, eps=0).where(telling, 1.0)
     if alike.min() < _LOST:
         row, (other, likeness) = int(alike.argmin()), likest(values[alike.argmin()])
@@ -63,7 +68,7 @@ def departure(
     for operand in forms:
         for form in operand.distinct():
             noise, cast = noise or norm(form.values - original), cast or operand.cast
-            if not rescaled and (found := _with_other_scales(rows, operand, form.values, noise)):
+            if not rescaled and (found := _with_other_scales(rows, operand, form, noise)):
                 return found._replace(distance=norm(values - original) / noise)
             gain = float((rows.values * form.values).sum() / form.values.square().sum())
             if abs(gain - 1) <= _SAME_GAIN and norm(rows.values - gain * form.values) < doubt:
@@ -85,10 +90,13 @@ def likest_row(matrix: Tensor, row: Tensor) -> tuple[int, float]:
 
 
 def _with_other_scales(
-    rows: Rows, operand: Operand, nearest: Tensor, noise: float
+    rows: Rows, operand: Operand, form: Quantization, noise: float
 ) -> Departure | None:
     """The right codes, decoded by other scales. A method that chooses scales has other codes."""
     height, width = operand.block
+    gaps = 1.0 if form.cast.format.is_integer else spacing(form.scaled, form.cast.format)
+    is_no_tie = (form.scaled - form.codes).abs() < gaps * _NEARLY_HALF
+    values, nearest = rows.values * is_no_tie, form.values * is_no_tie
 
     def by_block(terms: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(
@@ -96,10 +104,10 @@ def _with_other_scales(
         )
         return padded.reshape(-1, height, padded.shape[1] // width, width).sum(dim=(1, 3))
 
-    gains = (by_block(rows.values * nearest) / by_block(nearest**2)).nan_to_num(1.0)
+    gains = (by_block(values * nearest) / by_block(nearest**2)).nan_to_num(1.0)
     wrong = (gains - 1).abs() > _SAME_GAIN
     inside = operand.spread(wrong)
-    left = norm((rows.values - operand.spread(gains) * nearest) * inside)
+    left = norm((values - operand.spread(gains) * nearest) * inside)
     if not wrong.any() or left > (noise / 8 + rows.doubt) * float(inside.double().mean()) ** 0.5:
         return None
     low, high = (float(each) for each in gains.aminmax())

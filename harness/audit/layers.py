@@ -83,7 +83,11 @@ def matrices_of(module: nn.Module) -> dict[str, Tensor]:
 def says_it_is_linear(module: nn.Module) -> bool:
     pairs = ("in_features", "out_features"), ("nx", "nf")  # the second is GPT-2's Conv1D
     has_sizes = any(all(hasattr(module, name) for name in pair) for pair in pairs)
-    return has_sizes and not any("norm" in name for name, _ in module.named_parameters())
+    return has_sizes and not _has_a_norm(module)
+
+
+def _has_a_norm(module: nn.Module) -> bool:
+    return any("norm" in name for name, _ in module.named_parameters())
 
 
 def linear_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -91,7 +95,11 @@ def linear_modules(model: nn.Module) -> dict[str, nn.Module]:
 
     def may_be(module: nn.Module) -> bool:
         inner = (each for each in module.modules() if each is not module)
-        if isinstance(module, _NO_GEMM) or any(map(says_it_is_linear, inner)):
+        if (
+            isinstance(module, _NO_GEMM)
+            or _has_a_norm(module)
+            or any(map(says_it_is_linear, inner))
+        ):
             return False
         matrices = matrices_of(module).values()
         trained = sum(isinstance(each, nn.Parameter) and is_master(each) for each in matrices)
@@ -234,7 +242,7 @@ class ModuleLayer:
     def _behaves_linearly(self, call: Callable[[Tensor], Tensor], x: Tensor) -> bool:
         """It holds codes of the right number, or roughly gives the product with what it holds."""
         try:
-            y = (call(x).float() - call(-x).float()) / 2
+            y = (call(4 * x).float() - call(-4 * x).float()) / 8  # which a norm would undo
         except (TypeError, RuntimeError):
             return False
         for matrix in matrices_of(self._module).values() if len(y) == len(x) else ():

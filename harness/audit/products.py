@@ -103,6 +103,8 @@ class Side:
         self._operands.clear()
 
     def _operand(self, cast: Cast) -> Operand:
+        if cast.rule is ScaleRule.NONE:
+            return Operand(self.sample, cast.beside(FORMATS.get(self.matrix.dtype, FLOAT32)))
         if cast.rule is ScaleRule.DELAYED:  # whose scale has been read from the layer
             cast = replace(cast, rule=ScaleRule.STATIC)
         across, along = cast.block
@@ -139,7 +141,7 @@ class Probed(Side):
     def operand(self, cast: Cast, other: Cast = UNQUANTISED) -> Operand:
         passed = self._passed(other)
         self.error = self.sample.abs() * (self._rounding / passed)
-        return Operand((self.sample - self._bias[self.rows]) / passed, UNQUANTISED)
+        return Operand((self.sample - self._bias[self.rows]) / passed, UNQUANTISED.beside(FLOAT32))
 
     def whole(self, other: Cast) -> Tensor:
         return (self.matrix - self._bias.to(self.matrix)) / self._passed(other)

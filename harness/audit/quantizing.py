@@ -25,7 +25,7 @@ def conversion(typed: str) -> Callable[[Any], None]:
     config = None if typed in TRAINING else _config(typed)
 
     def convert(model: Any) -> None:
-        _as_linear(model)
+        as_linear(model)
         head = model.get_output_embeddings() or getattr(model, "classifier", None)
 
         def is_taken(module: nn.Module, name: str) -> bool:
@@ -57,7 +57,7 @@ def _for_training(model: Any, name: str, is_taken: Callable[[nn.Module, str], bo
     float8.convert_to_float8_training(model, config=config, module_filter_fn=suits)
 
 
-def _as_linear(model: nn.Module) -> None:
+def as_linear(model: nn.Module) -> None:
     """torchao takes only `nn.Linear`, and GPT-2's layers are its transpose."""
     for name, module in list(model.named_modules()):
         if type(module).__name__ == "Conv1D":

@@ -109,5 +109,5 @@ def _question(line: str, place: str) -> Question:
         raise UsageError(f"{place}: {form}")
     for key in Question._fields:
         if not isinstance(record.get(key), str) or not record[key].rpartition(_FINAL)[2].strip():
-            raise UsageError(f'{place}: it needs a "{key}" that is a text or a number')
+            raise UsageError(f'{place}: it needs the key "{key}", with a text or a number')
     return Question(*(record[key].strip() for key in Question._fields))

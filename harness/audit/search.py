@@ -12,7 +12,7 @@ from quantcheck.harness.audit import probes
 from quantcheck.harness.audit.casts import Casts, Pair, built_in, kind_of, with_scales
 from quantcheck.harness.audit.products import Probed, Product, unwatched
 from quantcheck.harness.oracle.verdict import Verdict
-from quantcheck.harness.spec.recipes import UNQUANTISED, Cast
+from quantcheck.harness.spec.recipes import RECIPES, UNQUANTISED, Cast
 
 _T = TypeVar("_T")
 _KINDS = 9  # of each operand, that are looked at in all their conventions and legal forms
@@ -54,12 +54,13 @@ class Evidence:
         misfits = {t: sum(p.least_misfit(pairs[t]) for p in self.products) for t in pairs}
         near = _AS_NEAR * min(misfits.values())
 
-        def rank(pair: Pair) -> tuple[float, bool, int]:
+        def rank(pair: Pair) -> tuple[float, int, int]:
             extras = (
                 c.scales_like_input + bool(c.static_scale or c.scale_floor) + c.stochastic
                 for c in pair
             )
-            return max(misfits[pair], near), not built_in(pair, self.gemm), sum(extras)
+            places = (list(RECIPES).index(each.name) for each in built_in(pair, self.gemm))
+            return max(misfits[pair], near), min(places, default=len(RECIPES)), sum(extras)
 
         return sorted(misfits, key=rank)
 

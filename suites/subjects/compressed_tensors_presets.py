@@ -44,12 +44,14 @@ def _scheme(case: Case) -> Any:
     return preset_name_to_scheme(case.recipe.name.removeprefix("ct_").upper(), ["Linear"])
 
 
-def _calibrator(args: Any) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]:
+def calibrator(args: Any) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]:
     """Gives scales, zero points and the tensor's scale. Its observers are in another package."""
     from compressed_tensors.quantization import utils
 
     def calibrate(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         whole = utils.generate_gparam(x.min(), x.max()) if args.strategy == "tensor_group" else None
+        if args.strategy == "tensor":
+            return *utils.calculate_qparams(x.min()[None], x.max()[None], args), None
         if args.strategy == "block":
             x = utils.maybe_pad_tensor_for_block_quant(x, args.block_structure)
         rows, columns = args.block_structure or (1, args.group_size or x.shape[1])
@@ -74,7 +76,7 @@ def quantizer(case: Case) -> Callable[[Tensor], Any]:
     args = scheme.weights
     if args.strategy == "block" and case.options["role"] == "input":
         args = scheme.input_activations
-    calibrate = _calibrator(args)
+    calibrate = calibrator(args)
 
     def call(x: Tensor) -> Any:
         scales, zero_points, whole = calibrate(x)
@@ -93,7 +95,7 @@ def linear(case: Case) -> Any:
     layer: Any = plain_linear(case)
     scheme = _scheme(case)
     quantization.initialize_module_for_quantization(layer, scheme, force_zero_point=False)
-    scales, _, whole = _calibrator(scheme.weights)(layer.weight.detach())
+    scales, _, whole = calibrator(scheme.weights)(layer.weight.detach())
     layer.weight_scale.data = scales
     if whole is not None:
         layer.weight_global_scale.data = whole

@@ -48,7 +48,9 @@ class Static(nn.Module):
     def __init__(self, linear, amax):
         super().__init__()
         scale = linear.weight.detach().abs().max().float() / 448
-        self.register_buffer("codes", (linear.weight.detach().float() / scale).to(torch.float8_e4m3fn))
+        self.register_buffer(
+            "codes", (linear.weight.detach().float() / scale).to(torch.float8_e4m3fn)
+        )
         self.register_buffer("scales", torch.stack([torch.tensor(amax / 448), scale]))
         self.bias = linear.bias
 

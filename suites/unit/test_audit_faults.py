@@ -50,7 +50,9 @@ def test_two_swapped_rows_are_found_though_the_sample_has_a_third_of_them(config
     wrong[2].weight.data[[70, 71]] = wrong[2].weight.data[[71, 70]]
     report = quantcheck.audit(served(config, wrong), call(), original=mlp().state_dict())
     assert failed(report) == {FORWARD: "permuted"}
-    assert "row 70 is the original's 71" in str(report) or "row 71 is the original's 70" in str(report)
+    assert "row 70 is the original's 71" in str(report) or "row 71 is the original's 70" in str(
+        report
+    )
 
 
 def test_a_gain_of_two_percent():
@@ -92,7 +94,9 @@ def test_a_gradient_with_a_gain_fits_no_recipe():
 @pytest.mark.parametrize("mode", ["aot_eager", pytest.param("default", marks=pytest.mark.slow)])
 def test_a_fault_that_only_compiling_brings(mode):
     model = served()
-    model[2].register_forward_hook(lambda m, args, y: y * 1.02 if torch.compiler.is_compiling() else y)
+    model[2].register_forward_hook(
+        lambda m, args, y: y * 1.02 if torch.compiler.is_compiling() else y
+    )
     report = quantcheck.audit(model, call(), original=mlp(), mode=mode)
     assert failed(report) == {FORWARD: "gain"}
     assert report.first_wrong == PLANTED
@@ -124,7 +128,9 @@ def compensated(original, layers):
     for name in layers:
         weight = original.get_submodule(name).weight.data
         moved = weight + torch.randn_like(weight) * weight.std(dim=1, keepdim=True) / 50
-        weight.copy_(moved.clamp(*(sign * weight.abs().amax(dim=1, keepdim=True) for sign in (-1, 1))))
+        weight.copy_(
+            moved.clamp(*(sign * weight.abs().amax(dim=1, keepdim=True) for sign in (-1, 1)))
+        )
     return served(original=original)
 
 

@@ -13,27 +13,13 @@ from quantcheck import reference
 from quantcheck.harness.cli.main import main
 from quantcheck.reference_impl.llama import model as llama_model
 from quantcheck.suites.serving import measuring
+from suites.unit.pretrained import WORDS, save
 
 transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
 safetensors = pytest.importorskip("safetensors.torch")
 
-WORDS = [f"w{index}" for index in range(63)]
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 64, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-
-
-def save(folder, **changes):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**SIZES | changes, max_position_embeddings=128)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-    vocabulary = {word: index for index, word in enumerate(["?", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture
@@ -77,7 +63,10 @@ def test_logits_that_differ_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_command(files, tmp_path):
-    result = llama()
+    (tmp_path / "q.jsonl").write_text(
+        "".join(f'{{"question": "w1 {w}", "answer": "w3"}}\n' for w in WORDS[:4])
+    )
+    result = llama("--questions", "q.jsonl", "--shots", "1", "--answer-tokens", "40")
     assert result.exit_code == 0, result.output
     record = json.loads((tmp_path / "out/llama.json").read_text())
     plain, unfused, fused = record["forms"].values()
@@ -90,6 +79,9 @@ def test_the_command(files, tmp_path):
     assert 0 < abs(fused["perplexity"] / plain["perplexity"] - 1) < 0.2
     assert plain["same_next_token"] == 1 > fused["same_next_token"] > 0.5
     assert (record["model"], record["evaluation"]["windows"]) == ("tiny", 3)
+    assert record["questions"] == {"asked": 3, "shots": 1}
+    assert {form["accuracy"] for form in (plain, fused)} <= {0, 1 / 3, 2 / 3, 1}
+    assert "Right answers" in result.output
     assert "Inter-token latency" in result.output
     assert (tmp_path / "out/llama.png").stat().st_size
     assert "exists already" in llama().output
