@@ -8,6 +8,7 @@ nav:
   - Home: README.md
   - docs/tutorial.md
   - How to:
+      - docs/how-to/audit-a-model.md
       - docs/how-to/add-your-library.md
       - docs/how-to/add-a-recipe.md
       - docs/how-to/add-an-op.md
@@ -28,6 +29,7 @@ nav:
       - docs/concepts/checks.md
       - docs/concepts/offline.md
       - docs/concepts/simulation.md
+      - docs/concepts/audits.md
       - docs/concepts/glossary.md
   - Reference:
       - docs/reference/api.md

@@ -41,6 +41,7 @@ _FOR_LIBRARIES = (
     *("pulp<4", "py-cpuinfo", "pybase64", "pydantic", "pyzmq", "requests", "scipy"),
     *("spmd_types==0.3.1", "torch_remat==0.2.2", "transformers>=5", "uvloop"),
 )
+_FOR_AUDITS = (_LIBRARIES["compressed_tensors"], _LIBRARIES["quanto"], "transformers>=5")
 _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
 # Its Linear compiles only from torch 2.14 on.
 _ENGINE, _ENGINE_TORCH = "transformer-engine==2.21.0", "torch==2.14.1"
@@ -142,6 +143,14 @@ def libraries(session: nox.Session) -> None:
         *(python, "-m", "quantcheck", "run", "--no-bench", *subjects, *session.posargs),
         env={"PYTHONDONTWRITEBYTECODE": None},  # each cell imports thousands of files
     )
+
+
+@nox.session(python=False)
+def audits(session: nox.Session) -> None:
+    """Audit real models under real libraries. Arguments after `--` go to `benchmarks.audits`."""
+    wanted = ["-c", "constraints.txt", *_requirements(dev=False), *_FOR_AUDITS]
+    python = _install(session, _ENVIRONMENT.with_name("audits"), wanted, "run")
+    session.run(python, "-m", "benchmarks.audits", *session.posargs)
 
 
 @nox.session(python=False)

@@ -98,8 +98,8 @@ def audited(
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     config, fault = CONFIGS[config_name], FAULTS.get(fault_name or "")
+    original, call, calibration = MODELS[model_name]()
     with quantcheck.simulate(config.target) if config.target else contextlib.nullcontext():
-        original, call, calibration = MODELS[model_name]()
         if fault:
             del original.model.layers[_BLOCKS:]
         model = copy.deepcopy(original)

@@ -82,8 +82,13 @@ class Backward:
         shape = (tokens, width) if gemm == GRAD_INPUT else (width, tokens)
         first, *others = probes.probes(shape, like)
         real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
-        results = [(first[0], Side(first[1]), path.watched(multiply, first[1]))]
-        results += [(label, Side(a), multiply(a)) for label, a in (*real, *others)]
+        results = []
+        for label, a in (first, *real, *others):
+            y = multiply(a) if results else path.watched(multiply, a)
+            results.append(
+                (label, side := Side(a), y[side.rows])
+            )  # whole, each has a weight's size
+            del y
         scales, arithmetic = [*visit.scales, *state.numbers_in(visit.owner)], self._calls.arithmetic
 
         def against(b: Side) -> Evidence:

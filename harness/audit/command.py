@@ -50,6 +50,7 @@ class Request:
 
 def audited(request: Request, progress: Progress) -> Run:
     Recipes(request.recipe)  # for its message, before anything is loaded
+    convert = conversion(request.quantize) if request.quantize else None
     is_quantised = bool(quantization_config(folder_of(request.model, weights=False)))
     if is_quantised and request.quantize:
         raise UsageError(f"{request.model} is quantised already, so it takes no --quantize")
@@ -58,14 +59,20 @@ def audited(request: Request, progress: Progress) -> Run:
         original = folder_of(request.original, weights=True) if request.original else None
         name = subject_name(str(folder) if Path(request.model).is_file() else request.model)
         return audit_checkpoint(name, folder, original, request.recipe, progress)
-    with simulated(find_target(request.target)) if request.target else contextlib.nullcontext():
-        return _by_running(request, progress)
-
-
-def _by_running(request: Request, progress: Progress) -> Run:
-    convert = conversion(request.quantize) if request.quantize else None
+    target = find_target(request.target) if request.target else None
     progress("Loading", 0, 0)
-    model, original = _models(request, convert)
+    # A simulation holds for one thread, and transformers loads in several.
+    model, original = _loaded(request)
+    with simulated(target) if target else contextlib.nullcontext():
+        device = "cuda" if torch.cuda.is_available() and not target else "cpu"
+        model.to(device)
+        if convert:
+            convert(model)
+        original = original and original.to(device).train(model.training)
+        return _by_running(request, model, original, progress)
+
+
+def _by_running(request: Request, model: Any, original: Any, progress: Progress) -> Run:
     tokenizer, windows = _text(request, model)
     call = pretrained.call_for(model, None if windows is None else windows[0], request.window)
     with torch.set_grad_enabled(request.quantize in TRAINING):
@@ -82,20 +89,15 @@ def _by_running(request: Request, progress: Progress) -> Run:
     return with_model(run, replace(whole, figures={**whole.figures, **figures}, notes=notes))
 
 
-def _models(request: Request, convert: Callable[[Any], None] | None) -> tuple[Any, Any]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = pretrained.load_model(
-        request.model, request.dtype or ("bfloat16" if convert else "auto")
-    )
-    original = None
+def _loaded(request: Request) -> tuple[Any, Any]:
+    """The model and its original."""
+    dtype = request.dtype or ("bfloat16" if request.quantize else "auto")
+    model = pretrained.load_model(request.model, dtype)
     if request.original:
-        original = pretrained.load_model(request.original, str(model.dtype).removeprefix("torch."))
-    elif convert:
-        original = copy.deepcopy(model)
-    model.to(device)
-    if convert:
-        convert(model)
-    return model, original and original.to(device).train(model.training)
+        return model, pretrained.load_model(
+            request.original, str(model.dtype).removeprefix("torch.")
+        )
+    return model, copy.deepcopy(model) if request.quantize else None
 
 
 def _text(request: Request, model: Any) -> tuple[Any, Tensor | None]:

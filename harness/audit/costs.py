@@ -76,7 +76,8 @@ def _error(operand: Operand) -> float:
 
 
 def _own_error(real: Product) -> float | None:
-    a, got = real.a.matrix[:_TOKENS], real.result.detach()[:_TOKENS]
+    a = real.a.matrix[real.a.rows] if real.is_cut else real.a.matrix[:_TOKENS]
+    got = real.result.detach()[: len(a)]
     bias = None if real.bias is None else real.bias.to(a)
     return relative_error(got, torch.nn.functional.linear(a, real.b.matrix.to(a), bias))
 

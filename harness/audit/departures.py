@@ -15,7 +15,7 @@ from quantcheck.harness.spec.recipes import Cast
 UNRELATED = "unrelated"
 SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales")  # for which no other is sought
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
-_NEARLY_HALF = 0.499
+_NEARLY_HALF, _NEARLY_ALL = 0.499, 0.95
 _LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing
 MOST_DISTANCE = 3.0  # of a calibrated weight from its original, in units of the nearest's
 
@@ -111,8 +111,10 @@ def _with_other_scales(
     if not wrong.any() or left > (noise / 8 + rows.doubt) * float(inside.double().mean()) ** 0.5:
         return None
     low, high = (float(each) for each in gains.aminmax())
-    if high - low < 2 * _SAME_GAIN * high and gains.numel() > 1:
-        return Departure("gain", f"its weight has a constant gain of {gains.mean():.4g}")
+    # A block's own scale may have broken a tie the other way.
+    is_usual = (gains - (usual := gains.median())).abs() < _SAME_GAIN * usual
+    if is_usual.double().mean() > _NEARLY_ALL and gains.numel() > 1 and abs(usual - 1) > _SAME_GAIN:
+        return Departure("gain", f"its weight has a constant gain of {usual:.4g}")
     times = f"{low:.3g} to {high:.3g}" if gains.numel() > 1 else f"{low:.4g}"
     words = f"its weight has the right codes with other scales, which are {times} times the right"
     return Departure("scales", f"{words} ones")

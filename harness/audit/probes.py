@@ -28,7 +28,7 @@ from quantcheck.harness.spec.recipes import UNQUANTISED, WHOLE
 
 TOKENS = 128  # of each probe: one of the longest blocks that a weight's gradient may sum over
 _CHUNK = 512  # tokens of one call, where a weight is read out
-_LONGEST = 2**14  # of a pattern, which then repeats
+_LONGEST = 2**12  # of a pattern, which then repeats
 _RUN = 16
 _BLOCKS = (32, 64, 128, 256)
 _LOST = 2.0**-21  # so far below its block's amax, a value rounds to zero in E4M3

@@ -228,7 +228,7 @@ class _Expectation(GemmExpectation):
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`result` is what the layer gave for `a @ b.T + bias`."""
+    """`result` is what the layer gave for `a @ b.T + bias`: all of it, or the rows that are judged."""
 
     label: str
     a: Side
@@ -239,7 +239,12 @@ class Product:
 
     @functools.cached_property
     def got(self) -> Tensor:
-        return self.result.detach()[self.a.rows][:, self.b.rows].cpu().double()
+        rows = self.result if self.is_cut else self.result[self.a.rows]
+        return rows.detach()[:, self.b.rows].cpu().double()
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.result) < len(self.a.matrix)
 
     @property
     def added(self) -> Tensor | float:

@@ -19,6 +19,9 @@ _NUMBERS = ("value", "limit", "error", "saturated", "underflowed", "staleness", 
 class AuditReport:
     """The result of `quantcheck.audit`. Printing it gives a summary.
 
+    Args:
+        run: The audit's rows. Only `audit` makes one.
+
     Examples:
         ```python
         report = quantcheck.audit(model, (x,), original=original)

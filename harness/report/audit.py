@@ -34,6 +34,7 @@ FIGURES = MappingProxyType(
     }
 )
 _SHOWN = 5
+_LEAST_SHOWN = 1e-4
 _GREY = {"unquantised": "u", "unknown": "?"}
 _WHERE = {
     Evidence.CPU: "It ran on a CPU, so it says nothing of a GPU's kernels.",
@@ -162,13 +163,14 @@ def costliest(run: Run) -> list[Row]:
 
 def cost_words(found: Audited) -> str:
     words = {
-        "error": "error {:.1%}",
+        "error": "error {:.2%}",
         "saturated": "{:.2%} saturate",
         "underflowed": "{:.2%} underflow",
         "staleness": "amax {:.3g} times its static scale's",
         "distance": "{:.3g} times as far as the nearest rounding",
     }
-    return ", ".join(text.format(v) for name, text in words.items() if (v := getattr(found, name)))
+    values = {name: getattr(found, name) or 0 for name in words}
+    return ", ".join(words[name].format(v) for name, v in values.items() if v >= _LEAST_SHOWN)
 
 
 def headline(run: Run) -> str:

@@ -143,7 +143,7 @@ class Routed(nn.Module):
 @torch.no_grad()
 def test_a_router_is_judged_by_its_product_and_what_no_call_shows_is_listed():
     rows = quantcheck.audit(Routed(), call(torch.float32)).layers.set_index("layer")
-    assert dict(rows.outcome) == {"model": "passed", "unused": "skipped", "fused": "skipped"}
+    assert dict(rows.outcome) == {"model": "passed", "unused": "skipped", "fused": "passed"}
 
 
 class Recomputing(nn.Module):
