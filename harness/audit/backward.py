@@ -82,7 +82,7 @@ class Backward:
         shape = (tokens, width) if gemm == GRAD_INPUT else (width, tokens)
         first, *others = probes.probes(shape, like)
         real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
-        results = []
+        results: list[tuple[str, Side, Tensor]] = []
         for label, a in (first, *real, *others):
             y = multiply(a) if results else path.watched(multiply, a)
             results.append(

@@ -228,7 +228,7 @@ class _Expectation(GemmExpectation):
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`result` is what the layer gave for `a @ b.T + bias`: all of it, or the rows that are judged."""
+    """`result` is what the layer gave for `a @ b.T + bias`, whole or only in `a`'s sample."""
 
     label: str
     a: Side

@@ -51,7 +51,8 @@ def calibrator(args: Any) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | N
     def calibrate(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         whole = utils.generate_gparam(x.min(), x.max()) if args.strategy == "tensor_group" else None
         if args.strategy == "tensor":
-            return *utils.calculate_qparams(x.min()[None], x.max()[None], args), None
+            scale, zero_point = utils.calculate_qparams(x.min()[None], x.max()[None], args)
+            return scale, zero_point, None
         if args.strategy == "block":
             x = utils.maybe_pad_tensor_for_block_quant(x, args.block_structure)
         rows, columns = args.block_structure or (1, args.group_size or x.shape[1])
