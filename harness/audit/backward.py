@@ -105,9 +105,12 @@ class Backward:
         search, output = context.searches[gemm], calls.arithmetic.output
         allowed = context.allowed(calls.wanted, gemm, output)
         anything = calls.catalogue[0], context.catalogue(output)
-        first = fit = search.fit(evidence, allowed or anything, () if allowed else self._also(gemm))
+        # What is wrong in the forward GEMM is in these too, and no search would end that.
+        is_hopeless = self._forward.pair is None and search.usual
+        find = search.as_usual if is_hopeless else search.fit
+        first = fit = find(evidence, allowed or anything, () if allowed else self._also(gemm))
         if fit.verdict.problem and allowed:
-            fit = search.fit(evidence, anything, self._also(gemm))
+            fit = find(evidence, anything, self._also(gemm))
         if fit.verdict.problem and gemm == GRAD_INPUT:
             evidence, fit = self._with_the_weight_shown(against) or (evidence, fit)
         if fit.verdict.problem:

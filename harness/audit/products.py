@@ -27,6 +27,7 @@ from quantcheck.harness.spec.recipes import UNQUANTISED, WHOLE, Cast, Gemm, Scal
 from quantcheck.harness.spec.user_recipes import nearest_gemm
 
 FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+_KEPT = 6  # operands of one side, each with all its legal forms
 _FORMS = 3  # pairs of the operands' legal forms that are judged, beside the first
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 48, 16, 2**16  # of one operand's sample
 
@@ -95,9 +96,10 @@ class Side:
 
     def operand(self, cast: Cast, other: Cast = UNQUANTISED) -> Operand:
         """`other` is the other operand's cast."""
-        if cast not in self._operands:
-            self._operands[cast] = self._operand(cast)
-        return self._operands[cast]
+        found = self._operands[cast] = self._operands.pop(cast, None) or self._operand(cast)
+        if len(self._operands) > _KEPT:
+            del self._operands[next(iter(self._operands))]
+        return found
 
     def forget(self) -> None:
         self._operands.clear()

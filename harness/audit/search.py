@@ -104,6 +104,13 @@ class Search:
     def fit(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit:
         return self.as_before(evidence, casts, also) or self.among(evidence, casts, also)
 
+    def as_usual(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit:
+        """As `fit`, but without a search where the commonest pair is among those casts."""
+        usual = self.usual[0]
+        if usual.a not in casts[0] or usual.b not in casts[1]:
+            return self.fit(evidence, casts, also)
+        return self.as_before(evidence, casts, also) or evidence.fit(usual)
+
     def as_before(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit | None:
         a, b = casts
         known = [pair for pair in self.usual if (pair.a in a and pair.b in b) or pair in also]

@@ -8,7 +8,7 @@ import click
 from quantcheck.harness.cli.common import WORKERS, as_typed, with_flags
 from quantcheck.harness.cli.report import build_site
 from quantcheck.harness.runner.launch import open_session, run_under_pytest
-from quantcheck.harness.runner.options import EXECUTION, SELECTION
+from quantcheck.harness.runner.options import BUDGETING, EXECUTION, SELECTION
 from quantcheck.harness.runner.signals import terminate_like_ctrl_c
 from quantcheck.harness.spec.workloads import GROUPED, LINEAR
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@with_flags((*SELECTION, *EXECUTION))
+@with_flags((*SELECTION, *EXECUTION, *BUDGETING))
 @WORKERS
 @click.option(
     "--dashboard", is_flag=True, help="Then run a quick bench, and build the site of both."
@@ -41,7 +41,12 @@ def _with_dashboard(session: "Session", status: int) -> int:
 
     request = session.manifest.request
     ops = [op for op in (LINEAR, GROUPED) if op in request.axes.get("op", [op])]
-    if request.bench and ops and (request.shard is None or request.shard[0] == 1):
+    if (
+        request.bench
+        and not request.budget
+        and ops
+        and (request.shard is None or request.shard[0] == 1)
+    ):
         options = Options(
             subject=request.axes["subject"],
             op=ops,

@@ -16,6 +16,7 @@ from quantcheck.harness.compat import pytree
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 unwatched = _python_dispatch._disable_current_modes
+scaled_mm = torch._scaled_mm
 without_function_modes = torch._C.DisableTorchFunction  # and without subclasses' functions
 
 

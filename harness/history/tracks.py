@@ -78,6 +78,8 @@ class Track:
             notices.append(f"{self.name}: the shards of {first} had different versions")
 
         planned = {cell for part in snapshot.parts for cell in part.manifest.cells}
+        # A cell that a budget did not reach keeps its last result.
+        planned |= {cell for part in snapshot.parts for cell in part.manifest.unreached_cells}
         undeclared = {cell for part in snapshot.parts for cell in part.manifest.undeclared_cells}
         self._lose(undeclared, first, "its subject no longer declares it")
         job.cells -= undeclared

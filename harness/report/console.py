@@ -111,7 +111,11 @@ class ConsoleReport:
                 "A name in [brackets] is a set of inputs (docs/reference/inputs.md) or a step."
             )
             self._say("`quantcheck repro` writes a bug report. `quantcheck expect` drafts xfails.")
-        if Outcome.MISSING in run.counts:
+        for index, line in enumerate(messages.survey(run.manifest.hardware)):
+            self._say("  " * bool(index) + line, "yellow" if index else None)
+        if unreached := messages.unreached(run):
+            self._say(unreached)
+        if Outcome.MISSING in run.counts or unreached:
             self._say(self.to_finish(folder))
         for line in messages.unjudged(run):
             self._say(f"Error: {line}", "bold red")

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from quantcheck.harness.results.records import (
+    Comparison,
     Diagnosis,
     Environment,
     Evidence,
@@ -63,6 +64,28 @@ def offline(rows: Sequence[Row]) -> list[str]:
     return lines
 
 
+def unreached(run: Run) -> str | None:
+    count, budget = len(run.manifest.unreached_cells), run.manifest.request.budget or 0
+    return f"The budget of {budget:g} s left {counted(count, 'cell')} unreached." if count else None
+
+
+def survey(comparisons: Sequence[Comparison]) -> list[str]:
+    """How far the GPU agrees with its simulation, and then each disagreement."""
+    wrong = [each for each in comparisons if not each.agrees]
+    agreed = f"{len(comparisons) - len(wrong)} of {counted(len(comparisons), 'call')}"
+    lines = [f"The GPU and its simulation agree on {agreed} of torch's scaled GEMM."]
+    for each in wrong:
+        if each.same_share is not None:
+            equal = f"{each.same_share:.1%} of the sums are equal"
+            how = f"{equal}, and they differ by {each.distance or 0:.2g} of their norm"
+        elif each.refused:
+            how = f"only the GPU refuses it: {each.refused}"
+        else:
+            how = f"only the simulation refuses it: {each.refused_in_simulation}"
+        lines.append(f"{each.call}: {how}")
+    return lines if comparisons else []
+
+
 def skipped_checks(rows: Sequence[Row]) -> list[tuple[str, int]]:
     """Why checks were skipped, and how many. A skipped cell's own reason is not repeated."""
     return Counter(
@@ -75,6 +98,8 @@ def skipped_checks(rows: Sequence[Row]) -> list[tuple[str, int]]:
 
 def unjudged(run: Run) -> list[str]:
     """Why a run in which nothing failed is still an error."""
+    if run.checked_nothing and run.manifest.unreached_cells:
+        return ["no cell ended within --budget, so nothing was checked."]
     if run.checked_nothing:
         return ["nothing but skips was selected, so nothing was checked."]
     lines = []

@@ -209,6 +209,10 @@ class Request:
     bench: bool = True
     shard: Sequence[int] | None = None  # which, from 1, and of how many
     batch: str | None = None  # a name that the shards of one run share
+    budget: float | None = None  # in seconds
+    earlier: Sequence[str] = field(
+        default_factory=list
+    )  # runs whose cells a budget leaves to the end
 
     def __post_init__(self) -> None:
         shard = self.shard
@@ -235,6 +239,21 @@ class Ruling:
 
     def reaches(self, moment: datetime.datetime) -> bool:
         return moment.date().isoformat() <= self.date
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One call of torch's scaled GEMM, on a real GPU and on its simulation."""
+
+    call: str
+    refused: str | None = None  # these two hold the error's words
+    refused_in_simulation: str | None = None
+    same_share: Finite | None = None  # of the results, bit for bit, where both gave them
+    distance: Finite | None = None  # between them, relative to the GPU's norm
+
+    @property
+    def agrees(self) -> bool:
+        return bool(self.refused and self.refused_in_simulation) or self.same_share == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,18 +286,21 @@ class Manifest:
     cells: Sequence[str]
     # Of the selection too, but not planned, since their subject does not declare them.
     undeclared_cells: Sequence[str] = field(default_factory=list)
+    # Planned too, until the run's budget was spent.
+    unreached_cells: Sequence[str] = field(default_factory=list)
+    hardware: Sequence[Comparison] = field(default_factory=list)
     audit: AuditedModel | None = None
 
     @property
     def selected(self) -> set[str]:
-        return {*self.cells, *self.undeclared_cells}
+        return {*self.cells, *self.undeclared_cells, *self.unreached_cells}
 
     def __post_init__(self) -> None:
         try:
             datetime.datetime.fromisoformat(self.started).astimezone(datetime.UTC)
         except (ValueError, OverflowError):
             raise ValueError(f"`started` must be a date and a time, not {self.started!r}") from None
-        for name in ("cells", "undeclared_cells"):
+        for name in ("cells", "undeclared_cells", "unreached_cells"):
             for cell_id in getattr(self, name):
                 check_cell_id(name, cell_id)
 

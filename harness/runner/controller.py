@@ -91,6 +91,7 @@ class Controller:
 
     def pytest_keyboard_interrupt(self) -> None:
         self.interrupted = True
+        self.session.deadline.disarm()
         # Workers ignore Ctrl-C. On this signal each kills the cell in hand, which stays missing.
         for path in Path(self._scratch.name).glob("*/pid"):
             with contextlib.suppress(OSError, ValueError):
@@ -108,6 +109,8 @@ class Controller:
         return self.session.finish(interrupted=self.interrupted)
 
     def _record(self, row: Row, files: Sequence[str] = ()) -> None:
+        if self.session.deadline.has_passed and row.outcome is Outcome.CRASHED:
+            return  # it was stopped
         self._reported.add(row.cell.id)
         with self._stopping_on_error():
             self.session.note_reads(self._journal.take_new())
@@ -120,7 +123,8 @@ class Controller:
     @contextlib.contextmanager
     def _stopping_on_error(self) -> Iterator[None]:
         try:
-            yield
+            with self.session.deadline.held():
+                yield
         except UsageError as error:
             self._error = self._error or error
             pytest.exit(str(error))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ def suite_folder() -> Path:
 
 
 def open_session(values: Mapping[str, Any], workers: int | None, command: str) -> "Session":
+    began = time.monotonic()
     use_own_caches()
     check_room()
     from quantcheck.harness.execution.simulation import tensor_cores
@@ -38,6 +40,7 @@ def open_session(values: Mapping[str, Any], workers: int | None, command: str) -
             resume=bool(values.get("resume")),
             require_device=values.get("require_device"),
             command=os.environ.get("QUANTCHECK_COMMAND", command),
+            began=began,
         )
     )
     if set(session.manifest.request.targets) - {NO_TARGET}:
@@ -61,7 +64,8 @@ def run_under_pytest(session: "Session") -> int:
             arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", "--noconftest"]
             for plugin in ("xdist.plugin", _PLUGIN, "no:terminal", "no:cacheprovider", "no:tmpdir"):
                 arguments += ["-p", plugin]
-            status = pytest.main([*arguments, "--assert=plain"], plugins=[controller])
+            with session.deadline.armed():
+                status = pytest.main([*arguments, "--assert=plain"], plugins=[controller])
             controller.interrupted |= status == pytest.ExitCode.INTERRUPTED
     except KeyboardInterrupt:
         controller.pytest_keyboard_interrupt()

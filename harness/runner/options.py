@@ -11,6 +11,8 @@ from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.fallbacks import FALLBACKS
 from quantcheck.harness.spec.recipes import RECIPES
 
+_LONGEST_BUDGET = 7 * 24 * 3600
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -82,10 +84,32 @@ EXECUTION = (
         "require-device", "cuda, or a generation such as sm90: anything else is an error.", "NAME"
     ),
 )
+# Only `quantcheck run` has these, since pytest and Slurm keep their own time.
+BUDGETING = (
+    Flag(
+        "budget",
+        "Run what tells most first, on as many workers as there are cores, and stop within this "
+        "time. A cell that was not reached is no failure.",
+        "SECONDS",
+        kind=float,
+    ),
+    Flag(
+        "earlier",
+        "A run, or a folder of runs. With --budget, what passed there comes last. Repeatable.",
+        "RUN",
+        repeats=True,
+    ),
+)
 
 
 def request_from(values: Mapping[str, Any]) -> Request:
-    timeout = values.get("timeout")
+    timeout, budget = values.get("timeout"), values.get("budget")
+    if budget is not None and not 0 < budget <= _LONGEST_BUDGET:
+        raise UsageError(
+            f"--budget must be a number of seconds above 0, up to a week, not {budget:g}"
+        )
+    if values.get("earlier") and budget is None:
+        raise UsageError("--earlier orders the cells of a run with a --budget: give that too")
     return Request(
         axes={axis: list(values[axis]) for axis in AXES if values.get(axis)},
         cells=list(values.get("cell") or ()),
@@ -99,6 +123,8 @@ def request_from(values: Mapping[str, Any]) -> Request:
         bench=not values.get("no_bench"),
         shard=_shard(values["shard"]) if values.get("shard") is not None else None,
         batch=values.get("batch"),
+        budget=budget,
+        earlier=list(values.get("earlier") or ()),
     )
 
 

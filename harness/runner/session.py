@@ -3,8 +3,9 @@
 import contextlib
 import datetime
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantcheck.harness.report.console import ConsoleReport
@@ -21,8 +22,10 @@ from quantcheck.harness.results.store import (
     missing,
 )
 from quantcheck.harness.runner import machine
+from quantcheck.harness.runner.budget import Deadline, Survey, sharing_workers
 from quantcheck.harness.runner.fingerprints import Fingerprints
 from quantcheck.harness.runner.locks import holding_devices
+from quantcheck.harness.runner.plan.novelty import by_novelty, shown_before
 from quantcheck.harness.runner.plan.order import simulations_ahead, slow_ones_first
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.axes import Cell
@@ -41,6 +44,7 @@ class Options:
     resume: bool = False
     require_device: str | None = None
     command: str  # how the user would run a cell again
+    began: float = field(default_factory=time.monotonic)  # from which a budget counts
 
 
 class Session:
@@ -59,7 +63,14 @@ class Session:
             self.manifest = replace(earlier.manifest, request=now.request)
             self._find_stale_cells(earlier)
             left = [row.cell for row in earlier.rows if row.outcome is Outcome.MISSING]
-            self.pending = [cell.id for cell in (*self._stale, *left)]
+            unreached = earlier.manifest.unreached_cells
+            self.pending = [*(cell.id for cell in (*self._stale, *left)), *unreached]
+            self.manifest = replace(
+                self.manifest,
+                cells=[*self.manifest.cells, *unreached],
+                unreached_cells=[],
+                must_judge=now.must_judge if unreached else self.manifest.must_judge,
+            )
             if self._changed:
                 self._add_newly_declared_cells(now)
         else:
@@ -70,14 +81,30 @@ class Session:
             machine.require_device(self.manifest.environment, options.require_device)
         for name, loaded in self.planner.subjects.items():
             self._fingerprints.add(name, loaded.files, loaded.reads)
-        workers = options.workers or self.manifest.environment.gpus or usable_cores()
-        self.workers = max(min(workers, len(self.pending)), 1)
-        self.pending = slow_ones_first(self.pending)
-        generation = GENERATIONS[self.manifest.environment.generation]
-        if self.workers > 1 and self.planner.targets(generation):
-            self.pending = simulations_ahead(self.pending, self.workers)
-        self.manifest = replace(self.manifest, workers=max(self.workers, self.manifest.workers))
         self.console = ConsoleReport(options.command)
+        self.deadline = Deadline(self.manifest.request.budget, options.began)
+        self._survey: Survey | None = None
+        self._notices: list[str] = []
+        self._deal_out(options.workers)
+
+    def _deal_out(self, asked: int | None) -> None:
+        """Settles the number of workers, and the order in which they get the cells."""
+        request, environment = self.manifest.request, self.manifest.environment
+        generation, usual = GENERATIONS[environment.generation], environment.gpus or usable_cores()
+        usual = sharing_workers(environment, usable_cores()) if request.budget else usual
+        self.workers = max(min(asked or usual, len(self.pending)), 1)
+        self.manifest = replace(self.manifest, workers=max(self.workers, self.manifest.workers))
+        if not request.budget:
+            self.pending = slow_ones_first(self.pending)
+            if self.workers > 1 and self.planner.targets(generation):
+                self.pending = simulations_ahead(self.pending, self.workers)
+            return
+        runs = [*request.earlier, *[str(self.folder)] * self._resuming]
+        shown = shown_before(runs, environment, self._notices)
+        cells = list(map(Cell.from_id, self.pending))
+        skipped = dict.fromkeys(cell for cell in cells if self.planner.plan(cell, generation).skip)
+        order = by_novelty((cell for cell in cells if cell not in skipped), shown)
+        self.pending = [cell.id for cell in (*order, *skipped)]
 
     def _find_stale_cells(self, earlier: Run) -> None:
         """Those that another version of their subject has run."""
@@ -113,8 +140,13 @@ class Session:
         self.console.opening(self.manifest, len(self.pending), earlier)
         for name, change in self._changed.items():
             self.warn(f"every cell of {name} runs again, since {change}")
+        for notice in self._notices:
+            self.warn(notice)
         self._held = contextlib.ExitStack()
         self._held.enter_context(holding_devices(self.manifest.environment, alone=alone))
+        environment = self.manifest.environment
+        if self.manifest.request.budget and environment.gpus and not self.manifest.hardware:
+            self._survey = Survey(environment.generation)
 
     def show_progress(self) -> None:
         self.console.start_progress(len(self.pending))
@@ -158,7 +190,10 @@ class Session:
         self.console.stop_progress()
         self._held.close()
         try:
+            self._keep_the_survey()
             run = load_run(self.folder)
+            if self.deadline.has_passed:
+                run, interrupted = self._without_the_unreached(run), False
             self._writer.append(*(row for row in run.rows if row.outcome is Outcome.MISSING))
             page = render_report(run, self.console.command, self.folder)
             self._writer.write_atomically(REPORT, page)
@@ -167,6 +202,30 @@ class Session:
         self._writer.close()
         self.console.closing(run, self.folder)
         return INTERRUPTED if interrupted else exit_status(run)
+
+    def _keep_the_survey(self) -> None:
+        if self._survey is None:
+            return
+        self._survey.finish(self.deadline.seconds_left)
+        if self._survey.problem:
+            self.warn(
+                f"the GPU was not compared with its simulation in full: {self._survey.problem}"
+            )
+        self.manifest = replace(self.manifest, hardware=list(self._survey.comparisons))
+        self._writer.write_manifest(self.manifest)
+
+    def _without_the_unreached(self, run: Run) -> Run:
+        rows = [row for row in run.rows if row.outcome is not Outcome.MISSING]
+        unreached = [row.cell for row in run.rows if row.outcome is Outcome.MISSING]
+        waiting = {cell.subject for cell in unreached}
+        self.manifest = replace(
+            self.manifest,
+            cells=[row.cell.id for row in rows],
+            unreached_cells=[cell.id for cell in unreached],
+            must_judge=[name for name in self.manifest.must_judge if name not in waiting],
+        )
+        self._writer.write_manifest(self.manifest)
+        return Run(self.manifest, rows, run.notices)
 
 
 def exit_status(run: Run) -> int:
@@ -213,6 +272,8 @@ def new_manifest(planner: Planner, cells: Iterable[Cell]) -> Manifest:
 
 
 def _plan(request: Request) -> tuple[Manifest, Planner]:
+    if request.budget:  # its workers share the device, which spoils their timings
+        request = replace(request, bench=False)
     planner = Planner(request, imports=False)
     generation = GENERATIONS[planner.environment().generation]
     manifest = new_manifest(planner, cells := planner.cells(generation))
