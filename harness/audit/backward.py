@@ -38,6 +38,7 @@ from quantcheck.harness.spec.errors import describe
 from quantcheck.harness.spec.recipes import UNQUANTISED
 
 _NO_GRADIENT = "it gives no such gradient"
+_SPARSE = 1 / 16
 
 
 class _NoGradientError(Exception):
@@ -84,7 +85,7 @@ class Backward:
         real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
         results: list[tuple[str, Side, Tensor]] = []
         for label, a in (first, *real, *others):
-            y = multiply(a) if results else path.watched(multiply, a)
+            y = multiply(a) if results else path.watched(multiply, a, True)
             results.append(
                 (label, side := Side(a), y[side.rows])
             )  # whole, each has a weight's size
@@ -99,9 +100,9 @@ class Backward:
 
     def _judged(self, result: Judged) -> Found:
         context, gemm, calls = self._context, result.gemm, self._calls
-        assert calls.reference is not None
+        assert calls.master is not None
         against = self._evidence(gemm, path := PathWatcher(context))
-        evidence = against(Side((calls.reference if gemm == GRAD_INPUT else self._x).t()))
+        evidence = against(Side((calls.master if gemm == GRAD_INPUT else self._x).t()))
         search, output = context.searches[gemm], calls.arithmetic.output
         allowed = context.allowed(calls.wanted, gemm, output)
         anything = calls.catalogue[0], context.catalogue(output)
@@ -155,7 +156,7 @@ class Backward:
         return unexplained(result, base.verdict)
 
 
-def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
+def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor, is_first: bool = False) -> Tensor:
     """For that GEMM's first operand, with the result as the oracle has it."""
     with _recording():
         x = rows.to(visit.input.dtype, copy=True).requires_grad_()
@@ -169,7 +170,8 @@ def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
                 found = torch.autograd.grad(y, leaves, given, allow_unused=True)[0]
         except RuntimeError as error:
             raise _NoGradientError(f"its backward pass raises {describe(error)}") from None
-    if found is None:
+    # Without a straight-through estimator, rounding leaves one only where a scale was measured.
+    if found is None or (is_first and (found != 0).float().mean() < _SPARSE):
         raise _NoGradientError(_NO_GRADIENT)
     return found if gemm == GRAD_INPUT else visit.weight.as_matrix(found)
 

@@ -14,6 +14,7 @@ from quantcheck.harness.audit.products import Decoded, Product, Side, unwatched
 from quantcheck.harness.audit.search import Evidence
 from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.errors import describe
+from quantcheck.harness.spec.formats import BFLOAT16
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
 
 REAL = "real"
@@ -29,8 +30,11 @@ class Calls:
         self.input = x = visit.input.to(dtype)  # as autocast does
         bias = context.original.bias(visit) if context.original else visit.bias
         self._bias = None if bias is None else bias.detach().to(dtype).cpu().double()
-        self.reference = reference_of(context, visit)
         self.notes: list[str] = []
+        self.master = self.reference = reference_of(context, visit)
+        self.has_original = bool(context.original and not context.original.lacks(visit))
+        if context.original and not self.has_original:
+            self.notes.append("the original has no weight of this name")
         self._results: dict[str, tuple[Side, Tensor]] = {}
         self._like = x if len(x) else x.new_ones(1, x.shape[1])
         self._multiply = functools.partial(_multiplied, visit)
@@ -41,6 +45,19 @@ class Calls:
             self.notes.append("its real input is not finite" if len(x) else "it got no token")
         is_needed = probing or not self.has_real or self.reference is None
         self.has_probes = is_needed and self._probe()
+        results = [y for _, y in self._results.values()]
+        if (
+            dtype == torch.float32
+            and results
+            and all(torch.equal(y, y.bfloat16().float()) for y in results)
+            and results[0].any()
+        ):
+            self.arithmetic = self.arithmetic._replace(output=BFLOAT16)  # it works in that inside
+
+    def forget_its_master(self) -> None:
+        """Which has turned out to be quantised already."""
+        self.reference = None
+        self.has_probes = self.has_probes or self._probe()
 
     @property
     def can_be_judged(self) -> bool:
@@ -74,7 +91,9 @@ class Calls:
 
     @functools.cached_property
     def by_read_out(self) -> Evidence:
-        return self._evidence(probes.read_out(self._multiply, self._like, self._bias))
+        return self._evidence(
+            probes.read_out(self._multiply, self._like, self._bias, self.arithmetic.output)
+        )
 
     def _probe(self) -> bool:
         found: dict[str, tuple[Side, Tensor]] = {}

@@ -170,7 +170,17 @@ def _kinds() -> Iterator[Cast]:
             yield Cast(fmt, ScaleRule.AMAX, block, zero_point=True, range=whole_range(fmt))
 
 
-KINDS = MappingProxyType({kind_of(cast): cast for cast in _kinds()})
+def _rare_kinds() -> Iterator[Cast]:
+    for bits, block in itertools.product((2, 3, 5, 6), _GROUPS):
+        sizes = {"mantissa_bits": bits - 2, "min_exponent": bits - 2, "max": 2.0 ** (bits - 1) - 1}
+        fmt = replace(INT8, name=f"int{bits}", bits=bits, **sizes)  # type: ignore[arg-type]
+        yield Cast(fmt, ScaleRule.AMAX, block)
+        yield Cast(fmt, ScaleRule.AMAX, block, zero_point=True, range=whole_range(fmt))
+
+
+SOUGHT = MappingProxyType({kind_of(cast): cast for cast in _kinds()})
+# The others are recognised only in a weight that is read out, or where a recipe names them.
+KINDS = MappingProxyType({**SOUGHT, **{kind_of(cast): cast for cast in _rare_kinds()}})
 
 
 @functools.cache
@@ -188,8 +198,12 @@ def variants(cast: Cast, dtype: Format, *, fnuz: bool = False) -> tuple[Cast, ..
         found.append(whole := replace(found[0], range=whole_range(cast.format)))
         if cast.rule is ScaleRule.AMAX:
             found.append(replace(whole, amax_to=cast.format.max + 0.5))
+    elif cast.zero_point and cast.format is INT8 and cast.block == TENSOR:
+        found.append(replace(cast, range=(-64, 63)))  # `quantize_dynamic` leaves a bit unused
     if cast.format.is_integer and cast.rule is ScaleRule.AMAX:
-        found.append(replace(found[-1], scale_floor=2.0**-FLOAT32.mantissa_bits))
+        found.append(
+            replace(cast if cast.zero_point else found[-1], scale_floor=2.0**-FLOAT32.mantissa_bits)
+        )
     if fnuz and cast.format in _FNUZ:
         limits = (None, 224.0) if cast.format is E4M3 else (None,)
         found += [replace(c, format=_FNUZ[c.format], limit=n) for c in found for n in limits]

@@ -1,5 +1,7 @@
 """Why a layer's GEMM is not its recipe's."""
 
+import math
+
 from torch import Tensor
 
 from quantcheck.harness.audit.casts import PLAIN, ROLES, Pair, kind_of
@@ -45,17 +47,25 @@ def of_the_result(product: Product, pair: Pair) -> Diagnosis | None:
         if not (got - product.added).any():
             return Diagnosis(cause="unwritten", detail="its product is zero")
         legal = product.expectation(pair).legal([got])
+        if not legal.isfinite().all():
+            return None
         allowed = norm(got - legal) / 4
         for offset in (0.0, product.added):
             seen, expected = got - offset, legal - offset
             gain = float((seen * expected).sum() / (expected**2).sum())
-            if norm(seen - gain * expected) <= allowed:
+            if math.isfinite(gain) and norm(seen - gain * expected) <= allowed:
                 return Diagnosis(cause="gain", detail=f"it has a constant gain of {gain:.3g}")
         difference = got - legal
         if len(got) >= 16 and norm(difference - difference.mean(dim=0)) <= allowed:
             words = "each output feature is off by a constant, as by a wrong bias"
             return Diagnosis(cause="bias", detail=words)
     return None
+
+
+def gain_of(product: Product, pair: Pair) -> float:
+    with unwatched():
+        legal = product.expectation(pair).legal()
+        return float((product.got * legal).sum() / legal.square().sum()) or 1.0
 
 
 class Flaws:
@@ -116,4 +126,4 @@ def _passes(evidence: Evidence, pair: Pair, hypothesis: _Hypothesis) -> bool:
         expectation: GemmExpectation = product.expectation(pair, alter)
         return not expectation.judge([product.got]).problem
 
-    return all(map(is_right, evidence.products))
+    return all(is_right(each) for each in evidence.products if each.suits(pair))

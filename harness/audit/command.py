@@ -157,10 +157,18 @@ def _generated(
     model: Any, prompt: list[int], most: int, has_ended: Callable[[list[int]], bool]
 ) -> list[int]:
     """Greedily, whatever the checkpoint's own settings for generating are."""
-    new, cache = list[int](), None
-    while len(new) < most and not (new and has_ended(new)):
-        tokens = torch.tensor([prompt + new if cache is None else new[-1:]], device=model.device)
-        result = model(input_ids=tokens, past_key_values=cache, use_cache=True)
-        cache = getattr(result, "past_key_values", None)
-        new.append(int(result.logits[0, -1].argmax()))
-    return new
+    tokens = torch.tensor([prompt], device=model.device)
+
+    def stops(so_far: Tensor, scores: object, **more: object) -> Tensor:
+        return so_far.new_tensor([has_ended(so_far[0, len(prompt) :].tolist())], dtype=torch.bool)
+
+    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_length": None}
+    result = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=most,
+        stopping_criteria=[stops],
+        pad_token_id=0,
+        **greedy,
+    )
+    return list(result[0, len(prompt) :].tolist())

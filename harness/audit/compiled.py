@@ -18,6 +18,7 @@ from quantcheck.harness.audit.layers import linear_modules, rows_of
 from quantcheck.harness.audit.products import Product, Side
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.search import Evidence
+from quantcheck.harness.audit.taps import SLOTS, tapped
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.module.calls import Call
@@ -35,7 +36,6 @@ from quantcheck.harness.spec.errors import describe
 _SHAKEN_RUNS = 4
 _ROUNDS = 3
 _BREAKS_SHOWN = 3
-_INPUT, _OUTPUT, _GRAD_INPUT, _GRAD_OUTPUT = range(4)
 _EAGER_ONLY = "it was judged in eager mode only"
 
 
@@ -120,6 +120,14 @@ class CompiledAudit:
                 found[key[1], gemm].append(
                     self._judged(eager, self._eager.settled[key, gemm], product)
                 )
+        # A parameter's whole gradient is the layer's only if nothing else uses that parameter.
+        if any(gemm == GRAD_WEIGHT and r.has_failed for (_, gemm), rs in found.items() for r in rs):
+            for key, gemm, product in self._products(eagerly=True):
+                if (
+                    gemm == GRAD_WEIGHT
+                    and product.verdict(self._eager.settled[key, gemm].pair).problem
+                ):
+                    found.pop((key[1], gemm), None)
         return [
             max(found[key], key=lambda each: each.has_failed)
             if key in found
@@ -145,28 +153,22 @@ class CompiledAudit:
         is_graver = verdict.problem or verdict.share > eager.verdict.share
         return replace(eager, verdict=verdict) if is_graver else eager
 
-    def _products(self) -> Iterator[tuple[passes.Key, str, Product]]:
+    def _products(self, *, eagerly: bool = False) -> Iterator[tuple[passes.Key, str, Product]]:
         modules = linear_modules(self._model)
         modules = {n: m for n, m in modules.items() if (n, FORWARD) in self._eager.results}
-        weights = [getattr(each, "weight", None) for each in modules.values()]
-        owners = [id(each) for _, each in self._model.named_parameters(remove_duplicate=False)]
-        trained = {
-            name: weight
-            for name, weight in zip(modules, weights, strict=True)
-            if isinstance(weight, Tensor) and weight.requires_grad and owners.count(id(weight)) == 1
-        }
         with (
             self._afresh(),
             passes.left_as_it_was(self._model, self._device),
-            _tapped(modules) as seen,
+            tapped(modules, eagerly=eagerly) as seen,
         ):
-            compiled = self._compiled(cuda_graphs=False)
+            compiled = self._model if eagerly else self._compiled(cuda_graphs=False)
             for index, call in enumerate(self._calls):
                 seen.clear()
                 found = self._step(compiled, call, backward=self._eager.has_backward)[1]
                 for place, name in enumerate(modules):
-                    tensors = [seen[place, slot] for slot in range(4)]
-                    grad_weight = found.get(id(trained.get(name)))
+                    tensors = [seen[place, slot] for slot in SLOTS]
+                    settled = self._eager.settled.get(((index, name, 0), GRAD_WEIGHT))
+                    grad_weight = found.get(id(settled.weight.held)) if settled else None
                     yield from self._of_layer(index, name, tensors, grad_weight)
 
     def _of_layer(
@@ -267,52 +269,3 @@ class CompiledAudit:
             return tape
 
         return host_reads(_record(compiled), functools.partial(_record, self._model))
-
-
-_seen: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
-
-
-@functools.cache
-def _tap() -> Callable[[Tensor, Tensor, int], Tensor]:
-    """An operator that the compiler cannot see into, so what it is given is really in memory."""
-
-    @torch.library.custom_op("quantcheck::audit_tap", mutates_args=())
-    def tap(values: Tensor, layer: Tensor, slot: int) -> Tensor:
-        _seen[int(layer), slot].append(rows_of(values).clone())
-        return values.clone()
-
-    def keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-        ctx.slot = inputs[2] + _GRAD_INPUT
-
-    tap.register_fake(lambda values, layer, slot: values.clone())
-    tap.register_autograd(
-        lambda ctx, g: (tap(g, *ctx.saved_tensors, ctx.slot), None, None), setup_context=keep
-    )
-    return tap
-
-
-@contextlib.contextmanager
-def _tapped(modules: dict[str, nn.Module]) -> Iterator[dict[tuple[int, int], list[Tensor]]]:
-    """A layer's number is a tensor, so that all layers can share a graph after a break."""
-    tap = _tap()
-
-    def shown(value: Any, layer: Tensor, slot: int) -> Any:
-        is_plain = type(value) is Tensor and value.is_floating_point() and value.numel() > 0
-        return tap(value, layer, slot) if is_plain and torch.compiler.is_compiling() else value
-
-    def before(layer: Tensor, module: nn.Module, args: Any) -> Any:
-        return (shown(args[0], layer, _INPUT), *args[1:]) if args else None
-
-    def after(layer: Tensor, module: nn.Module, args: Any, output: Any) -> Any:
-        return shown(output, layer, _OUTPUT)
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(_seen.clear)
-        for place, module in enumerate(modules.values()):
-            layer = torch.tensor(place)
-            stack.enter_context(
-                module.register_forward_pre_hook(functools.partial(before, layer), prepend=True)
-            )
-            stack.enter_context(module.register_forward_hook(functools.partial(after, layer)))
-        yield _seen

@@ -15,7 +15,7 @@ from quantcheck.harness.spec.recipes import Cast, ScaleRule
 
 # A static scale does not fit data of which it loses two bits more than a fresh one would.
 STALE = 4.0
-_TOKENS = 512
+_TOKENS, _TELLING_TOKENS = 512, 16
 
 
 def with_costs(audited: Audited, real: Product, pair: Pair | None) -> Audited:
@@ -41,8 +41,8 @@ def lost_shares(operand: Operand) -> tuple[float, float]:
     return float(beyond.double().mean()), float(vanished.double().mean())
 
 
-def staleness_problem(real: Product, cast: Cast) -> tuple[float, str] | None:
-    """How many times too far the scale is from suiting the data, and in what way."""
+def staleness_problem(real: Product, cast: Cast) -> tuple[float, str, bool] | None:
+    """How many times too far the scale is from suiting the data, how, and if it is too wide."""
     if not cast.static_scale or cast.rule is ScaleRule.DELAYED:  # which catches up by itself
         return None
     with unwatched():
@@ -53,12 +53,14 @@ def staleness_problem(real: Product, cast: Cast) -> tuple[float, str] | None:
         block = cast.block if cast.rule.two_level else TENSOR
         fresh = real.a.operand(replace(cast, rule=rule, block=block, static_scale=None))
         ratio, times = _staleness(operand), _error(operand) / (_error(fresh) or 1.0)
-    if max(ratio, times) < STALE:
+    # A few tokens may well be quiet ones.
+    if max(ratio, times) < STALE or (ratio < 1 and len(real.a.matrix) < _TELLING_TOKENS):
         return None
-    return max(ratio, times), (
+    words = (
         f"its static scale is stale: this input's amax is {ratio:.3g} times what the scale is for, "
         f"and its error is {times:.3g} times that with a fresh scale"
     )
+    return max(ratio, times), words, ratio < 1
 
 
 def _staleness(operand: Operand) -> float:

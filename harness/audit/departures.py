@@ -13,7 +13,13 @@ from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.recipes import Cast
 
 UNRELATED = "unrelated"
-SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales")  # for which no other is sought
+SURE_CAUSES = (
+    UNRELATED,
+    "permuted",
+    "gain",
+    "scales",
+    "truncation",
+)  # for which no other is sought
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
 _NEARLY_HALF, _NEARLY_ALL = 0.499, 0.95
 _LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing
@@ -77,6 +83,8 @@ def departure(
     worst = ((values - original).norm(dim=1) / original.norm(dim=1)).nan_to_num(0.0, 0.0).max()
     is_near = distance is not None and distance <= MOST_DISTANCE and bool(worst < _LOST)
     far = f", and {distance:.3g} times as far from it as the nearest" if distance else ""
+    if noise and (way := _one_way(values - original, original, doubt)):
+        return Departure("truncation", f"its weight is rounded {way}, and not to nearest", distance)
     if cast and (clipping := _clipping(values, original, cast)):
         return Departure("scales", clipping + far, distance, is_near)
     words = f"its weight is not the nearest rounding of the original{far}"
@@ -118,6 +126,16 @@ def _with_other_scales(
     times = f"{low:.3g} to {high:.3g}" if gains.numel() > 1 else f"{low:.4g}"
     words = f"its weight has the right codes with other scales, which are {times} times the right"
     return Departure("scales", f"{words} ones")
+
+
+def _one_way(error: Tensor, original: Tensor, doubt: float) -> str | None:
+    """No method moves nearly all values in one direction."""
+    moved = error.abs() > doubt / error.numel() ** 0.5
+    ways = {"down": -error, "up": error, "toward zero": -error * original}
+    for way, along in ways.items():
+        if moved.double().mean() > 1 / 4 and (along > 0)[moved].double().mean() > _NEARLY_ALL:
+            return way
+    return None
 
 
 def _clipping(values: Tensor, original: Tensor, cast: Cast) -> str | None:

@@ -19,7 +19,8 @@ from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.spec.errors import describe
 
-_JUDGED_VISITS = 2  # of one layer in one call, as where a model repeats a block
+_JUDGED_VISITS = 8  # of one layer in one call, as where a model repeats a block
+_LATER = f"only its first {_JUDGED_VISITS} uses in a call were judged"
 
 
 class Settled(NamedTuple):
@@ -56,6 +57,9 @@ class EagerAudit:
         self._trained: set[str] = set()
         self.results: dict[tuple[str, str], Judged] = {}
         self.settled: dict[tuple[passes.Key, str], Settled] = {}
+        self.multiplied: set[str] = (
+            set()
+        )  # the parameters that reach a product outside any module layer
         self.backward_error: str | None = None
 
     @property
@@ -72,7 +76,9 @@ class EagerAudit:
             return changed
 
         with passes.keeping_nothing_for_backward():
-            for _ in passes.visited(self._model, self._calls, self._context.device, visitor):
+            for _ in passes.visited(
+                self._model, self._calls, self._context.device, visitor, self.multiplied
+            ):
                 pass
 
     @property
@@ -88,9 +94,16 @@ class EagerAudit:
         anchor = torch.zeros((), requires_grad=True)
 
         def tap(key: passes.Key, visit: Visit) -> Tensor | None:
-            if not visit.output.requires_grad or visit.weight.master is None:
+            held = visit.weight.held
+            if (
+                held is None
+                or not is_master(held)
+                or not (held.requires_grad or visit.output.requires_grad)
+            ):
                 return None
             self._trained.add(visit.name)
+            if not visit.output.requires_grad:
+                return None
 
             def show(gradient: Tensor) -> None:
                 self._gradients[key] = real_rows(gradient).cpu()
@@ -116,7 +129,12 @@ class EagerAudit:
             return None
         calls = Calls(self._context, visit, probing=known is None)
         found = [forward := judge_forward(calls)]
-        if (gradient := self._gradients.get(key)) is not None and forward.result.verdict:
+        gradient, held = self._gradients.get(key), visit.weight.held
+        # Where something has cut the graph, only probes are left.
+        is_trained = self._trained and held is not None and held.requires_grad and is_master(held)
+        if gradient is None and is_trained and calls.wanted and calls.wanted.recipe.trainable:
+            gradient = visit.output.new_zeros(0, visit.output.shape[1])
+        if gradient is not None and forward.result.verdict:
             found += Backward(calls, forward, gradient).judge()
         for result, evidence, pair in found:
             self._add(result)
@@ -138,4 +156,5 @@ class EagerAudit:
         for key, known in self.results.items():
             if known.layer == visit.name:
                 audited = replace(known.audited, flops=known.audited.flops + more)
-                self.results[key] = replace(known, audited=audited)
+                notes = list(dict.fromkeys([*known.notes, *[_LATER] * bool(more)]))
+                self.results[key] = replace(known, audited=audited, notes=notes)

@@ -7,14 +7,17 @@ from quantcheck.harness.audit.calls import REAL, Calls
 from quantcheck.harness.audit.casts import FORWARD, TENSOR, Casts
 from quantcheck.harness.audit.departures import SURE_CAUSES
 from quantcheck.harness.audit.gemms import Found, identified, not_as_wanted, unexplained
+from quantcheck.harness.audit.grids import lies_on_a_grid
+from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.read_out import READ_OUT, by_read_out
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.search import Fit
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.results.records import UNKNOWN, Audited, Diagnosis
-from quantcheck.harness.spec.recipes import GIVEN_RULES, ScaleRule
+from quantcheck.harness.spec.recipes import GIVEN_RULES, UNQUANTISED, ScaleRule
 
 _OWN_SCALE = "own scale"  # the key of the search for weights that have a static one
+_GAIN = "gain"  # and for results from which a gain has been taken
 _SEARCHED = 3  # layers in which a flaw is sought, before more of their like are taken as calibrated
 
 
@@ -24,11 +27,43 @@ def judge_forward(calls: Calls) -> Found:
     result = Judged(visit.name, FORWARD, audited, notes=calls.notes, expected=expected)
     if not calls.can_be_judged:
         return Found(result)
+    if _is_not_finite(calls):
+        words = "its weight is not finite"
+        return Found(
+            replace(
+                result,
+                verdict=Verdict(None, None, words),
+                diagnosis=Diagnosis(cause="nan", detail=words),
+            )
+        )
     found = by_read_out(calls, result) if calls.reference is None else _by_reference(calls, result)
+    if _holds_its_weight_decoded(calls, found):
+        calls.forget_its_master()
+        found = by_read_out(calls, result) if calls.has_probes else found
     result = replace(found.result, path=found.pair and calls.path.path_of(found.pair))
     if calls.has_real:
         result = _with_costs(calls, result, found)
     return found._replace(result=result)
+
+
+def _is_not_finite(calls: Calls) -> bool:
+    """The oracle would then expect NaN."""
+    weight = calls.by_read_out.products[0].b.matrix if calls.reference is None else calls.reference
+    with unwatched():
+        return not all(each.isfinite() for each in weight.aminmax())
+
+
+def _holds_its_weight_decoded(calls: Calls, found: Found) -> bool:
+    """What looked like a master weight, in a layer that does not quantise it."""
+    if (
+        calls.has_original
+        or calls.reference is None
+        or not found.pair
+        or found.pair.b != UNQUANTISED
+    ):
+        return False
+    is_wanted_plain = calls.allowed and calls.allowed[1] == [UNQUANTISED]
+    return not is_wanted_plain and lies_on_a_grid(calls.reference)
 
 
 def _with_costs(calls: Calls, result: Judged, found: Found) -> Judged:
@@ -38,11 +73,13 @@ def _with_costs(calls: Calls, result: Judged, found: Found) -> Judged:
     is_right = not result.has_failed or result.if_calibrated
     if not (found.pair and is_right and (stale := costs.staleness_problem(real, found.pair.a))):
         return result
+    times, words, is_too_wide = stale
     return replace(
         result,
-        verdict=Verdict(stale[0], costs.STALE, f"[{REAL}] {stale[1]}"),
-        diagnosis=Diagnosis(cause="stale_scale", operands=["input"], detail=stale[1]),
+        verdict=Verdict(times, costs.STALE, f"[{REAL}] {words}"),
+        diagnosis=Diagnosis(cause="stale_scale", operands=["input"], detail=words),
         if_calibrated=None,
+        if_louder=result if is_too_wide else None,
     )
 
 
@@ -76,6 +113,7 @@ def _diagnosed(calls: Calls, result: Judged, nearest: Fit) -> Found:
     bases = [*map(evidence.fit, usual[:1]), nearest]
     for base in bases:
         if diagnosis := causes.of_the_result(evidence.failing(base.pair), base.pair):
+            base = _behind_its_gain(calls, base, diagnosis)
             return Found(replace(identified(result, base), diagnosis=diagnosis))
     found = Found(unexplained(result, bases[0].verdict))
     if calls.has_probes:
@@ -86,6 +124,19 @@ def _diagnosed(calls: Calls, result: Judged, nearest: Fit) -> Found:
     if diagnosis := context.flaws(evidence, bases[0].pair):
         return Found(replace(identified(result, bases[0]), diagnosis=diagnosis))
     return found
+
+
+def _behind_its_gain(calls: Calls, base: Fit, diagnosis: Diagnosis) -> Fit:
+    """Beside a gain, a fine cast is as near as none."""
+    if diagnosis.cause != "gain" or base.pair.quantizes:
+        return base
+    first = calls.by_reference.products[0]
+    gain = causes.gain_of(first, base.pair)
+    products = [
+        replace(each, result=each.result.float() / gain) for each in calls.by_reference.products
+    ]
+    evidence = replace(calls.by_reference, products=products, multiply=None)
+    return base._replace(pair=calls.context.searches[_GAIN].fit(evidence, calls.catalogue).pair)
 
 
 def _casts(calls: Calls) -> Casts:

@@ -9,8 +9,8 @@ import torch
 
 from quantcheck.harness.audit import causes
 from quantcheck.harness.audit.casts import (
-    KINDS,
     ROLES,
+    SOUGHT,
     Casts,
     Pair,
     conventions_of,
@@ -66,7 +66,7 @@ class Context:
 
 @functools.cache
 def _catalogue(dtype: Format, fnuz: bool) -> list[Cast]:
-    return [each for cast in KINDS.values() for each in variants(cast, dtype, fnuz=fnuz)]
+    return [each for cast in SOUGHT.values() for each in variants(cast, dtype, fnuz=fnuz)]
 
 
 def identified(result: Judged, fit: Fit, forward: str = "") -> Judged:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.audit.casts import KINDS, ROW, TENSOR
-from quantcheck.harness.audit.products import half_a_step
+from quantcheck.harness.audit.products import FORMATS, half_a_step, unwatched
 from quantcheck.harness.oracle.operand import Operand, block_max
 from quantcheck.harness.oracle.rounding import binade, decode, round_nearest, spacing
 from quantcheck.harness.spec.formats import Format
 from quantcheck.harness.spec.recipes import GIVEN_RULES, Cast, ScaleRule
 
 _TOPS = 3  # a block's largest value has one of so many of the largest codes
+_ROWS = 128
 _SURE = 10.0  # nats
 _WITH_OFFSET = (ROW, *((1, size) for size in (256, 128, 96, 64, 32)))
 
@@ -49,7 +50,11 @@ def grid_of(
     Scales that are powers of two give one grid in blocks of any size, so `first` decides there.
     """
     measured = (cast for cast in KINDS.values() if cast.rule not in (*GIVEN_RULES, ScaleRule.NONE))
-    offsets = (replace(KINDS["int4-row-zero_point"], block=block) for block in _WITH_OFFSET)
+    offsets = (
+        replace(KINDS[f"int{n}-row-zero_point"], block=block)
+        for n in (2, 3, 4)
+        for block in _WITH_OFFSET
+    )
 
     def rank(each: tuple[Cast, bool]) -> tuple[object, ...]:
         cast, has_offset = each
@@ -68,16 +73,30 @@ def grid_of(
         )
 
     tried = sorted([*((c, False) for c in measured), *((c, True) for c in offsets)], key=rank)
+    doubtful = None
     for cast, has_offset in tried:
         # A few rows rule most of them out.
-        may_fit = cast.block[0] > 1 or _grid(values[:8], error[:8], amax, dtype, cast, has_offset)
+        may_fit = cast.block[0] > 1 or _grid(values[:4], error[:4], amax, dtype, cast, has_offset)
+        if may_fit and (grid := _grid(values, error, amax, dtype, cast, has_offset)):
+            if grid.is_telling:
+                return grid
+            doubtful = doubtful or grid
+    return doubtful
+
+
+def lies_on_a_grid(matrix: Tensor) -> bool:
+    """Of a weight that may have been quantised, and is held decoded."""
+    with unwatched():
+        values = matrix.detach().flatten(1)[:_ROWS].cpu().double()
         if (
-            may_fit
-            and (grid := _grid(values, error, amax, dtype, cast, has_offset))
-            and grid.is_telling
+            matrix.dtype not in FORMATS
+            or not values.isfinite().all()
+            or len(values[0].unique()) < 3
         ):
-            return grid
-    return None
+            return False
+        error = values.abs() * half_a_step(dtype := FORMATS[matrix.dtype])
+        grid = grid_of(values, error, float(matrix.detach().abs().max()), dtype)
+        return grid is not None and grid.is_telling
 
 
 def _grid(
@@ -93,7 +112,9 @@ def _grid(
     reach = 2 * spread(torch.maximum(high, -low)) if has_offset else values.abs()
     doubt, shifted = error + 3 * half_a_step(dtype) * reach, values - spread(low) * has_offset
     steps, fitted = torch.zeros_like(values), (high == 0) & (low == 0)
-    for scale in map(spread, _scales(low, high, cast, has_offset)):
+    for tried, scale in enumerate(map(spread, _scales(low, high, cast, has_offset))):
+        if tried == 1 and _reaches_its_top(cast) and fitted.double().mean() < 1 / 4:
+            return None
         codes = round_nearest((shifted / scale).nan_to_num(0.0), cast.format)
         fits = block_max(((shifted - codes * scale).abs() > doubt).double(), cast) == 0
         gaps = scale if cast.format.is_integer else spacing(codes, cast.format) * scale
@@ -105,6 +126,11 @@ def _grid(
         if fitted.all():
             return Grid(cast, has_offset, steps, doubt)
     return None
+
+
+def _reaches_its_top(cast: Cast) -> bool:
+    """In most blocks. Without its largest codes, E2M1 is a grid of integers."""
+    return not cast.format.is_integer and not cast.rule.power_of_two and cast.block != TENSOR
 
 
 def _rows_agree(values: Tensor, places: Tensor, error: Tensor) -> bool:
@@ -119,11 +145,17 @@ def _scales(low: Tensor, high: Tensor, cast: Cast, has_offset: bool) -> Iterator
     fmt, amax = cast.format, torch.maximum(high, -low)
     if cast.zero_point:
         span = high - low if has_offset else high.clamp(min=0) - low.clamp(max=0)
-        yield from (span / ((1 << fmt.bits) - 1 - fewer) for fewer in range(_TOPS))
+        yield from (
+            span / ((1 << fmt.bits) - 1 - fewer) for fewer in range(min(_TOPS, fmt.bits - 1))
+        )
     elif cast.rule.power_of_two:
         yield from (binade(amax) * 2.0 ** (up - fmt.max_exponent) for up in (0, 1))
     elif fmt.is_integer:
-        yield from (amax / (fmt.max + more) for more in (0, 1, *range(-1, -_TOPS, -1)))
+        yield from (
+            amax / (fmt.max + more)
+            for more in (0, 1, *range(-1, -_TOPS, -1))
+            if 2 * (fmt.max + more) > fmt.max + 1 or more >= 0
+        )
     else:
         codes = decode(torch.arange(1 << fmt.bits - 1), fmt)
         yield from (amax / top for top in codes[codes.isfinite()].flip(0)[:_TOPS])

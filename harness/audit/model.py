@@ -1,19 +1,33 @@
 """One audit of a model, from its calls to its run."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 
+from quantcheck.harness.audit import state
 from quantcheck.harness.audit.casts import FORWARD
 from quantcheck.harness.audit.compiled import CompiledAudit
 from quantcheck.harness.audit.divergence import device_of, divergence
 from quantcheck.harness.audit.eager import EagerAudit
 from quantcheck.harness.audit.gemms import Context
-from quantcheck.harness.audit.layers import expected_layers, linear_modules
+from quantcheck.harness.audit.layers import (
+    ROOT,
+    expected_layers,
+    joined,
+    layer_name,
+    linear_modules,
+    parameters_of,
+)
 from quantcheck.harness.audit.original import MISMATCH, Original
-from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
+from quantcheck.harness.audit.results import (
+    Judged,
+    is_mismatched,
+    with_calibration_settled,
+    without_stray_gradients,
+)
 from quantcheck.harness.audit.runs import Progress, model_row, new_run, subject_name
 from quantcheck.harness.audit.wanted import Recipes
 from quantcheck.harness.compat import compiler
@@ -27,6 +41,10 @@ from quantcheck.harness.spec.axes import Mode
 from quantcheck.harness.spec.errors import UsageError
 
 _UNSEEN = "no call was seen to multiply by it"
+_HIDDEN = "it is multiplied in a way that an audit cannot follow"
+_GRADIENTS = (
+    "If it is only for inference, audit it inside torch.no_grad(), which judges no gradient."
+)
 _NO_ORIGINAL = (
     "There was no original, so a weight that was loaded wrongly or changed before it was quantised "
     "cannot be told from the right one, and the outputs were compared with nothing."
@@ -48,7 +66,8 @@ def audit_model(
     if not (expected := expected_layers(model)) and not linear_modules(model):
         raise UsageError(f"this {type(model).__name__} has no linear layer")
     names = list(dict.fromkeys([*expected, *linear_modules(model)]))
-    recipes.check(names)
+    recipes.check([*names, *parameters_of(model)])
+    before = state.fingerprints(model)
     source = None if original is None else Original(original, model, names)
     context = Context(target or generation_of(device), device, recipes, source)
     evidence = (
@@ -63,6 +82,7 @@ def audit_model(
     with running_kernels(device):
         eager.run(advance)
         results, checks = with_calibration_settled(eager.results.values()), list[CheckRecord]()
+        results = results if model.training else without_stray_gradients(results)
         if is_mismatched(results):
             raise UsageError(f"{MISMATCH}: no layer's weight is like the original's")
         notes, figures = [] if source else [_NO_ORIGINAL], {}
@@ -85,10 +105,41 @@ def audit_model(
             checks += compiled.checks(evidence)
             if any(check.name == "numerics" for check in checks):
                 results = compiled.layers(results)
-    results += [Judged(name, FORWARD, notes=[_UNSEEN]) for name in expected if name not in done]
+    results += _unjudged(
+        expected, done, eager.multiplied, recipes, ROOT in linear_modules(model) and len(done) == 1
+    )
+    if any(each.has_failed and each.gemm != FORWARD for each in results):
+        notes.append(_GRADIENTS)
+    if changed := [
+        name for name, value in state.fingerprints(model).items() if before.get(name) != value
+    ]:
+        notes.append(f"Its calls wrote to {changed[0]}, and it was too large to be put back.")
     subject = subject_name(getattr(model, "name_or_path", "") or type(model).__name__)
     rows = [each.row(subject, mode.name, evidence) for each in results]
     rows += [model_row(subject, mode.name, checks)] if checks else []
     run = new_run(subject, mode.name, rows, AuditedModel(figures=figures, notes=notes), device)
     request = replace(run.manifest.request, targets=[target.name] if target else [])
     return replace(run, manifest=replace(run.manifest, request=request))
+
+
+def _unjudged(
+    expected: Sequence[str],
+    done: Collection[str],
+    multiplied: Collection[str],
+    recipes: Recipes,
+    is_a_layer: bool,
+) -> Iterator[Judged]:
+    """One that did multiply, out of sight, cannot be said to have the recipe that is wanted."""
+    stacks = {name.partition("[")[0] for name in done}
+    hidden = {layer_name(parameter) for parameter in multiplied} - stacks
+    for name in dict.fromkeys(
+        [*expected, *sorted(hidden - {e.partition("[")[0] for e in expected})]
+    ):
+        owners = [*itertools.accumulate(name.split("."), joined), *[ROOT] * is_a_layer]
+        if not any(owner in done for owner in owners):
+            is_hidden, wanted = name.partition("[")[0] in hidden, recipes.of(name)
+            is_asked = is_hidden and wanted and wanted.recipe.quantizes
+            notes = [_HIDDEN if is_hidden else _UNSEEN]
+            yield Judged(
+                name, FORWARD, notes=notes, expected=wanted.name if wanted and is_asked else None
+            )

@@ -1,11 +1,12 @@
 """The model before it was quantised."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import Visit, is_master, linear_modules
 from quantcheck.harness.compat import compiler, dispatch, pytree
 from quantcheck.harness.spec.errors import UsageError
@@ -35,10 +36,11 @@ class Original:
                 if name not in weights and name in self._tensors and is_master(tensor)
             }
         tables = {name: each for name, each in same.items() if own[name].dim() > 1}
+        tables = {n: each for n, each in tables.items() if each or not lies_on_a_grid(own[n])}
         if tables and not any(tables.values()):
             raise UsageError(f"{MISMATCH}: its {next(iter(tables))} has other values")
         norms = [each for name, each in same.items() if own[name].dim() == 1 and "weight" in name]
-        self.rescaled = 2 * sum(norms) < len(norms)
+        self.rescaled = is_rescaled(norms)
         # As where GPT-2's layers have been made into `nn.Linear`.
         self._may_be_transposed = any(
             tensor.dim() == 2 and module.in_features == len(tensor) != module.out_features
@@ -50,7 +52,7 @@ class Original:
     def matrices(self, visit: Visit) -> list[Tensor]:
         """With the sum last. A square one comes both ways round, if its layout is not known."""
         weight, shape = visit.weight, (visit.output.shape[1], visit.input.shape[1])
-        if (tensor := self._tensors.get(_plain(weight.parameter))) is None:
+        if (tensor := self._tensors.get(self._name_of(visit))) is None:
             return []
         if not is_master(tensor):
             raise UsageError(f"{MISMATCH}: its {weight.parameter} is quantised already")
@@ -67,16 +69,36 @@ class Original:
         )
 
     def bias(self, visit: Visit) -> Tensor | None:
-        name = _plain(visit.weight.parameter)
-        bias = self._tensors.get("bias".join(name.rsplit("weight", 1)))
-        is_its_own = visit.bias is not None and bias is not None and bias.shape == visit.bias.shape
-        return bias if is_its_own and not self.rescaled else visit.bias
+        name = self._name_of(visit)
+        bias = (
+            self._tensors.get("bias".join(name.rsplit("weight", 1))) if "weight" in name else None
+        )
+        if bias is None or bias.shape != visit.output.shape[1:]:
+            return visit.bias
+        if visit.bias is None:
+            return bias if visit.adds_bias else None
+        return visit.bias if self.rescaled else bias
+
+    def lacks(self, visit: Visit) -> bool:
+        return self._name_of(visit) not in self._tensors
+
+    def _name_of(self, visit: Visit) -> str:
+        """One that is quantised already counts only if there is no other."""
+        names = [_plain(name) for name in (visit.weight.parameter, visit.weight.alias)]
+        found = [name for name in names if name in self._tensors]
+        return min(found or names, key=lambda n: n in found and not is_master(self._tensors[n]))
 
 
 def oriented(matrix: Tensor, shape: tuple[int, int], transposed: bool | None) -> list[Tensor]:
     if shape[0] != shape[1]:
         return [matrix if matrix.shape == shape else matrix.t()]
     return [matrix, matrix.t()] if transposed is None else [matrix.t() if transposed else matrix]
+
+
+def is_rescaled(norms_are_same: Sequence[bool]) -> bool:
+    """By a method that moves factors between layers and norms, some in each block."""
+    changed = len(norms_are_same) - sum(norms_are_same)
+    return changed > max(len(norms_are_same) / 4, 1)
 
 
 def is_unchanged(tensor: Tensor, original: Tensor, rows: int | None = 256) -> bool:

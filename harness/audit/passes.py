@@ -1,6 +1,7 @@
 """Running a model's calls from the state that it came in, with a visitor at each layer."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.contents import named_tensors, walk
 from quantcheck.harness.execution.module.instance import copied
 
+_CACHE = re.compile(r"past_key_values|\bcache")
 Key = tuple[int, str, int]  # a call's index, a layer's name, and how often that was called before
 Visitor = Callable[[Key, Visit], Tensor | None]
 
@@ -23,21 +25,14 @@ Visitor = Callable[[Key, Visit], Tensor | None]
 @contextlib.contextmanager
 def left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
     """And the random state too. Each pass draws the same numbers."""
-    before = state.saved(model)
+    before = state.saved(model, weights=True)
     try:
-        with random_state_kept(device):
+        with state.random_state_kept(device):
             torch.manual_seed(0)
             yield
     finally:
         with dispatch.unwatched():
             before.restore()
-
-
-def random_state_kept(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    kept: contextlib.AbstractContextManager[Any] = torch.random.fork_rng(
-        [device] * (device.type == "cuda")
-    )
-    return kept
 
 
 def called(function: Callable[..., Any], call: Call) -> Any:
@@ -57,9 +52,13 @@ def moved(call: Call, device: torch.device) -> Call:
 
 
 def visited(
-    model: nn.Module, calls: Sequence[Call], device: torch.device, visitor: Visitor
+    model: nn.Module,
+    calls: Sequence[Call],
+    device: torch.device,
+    visitor: Visitor,
+    multiplied: set[str] | None = None,
 ) -> Iterator[Any]:
-    """Each call's result."""
+    """Each call's result. It adds to `multiplied` the parameters that reach a product."""
     with left_as_it_was(model, device), torch.compiler.set_stance("force_eager"):
         for index, call in enumerate(calls):
             counts = Counter[str]()
@@ -67,13 +66,15 @@ def visited(
             def visit(seen: Visit) -> Tensor | None:
                 key = index, seen.name, counts[seen.name]  # noqa: B023
                 counts[seen.name] += 1  # noqa: B023
-                with random_state_kept(device):
+                with state.random_state_kept(device):
                     return visitor(key, seen)
 
             watcher = Watcher(model, visit)
             with watcher.hooked():
                 with watcher:
                     result = called(model, call)
+                if multiplied is not None:
+                    multiplied |= watcher.multiplied
                 watcher.is_busy = True  # a checkpoint calls its layers again in the backward pass
                 yield result
 
@@ -81,7 +82,7 @@ def visited(
 def floating_tensors(result: object) -> dict[str, Tensor]:
     """What a model returns, without its caches."""
     found = named_tensors(item for item in walk({"output": result}) if not item.enclosed)
-    kept = {n: t for n, t in found.items() if t.is_floating_point() and "past_key_values" not in n}
+    kept = {n: t for n, t in found.items() if t.is_floating_point() and not _CACHE.search(n)}
     return dict({id(tensor): (name, tensor) for name, tensor in kept.items()}.values())
 
 

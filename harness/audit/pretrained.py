@@ -46,6 +46,11 @@ def load_model(source: str, dtype: str) -> Any:
     model, report = _loaded(kind, "weights", source, dtype=dtype, output_loading_info=True)
     if lacking := sorted(report["missing_keys"]):
         raise UsageError(f"{source} lacks {len(lacking)} weight(s), such as {lacking[0]}")
+    if unused := sorted(key for key in report["unexpected_keys"] if "scale" in key):
+        raise UsageError(
+            f"transformers does not know the format of {source}, and would leave out {unused[0]}. "
+            "Without --text, --questions, --mode and --target, its weights are read directly"
+        )
     return model
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quantcheck.harness.audit.casts import Pair
 from quantcheck.harness.audit.products import (
+    FAR_APART,
     FORMATS,
     Probed,
     Product,
@@ -29,6 +30,7 @@ from quantcheck.harness.spec.recipes import UNQUANTISED, WHOLE
 TOKENS = 128  # of each probe: one of the longest blocks that a weight's gradient may sum over
 _CHUNK = 512  # tokens of one call, where a weight is read out
 _LONGEST = 2**12  # of a pattern, which then repeats
+_PEAK = 8.0
 _RUN = 16
 _BLOCKS = (32, 64, 128, 256)
 _LOST = 2.0**-21  # so far below its block's amax, a value rounds to zero in E4M3
@@ -43,7 +45,7 @@ def probes(shape: tuple[int, int], like: Tensor) -> Iterator[tuple[str, Tensor]]
         tiles = -(-shape[0] // rows), -(-shape[1] // columns)
         found = []
         for label, values in _patterns((rows, columns), FORMATS[like.dtype]).items():
-            scaled = (values * _amax(like)).clamp(*_range(like.dtype)).to(like)
+            scaled = (values * _gain(label, like)).to(like)
             found.append((label, scaled.tile(tiles)[: shape[0], : shape[1]].contiguous()))
     return iter(found)
 
@@ -54,23 +56,26 @@ def _patterns(shape: tuple[int, int], dtype: Format) -> dict[str, Tensor]:
         canvas = patterns.Canvas(*shape, UNQUANTISED, dtype, torch.Generator().manual_seed(0))
         unlike, peaked = patterns.patchwork(canvas, octaves=1.5), patterns.gaussian(canvas)
         peaked[0::2, -1], peaked[1::2, 0] = -23.0, 29.0
-        # Rows that underflow if they share a scale. They rise, to stay clear of floors on amax.
-        octaves = canvas.uniform(shape[0], 1) * (24 if dtype.has_wide_range else 2)
+        octaves = canvas.uniform(shape[0], 1)
         one_hot = patterns.zeros(canvas)
         columns = spread_over(shape[1], shape[0])
         one_hot[torch.arange(shape[0]), columns[torch.arange(shape[0]) % len(columns)]] = 1
         found = {
             "unlike_blocks": unlike / unlike.abs().max(),
-            "far_apart_rows": peaked / 29 * 2.0**octaves,
+            "peaks": peaked / 29 * _PEAK ** (octaves - 1),
+            FAR_APART: peaked / 29 * 2.0 ** (octaves * (24 if dtype.has_wide_range else 0)),
             "one_hot": one_hot * (1 + canvas.uniform(shape[0], 1)) / 2 * canvas.signs(),
         }
         return {label: values.float() for label, values in found.items()}
 
 
-def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None) -> Probed:
+def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None, dtype: Format) -> Probed:
     """The weight that a layer really multiplies by. A large input drowns its bias."""
-    width, is_wide = like.shape[1], FORMATS[like.dtype].has_wide_range
-    one = 2.0 ** (math.ceil(math.log2(_amax(like))) + 12) if is_wide else 2.0**10
+    width = like.shape[1]
+    one = min(
+        2.0 ** (math.ceil(math.log2(_amax(like))) + 12),
+        2.0**10 if FORMATS[like.dtype].has_wide_range else 2.0**7,
+    )
     outputs = []
     for start in range(0, width, _CHUNK):
         count = min(_CHUNK, width - start)
@@ -78,7 +83,7 @@ def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None) -> Probed:
         x = like.new_zeros(len(tokens), width)
         x[tokens, start + tokens % count] = one
         outputs.append(multiply(x)[:count])
-    return Probed(torch.cat(outputs).t(), bias, one)
+    return Probed(torch.cat(outputs).t(), bias, one, dtype)
 
 
 def block_length(multiply: Multiply, product: Product, pair: Pair) -> tuple[int, int] | None:
@@ -111,7 +116,12 @@ def block_length(multiply: Multiply, product: Product, pair: Pair) -> tuple[int,
         got = result.cpu().double()[rows, product.b.rows[rows]]
         got -= 0 if product.bias is None else product.bias[product.b.rows[rows]]
         shares = got / (faint * b).sum(dim=1)
-        kept = (start for start in starts if shares[lengths == start].nanmedian() > 0.5)
+        survives = (
+            ((shares - 1).abs() < 1 / 2)
+            .double()
+            .masked_fill(unit.isinf() | ~b[:, :2].any(dim=1), torch.nan)
+        )
+        kept = (start for start in starts if survives[lengths == start].nanmean() > 1 / 2)
         return next(kept, WHOLE), a.block[1] if a.block[1] in starts else WHOLE
 
 
@@ -119,7 +129,12 @@ def _amax(values: Tensor) -> float:
     return float(values.abs().nan_to_num(0.0, 0.0).max()) or 1.0
 
 
-def _range(dtype: torch.dtype) -> tuple[float, float]:
-    """Well below the dtype's maximum, so that a sum does not overflow."""
-    largest = 2.0**100 if FORMATS[dtype].has_wide_range else 2.0**9
-    return -largest, largest
+def _gain(label: str, like: Tensor) -> float:
+    """The peaks go beyond a static scale."""
+    amax = _amax(like)
+    return max(min(_PEAK * amax, _largest(like)), amax) if label == "peaks" else min(amax, 2.0**100)
+
+
+def _largest(like: Tensor) -> float:
+    """Some libraries put a ceiling of 1,200 on amax, and some round a sum of codes to float16."""
+    return 2.0**10 if FORMATS[like.dtype].has_wide_range else 2.0**4

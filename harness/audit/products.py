@@ -27,6 +27,8 @@ from quantcheck.harness.spec.recipes import UNQUANTISED, WHOLE, Cast, Gemm, Scal
 from quantcheck.harness.spec.user_recipes import nearest_gemm
 
 FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+# A probe whose rows underflow if they share a scale. Any other scale shows its rows in all probes.
+FAR_APART = "far_apart_rows"
 _KEPT = 6  # operands of one side, each with all its legal forms
 _FORMS = 3  # pairs of the operands' legal forms that are judged, beside the first
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 48, 16, 2**16  # of one operand's sample
@@ -96,7 +98,8 @@ class Side:
 
     def operand(self, cast: Cast, other: Cast = UNQUANTISED) -> Operand:
         """`other` is the other operand's cast."""
-        found = self._operands[cast] = self._operands.pop(cast, None) or self._operand(cast)
+        found = self._operands.pop(cast) if cast in self._operands else self._operand(cast)
+        self._operands[cast] = found
         if len(self._operands) > _KEPT:
             del self._operands[next(iter(self._operands))]
         return found
@@ -133,12 +136,12 @@ class Decoded(Side):
 class Probed(Side):
     """A weight, as the layer's outputs show it for inputs that hold `one` among zeros."""
 
-    def __init__(self, outputs: Tensor, bias: Tensor | None, one: float) -> None:
+    def __init__(self, outputs: Tensor, bias: Tensor | None, one: float, dtype: Format) -> None:
         """`outputs` has a row for each output feature."""
         super().__init__(outputs)
         self._bias = torch.zeros(len(outputs), 1) if bias is None else bias[:, None]
         # It was rounded as a weight and as a product, and perhaps once more as a sum.
-        self._one, self._rounding = one, 3 * half_a_step(FORMATS[outputs.dtype])
+        self._one, self._rounding = one, 3 * half_a_step(dtype)
 
     def operand(self, cast: Cast, other: Cast = UNQUANTISED) -> Operand:
         passed = self._passed(other)
@@ -252,6 +255,10 @@ class Product:
     def added(self) -> Tensor | float:
         return 0.0 if self.bias is None else self.bias[self.b.rows]
 
+    def suits(self, pair: Pair) -> bool:
+        is_a_power_of_two = pair.a.rule.power_of_two and pair.a.rule is not ScaleRule.NONE
+        return self.label != FAR_APART or is_a_power_of_two
+
     def operands(self, pair: Pair) -> tuple[Operand, Operand]:
         return self.a.operand(pair.a), self.b.operand(pair.b, pair.a)
 
@@ -261,7 +268,9 @@ class Product:
         generation, output, tf32 = self.arithmetic
         a, b = self.operands(pair)
         a, b = alter(a, b) if alter else (a, b)
-        gemm = nearest_gemm(*pair)
+        # A weight that was read out has no cast yet, and is most likely one like the input's.
+        is_unknown = isinstance(self.b, Probed) and pair.b.rule is ScaleRule.NONE
+        gemm = nearest_gemm(pair.a, pair.a if is_unknown else pair.b)
         accumulator = generation.gemms.get(gemm, generation.sixteen_bit).accumulator
         bias = None if self.bias is None else self.bias[self.b.rows]
         exact = a, b, self.got.shape, output, accumulator, bias, gemm is Gemm.ROW
@@ -273,6 +282,8 @@ class Product:
         return _Expectation(*exact, self.got - self.added, errors[0], errors[1], shared)
 
     def verdict(self, pair: Pair) -> Verdict:
+        if not self.suits(pair):
+            return Verdict(0.0, 1.0)
         with unwatched():
             verdict = self.expectation(pair).judge([self.got])
         return replace(verdict, problem=verdict.problem and f"[{self.label}] {verdict.problem}")

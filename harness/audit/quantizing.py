@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantcheck.harness.execution.simulation import stand_ins
 from quantcheck.harness.spec.errors import UsageError, describe, unknown
 
 TRAINING = ("tensorwise", "rowwise", "rowwise_with_gw_hp")  # torchao's recipes for Float8Linear
@@ -37,9 +38,8 @@ def conversion(typed: str) -> Callable[[Any], None]:
             else:
                 importlib.import_module(_MODULES[0]).quantize_(model, config, filter_fn=is_taken)
         except Exception as error:
-            hint = ". If it needs a GPU, --target sm90 simulates one" * (
-                not torch.cuda.is_available()
-            )
+            hint = "\nIf it needs a GPU, --target sm90 simulates one."
+            hint *= not (torch.cuda.is_available() or stand_ins.thread.target)
             raise UsageError(f"torchao cannot apply {typed}: {describe(error)}{hint}") from None
 
     return convert

@@ -13,6 +13,7 @@ from quantcheck.harness.audit.calls import Calls
 from quantcheck.harness.audit.casts import (
     FORWARD,
     KINDS,
+    SOUGHT,
     Pair,
     built_in,
     is_among,
@@ -80,16 +81,17 @@ def _weight(calls: Calls, input_cast: Cast) -> tuple[Rows, Grid | None, Cast | N
     rows, error, amax = weight.run(_RUN, input_cast, calls.reference)
     named = (r.weight for r in RECIPES.values() if built_in(Pair(input_cast, r.weight), FORWARD))
     likely = [*(calls.allowed[1] if calls.allowed else ()), *named, *context.grids]
-    if grid := grid_of(rows.values, error, amax, calls.arithmetic.output, likely):
+    has_codes = not all(map(is_master, matrices_of(calls.visit.owner).values()))
+    grid = grid_of(rows.values, error, amax, calls.arithmetic.output, likely)
+    if grid and (grid.is_telling or (has_codes and calls.reference is None)):
         context.grids[grid.cast] += 1
         return rows, grid, grid.cast
     if calls.reference is None:
-        has_codes = not all(map(is_master, matrices_of(calls.visit.owner).values()))
         return rows, None, None if has_codes else UNQUANTISED
     # Other scales may have taken it off every grid that its largest values would give.
     usual = [cast for cast, _ in context.grids.most_common(1)]
     usual += [each.b for each in context.searches[FORWARD].usual if each.b != UNQUANTISED]
-    return rows, None, next(iter((calls.allowed[1] if calls.allowed else []) + usual), None)
+    return rows, None, next(iter(usual + (calls.allowed[1] if calls.allowed else [])), None)
 
 
 def _with_its_weight(
@@ -102,13 +104,16 @@ def _with_its_weight(
     if grid and grid.has_offset and grid.is_nearest_to(rows.original, rows.values):
         return result
     if (found := _departure(calls, rows, cast)) is None:
-        return _with_convention(result, _ROUNDS_MORE)
+        return _with_convention(result, _ROUNDS_MORE) if kind_of(cast) in SOUGHT else result
+    # A layer that quantises its own master weight as it runs has had no calibration.
+    is_known = grid is not None or cast in calls.context.grids
+    may_be_calibrated = found.may_be_calibrated and calls.has_original and is_known
     return replace(
         result,
         audited=replace(result.audited, distance=found.distance),
         verdict=failure or Verdict(None, None, found.words),
         diagnosis=Diagnosis(cause=found.cause, operands=["weight"], detail=found.words),
-        if_calibrated=result.verdict if found.may_be_calibrated else None,
+        if_calibrated=result.verdict if may_be_calibrated else None,
     )
 
 

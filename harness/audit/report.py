@@ -35,7 +35,7 @@ class AuditReport:
 
     @property
     def ok(self) -> bool:
-        """Whether some layer was judged, and nothing failed."""
+        """Whether some layer was judged, nothing failed, and no recipe was left unproven."""
         return audit.is_ok(self._run)
 
     @functools.cached_property

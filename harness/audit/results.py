@@ -17,7 +17,8 @@ from quantcheck.harness.results.records import (
 )
 from quantcheck.harness.spec.axes import NO_FALLBACK, STATIC, Cell
 
-CALIBRATED = "its weight is calibrated, and so not the original's nearest rounding"
+CALIBRATED = "its weight is not the original's nearest rounding, and is taken to be calibrated"
+_STRAY = "its gradient fits no recipe, which would fail in training mode"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Judged:
     path: str | None = None
     # What holds in place of its problem, if the model turns out to be calibrated.
     if_calibrated: Verdict | None = None
+    if_louder: "Judged | None" = None  # and in its own place, if another call fills its scale
     mode: str | None = None  # where that is not the audit's
 
     @property
@@ -40,6 +42,10 @@ class Judged:
 
     def joined(self, later: "Judged") -> "Judged":
         """With the result of another call. The graver one stands, and so does the greater cost."""
+        for quiet, other in ((self, later), (later, self)):
+            is_louder = (other.audited.staleness or 0) > (quiet.audited.staleness or 0)
+            if quiet.if_louder and not other.if_louder and is_louder:
+                return other.joined(quiet.if_louder)
 
         def gravity(each: Judged) -> tuple[bool, bool, bool, float]:
             share = each.verdict.share if each.verdict else 0.0
@@ -70,7 +76,8 @@ class Judged:
         )
         notes = "; ".join(self.notes)
         if (verdict := self.verdict) is None:
-            return Row(cell=cell, outcome=Outcome.SKIPPED, reason=notes, audit=self.audited)
+            audited = replace(self.audited, expected=self.expected)
+            return Row(cell=cell, outcome=Outcome.SKIPPED, reason=notes, audit=audited)
         outcome = Outcome.FAILED if verdict.problem else Outcome.PASSED
         check = CheckRecord(
             name="numerics",
@@ -112,3 +119,16 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
         else each
         for each in results
     ]
+
+
+def without_stray_gradients(results: Sequence[Judged]) -> list[Judged]:
+    """For a model in evaluation mode. Autograd runs through code that was written for inference
+    too, and what it then gives in most layers is nobody's gradient.
+    """
+    gradients = [r for r in results if r.gemm != FORWARD and r.verdict and not r.expected]
+    wrong = {id(each) for each in gradients if each.has_failed}
+    layers = {each.layer for each in gradients if id(each) in wrong}
+    quantised = {r.layer for r in results if r.gemm == FORWARD and r.audited.recipe != PLAIN}
+    if 2 * len(layers) <= len(quantised | layers):
+        return list(results)
+    return [replace(r, verdict=None, notes=[_STRAY]) if id(r) in wrong else r for r in results]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantcheck.harness.audit import probes
 from quantcheck.harness.audit.casts import Casts, Pair, built_in, kind_of, with_scales
-from quantcheck.harness.audit.products import Probed, Product, unwatched
+from quantcheck.harness.audit.products import FAR_APART, Probed, Product, unwatched
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.spec.recipes import RECIPES, UNQUANTISED, Cast
 
@@ -19,6 +19,8 @@ _KINDS = 9  # of each operand, that are looked at in all their conventions and l
 _AS_NEAR = 1.05  # a misfit that is no worse than another
 _CASTS = 4  # of each operand, that are then paired
 _JUDGED = 6  # of those pairs
+_PATIENCE = 4  # searches that fail, before any is left out
+_SIMILAR = 1.15
 _HOPELESS = 4.0  # times its limit, for the nearest pair
 _PLAIN = Pair(UNQUANTISED, UNQUANTISED)
 
@@ -50,8 +52,9 @@ class Evidence:
 
     def ranked(self, templates: Sequence[Pair]) -> list[Pair]:
         """By all products. Of those that are as near, a built-in and a plain one come first."""
+        products = [each for each in self.products if each.label != FAR_APART]
         pairs = {each: self.scaled(each) for each in templates}
-        misfits = {t: sum(p.least_misfit(pairs[t]) for p in self.products) for t in pairs}
+        misfits = {t: sum(p.least_misfit(pairs[t]) for p in products) for t in pairs}
         near = _AS_NEAR * min(misfits.values())
 
         def rank(pair: Pair) -> tuple[float, int, int]:
@@ -91,6 +94,7 @@ class Search:
 
     def __init__(self) -> None:
         self._fitted: Counter[Pair] = Counter()
+        self._failures: list[tuple[Pair, float]] = []  # the nearest pair, and its misfit
 
     @property
     def usual(self) -> list[Pair]:
@@ -123,15 +127,32 @@ class Search:
 
     def among(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit:
         """A pair that passes, or else the nearest. `also` are more pairs to try."""
+        if known := self._as_it_failed_before(evidence, casts):
+            return known
         # Operands that are rotated only make sense together.
         first, second = casts if casts[0][0].hadamard else _likeliest(evidence, *casts)
         pairs = evidence.ranked([*itertools.starmap(Pair, itertools.product(first, second)), *also])
         evidence.forget()
         nearest = evidence.fit(pairs[0])
-        if self._passes(nearest) or _is_hopeless(nearest.verdict, evidence.products[0]):
+        if self._passes(nearest):
             return nearest
-        others = map(evidence.fit, _some(pairs[1:], _JUDGED, lambda pair: pair))
-        return next((fit for fit in others if self._passes(fit)), nearest)
+        is_hopeless = _is_hopeless(nearest.verdict, evidence.products[0])
+        others = [] if is_hopeless else _some(pairs[1:], _JUDGED, lambda pair: pair)
+        if fit := next((fit for fit in map(evidence.fit, others) if self._passes(fit)), None):
+            return fit
+        self._failures.append((nearest.template, evidence.products[0].misfit(nearest.pair)))
+        return nearest
+
+    def _as_it_failed_before(self, evidence: Evidence, casts: Casts) -> Fit | None:
+        """Where search after search has failed, one more layer that is just as far off is alike."""
+        if len(self._failures) < max(_PATIENCE, self.count):
+            return None
+        for template, before in self._failures[::-1]:
+            if template.a in casts[0] and template.b in casts[1]:
+                misfit = evidence.products[0].misfit(evidence.scaled(template))
+                if before / _SIMILAR <= misfit <= before * _SIMILAR:
+                    return evidence.fit(template)
+        return None
 
     def _passes(self, fit: Fit) -> bool:
         if not fit.verdict.problem:

@@ -3,20 +3,33 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.compat import dispatch, objects, pytree
 from quantcheck.harness.execution.module.contents import Item, Kind, walk
 from quantcheck.harness.execution.module.saved_state import Saved
 
+MOST_COPIED = 2**25  # parameters
 _LARGE = 2**12
 _FEW = 4  # values of a tensor that may hold static scales
 _HISTORY = re.compile("history|delayed", re.IGNORECASE)
 
 
-def saved(module: nn.Module) -> Saved:
-    """With its hooks, since some libraries unpack their weights in one that then removes itself."""
+def random_state_kept(device: torch.device) -> AbstractContextManager[Any]:
+    kept: AbstractContextManager[Any] = torch.random.fork_rng([device] * (device.type == "cuda"))
+    return kept
+
+
+def saved(module: nn.Module, *, weights: bool = False) -> Saved:
+    """With its hooks, since some libraries unpack their weights in one that then removes itself.
+
+    Its `weights` are copied only if they are asked for, and if that is cheap.
+    """
+    weights = weights and sum(each.numel() for each in module.parameters()) <= MOST_COPIED
     hooks = [
         Item("", held, Kind.HOLDER, enclosed=False)
         for each in module.modules()
@@ -24,13 +37,31 @@ def saved(module: nn.Module) -> Saved:
         if name in objects.module_bookkeeping() and isinstance(held, dict | set)
     ]
     with dispatch.unwatched():
-        return Saved([*(item for item in walk({"": module}) if not _is_a_weight(item)), *hooks])
+        return Saved(
+            [*(item for item in walk({"": module}) if weights or not _is_a_weight(item)), *hooks]
+        )
 
 
 def _is_a_weight(item: Item) -> bool:
     value = item.value
     is_fixed = isinstance(value, nn.Parameter) or pytree.is_wrapper_subclass(type(value))
     return is_fixed and value.numel() > _LARGE
+
+
+def fingerprints(model: nn.Module) -> dict[str, float]:
+    """Of the parameters that `saved` may leave out."""
+    with dispatch.unwatched():
+        plain = (
+            (n, p)
+            for n, p in model.named_parameters()
+            if type(p) is nn.Parameter and p.is_floating_point() and p.itemsize > 1
+        )
+        return {
+            name: float(
+                p.detach().norm(dtype=torch.float32 if p.itemsize < 8 else None).nan_to_num()
+            )
+            for name, p in plain
+        }
 
 
 def numbers_in(module: nn.Module) -> list[float]:

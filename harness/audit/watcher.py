@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from quantcheck.harness.audit import state
 from quantcheck.harness.audit.layers import (
-    ModuleLayer,
     Visit,
     Weight,
     joined,
@@ -24,6 +23,8 @@ from quantcheck.harness.audit.layers import (
     matrices_of,
     rows_of,
 )
+from quantcheck.harness.audit.modules import ModuleLayer
+from quantcheck.harness.compat import pytree
 
 # It may give other rows for the output, with which the model then goes on.
 Visitor = Callable[[Visit], Tensor | None]
@@ -43,6 +44,7 @@ _GEMMS = {
     "addmm": _Places(1, 2, 0),
     **dict.fromkeys(("mm", "bmm", "matmul", "__matmul__", "_grouped_mm"), _Places(0, 1)),
 }
+_OTHER_GEMMS = ("einsum", "tensordot", "baddbmm", "_scaled_mm", "_int_mm", "__rmatmul__")
 _TRANSPOSING = ("t", "T", "mT", "transpose")
 _KEEPING = ("to", "type_as", "contiguous", "bfloat16", "half", "float")
 
@@ -59,7 +61,9 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.visitor = visitor
         self.is_busy = False  # inside a layer, or its visit
+        self.multiplied: set[str] = set()  # the parameters whose values have reached a product
         self._model, self._origins = model, WeakIdKeyDictionary()
+        self._derived = WeakIdKeyDictionary()  # from one parameter alone, as by quantising it
         for prefix, module in model.named_modules():
             for name, matrix in matrices_of(module).items():
                 if isinstance(matrix, nn.Parameter):
@@ -86,6 +90,7 @@ class Watcher(TorchFunctionMode):
                 return func(*args, **kwargs)
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
+        self._trace(func, name, pytree.tensors_in((args, kwargs)), result)
         if name in _GEMMS and isinstance(result, Tensor) and result.numel():
             self.is_busy = True
             try:
@@ -95,6 +100,24 @@ class Watcher(TorchFunctionMode):
         if args and (origin := self._origin(args[0])):
             self._follow(name, origin, args, result)
         return result
+
+    def _trace(self, func: Any, name: str, given: list[Tensor], result: Any) -> None:
+        """Notes a weight's product also where it is no layer's that could be judged."""
+        sources = [((o := self._origin(t)) and o.parameter) or self._derived.get(t) for t in given]
+        if not any(sources) or not isinstance(result, Tensor):
+            return
+        is_custom = getattr(func, "namespace", "aten") != "aten"
+        if name in _GEMMS or name in _OTHER_GEMMS or is_custom:
+            self.multiplied.update(filter(None, sources))
+        elif (
+            len(
+                whole := {
+                    s for s, t in zip(sources, given, strict=True) if t.numel() >= result.numel()
+                }
+            )
+            == 1
+        ):
+            self._derived[result] = whole.pop() if "embedding" not in name else None
 
     def _origin(self, value: object) -> _Origin | None:
         return self._origins.get(value) if isinstance(value, Tensor) else None

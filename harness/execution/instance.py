@@ -231,6 +231,7 @@ def place(tensor: Tensor, device: torch.device) -> Tensor:
 
 def raw_bytes(tensor: Tensor) -> Tensor:
     """For comparisons in which NaN equals NaN, and which work for every dtype."""
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor  # a view of one crashes torch
     if tensor.element_size() == 1:
         tensor = tensor.view(torch.uint8)
     return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

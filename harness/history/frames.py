@@ -23,7 +23,8 @@ _MEASURED = tuple(field.name for field in fields(Measurement))
 _OF_THE_RUN = ("run", "started", "kind", "generation", "device", "torch")
 _OF_THE_ROW = ("id", *AXES, "outcome", "reason", "evidence", "path", "seconds", "compile_seconds")
 _DERIVED = ("limit_share", "graphs", "forward_us", "backward_us")
-COLUMNS = (*_OF_THE_RUN, *_OF_THE_ROW, *_DERIVED, *_MEASURED)
+_AUDITED = ("error", "saturated", "underflowed", "staleness", "distance")
+COLUMNS = (*_OF_THE_RUN, *_OF_THE_ROW, *_DERIVED, *_MEASURED, *_AUDITED)
 
 
 def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
@@ -56,7 +57,7 @@ def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
     ]
     frame = pd.DataFrame(records, columns=[*COLUMNS, "checks"])
     numbers = ["seconds", "compile_seconds", *_DERIVED, *(n for n in _MEASURED if n != "method")]
-    frame = frame.astype(dict.fromkeys(numbers, float))
+    frame = frame.astype(dict.fromkeys([*numbers, *_AUDITED], float))
     frame["started"] = pd.to_datetime(frame["started"], utc=True)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
@@ -83,4 +84,5 @@ def flat(row: Row, source: Source) -> dict[str, Any]:
         "forward_us": timing.get("forward_us"),
         "backward_us": timing.get("backward_us"),
         **{name: bench.get(name) for name in _MEASURED},
+        **{name: getattr(row.audit, name, None) for name in _AUDITED},
     }

@@ -1,13 +1,14 @@
 """A track: the timelines of one machine through its upgrades, and the jobs that feed them."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantcheck.harness.history.sources import ALMOST_A_DAY, Source, nights_of
 from quantcheck.harness.history.timelines import State, Timeline, result_of
-from quantcheck.harness.results.records import Outcome, Row
+from quantcheck.harness.results.records import AUDIT, Outcome, Row
 from quantcheck.harness.results.store import load_rows, missing
+from quantcheck.harness.spec.axes import Cell
 
 
 @dataclass(eq=False)
@@ -83,6 +84,7 @@ class Track:
         undeclared = {cell for part in snapshot.parts for cell in part.manifest.undeclared_cells}
         self._lose(undeclared, first, "its subject no longer declares it")
         job.cells -= undeclared
+        why_gone = _reasons(planned if first.manifest.kind == AUDIT else ())
         if job.is_continued_by(first):
             job.absent_shards = [s for s in job.absent_shards if s in snapshot.absent_shards]
         else:
@@ -92,7 +94,8 @@ class Track:
                 why = f"shard {', '.join(job.absent_shards)} never reported"
                 self._lose(job.cells - planned, first, why, is_planned=True)
             else:
-                self._lose(job.cells - planned, first, "it is no longer planned")
+                for cell in sorted(job.cells - planned):
+                    self._lose([cell], first, why_gone(cell))
                 job.cells &= planned
         job.cells.update(*(source.manifest.cells for source in sources))
         job.sources += sources
@@ -130,6 +133,17 @@ class Track:
             elif timeline.is_planned:
                 row = replace(missing(timeline.row.cell), reason=why)
                 self._add(timeline.cell, row, source).is_planned = is_planned
+
+
+def _reasons(audited: Iterable[str]) -> Callable[[str], str]:
+    """Why a cell is gone. An audit's id names the recipe that its layer was found to compute."""
+    recipes = {cell._replace(recipe=""): cell.recipe for cell in map(Cell.from_id, audited)}
+
+    def reason(cell: str) -> str:
+        recipe = recipes.get(Cell.from_id(cell)._replace(recipe=""))
+        return f"its layer's recipe is now {recipe}" if recipe else "it is no longer planned"
+
+    return reason
 
 
 def _ever_ran(timeline: Timeline) -> bool:

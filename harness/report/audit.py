@@ -91,7 +91,9 @@ def diagnosis_of(row: Row) -> Diagnosis | None:
 
 
 def is_ok(run: Run) -> bool:
-    return not run.unexpected and any(row.outcome is Outcome.PASSED for row in layer_rows(run))
+    rows = layer_rows(run)
+    is_unproven = any(row.outcome is Outcome.SKIPPED and audited(row).expected for row in rows)
+    return not (run.unexpected or is_unproven) and any(r.outcome is Outcome.PASSED for r in rows)
 
 
 def first_wrong(run: Run) -> str | None:

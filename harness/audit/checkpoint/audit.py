@@ -1,5 +1,6 @@
 """One audit of a checkpoint, from its folder to its run."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from quantcheck.harness.audit import causes
 from quantcheck.harness.audit.casts import FORWARD, PLAIN, Pair, kind_of, name_of
 from quantcheck.harness.audit.checkpoint import verdicts
 from quantcheck.harness.audit.checkpoint.config import Config
-from quantcheck.harness.audit.checkpoint.files import Tensors, quantization_config
+from quantcheck.harness.audit.checkpoint.files import Tensors, quantization_config, read_json
 from quantcheck.harness.audit.checkpoint.weights import (
     WIDE,
     LayoutError,
@@ -24,7 +25,7 @@ from quantcheck.harness.audit.checkpoint.weights import (
 )
 from quantcheck.harness.audit.departures import MOST_DISTANCE
 from quantcheck.harness.audit.layers import layer_name
-from quantcheck.harness.audit.original import MISMATCH, is_unchanged
+from quantcheck.harness.audit.original import MISMATCH, is_rescaled, is_unchanged
 from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
 from quantcheck.harness.audit.runs import Progress, new_run
 from quantcheck.harness.audit.wanted import Recipes
@@ -45,6 +46,8 @@ from quantcheck.harness.spec.generations import CPU
 from quantcheck.harness.spec.recipes import UNQUANTISED
 
 _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.|conv")
+# An original may hold these, and a checkpoint leave them out: a tied head, and stored constants.
+_OPTIONAL = re.compile(r"lm_head|mtp|inv_freq|attn\.(masked_)?bias$|position_ids")
 _RIGHT = Verdict(0.0, 1.0)
 _NOTHING_RAN = "The model did not run, so its kernels and its activations' casts were not judged."
 _NO_ORIGINAL = (
@@ -61,6 +64,7 @@ def audit_checkpoint(
     for name, index in audit.weights:
         results.append(audit.judged(name, index))
         progress("Reading weights", len(results), len(audit.weights))
+    results += audit.others()
     if is_mismatched([each for each in results if each.audited.recipe != PLAIN]):
         raise UsageError(f"{MISMATCH}: no layer's weight is like the original's")
     rows = [each.row(subject, STORED, Evidence.CPU) for each in with_calibration_settled(results)]
@@ -72,6 +76,8 @@ class _Audit:
     def __init__(self, folder: Path, original: Path | None, recipes: Recipes) -> None:
         self._config, self._tensors = Config(quantization_config(folder), folder), Tensors(folder)
         self._recipes, self._original = recipes, original and Tensors(original)
+        blocks = read_json(folder / "config.json").get("num_hidden_layers")
+        self._blocks = blocks if isinstance(blocks, int) else math.inf
         entries = self._tensors.entries
         matrices = [
             n for n, e in entries.items() if len(e.shape) in (2, 3) and min(e.shape[-2:]) > 1
@@ -118,6 +124,28 @@ class _Audit:
         found = causes.other_recipe(FORWARD, expected, pair, result.audited.recipe)
         return _failed(result, found.cause, f"expected {wanted.name}, but {found.detail}")
 
+    def others(self) -> Iterator[Judged]:
+        """What it lacks of the original's tensors, and the vectors in which it differs."""
+        if not (original := self._original):
+            return
+        own = {base_of(name) for name in self._tensors.entries}
+        for name, entry in original.entries.items():
+            result = Judged(name, FORWARD, Audited(recipe=UNKNOWN))
+            if (
+                name not in own
+                and not _OPTIONAL.search(name)
+                and (place(name).block or 0) < self._blocks
+            ):
+                yield _failed(result, "missing", "the checkpoint lacks it")
+            elif (
+                name in own
+                and len(entry.shape) == 1
+                and entry.dtype in WIDE
+                and not self._rescaled
+                and not is_unchanged(self._tensors.read(name), original.read(name), rows=None)
+            ):
+                yield _failed(result, "changed", "it is not the original's")
+
     def _unquantised(self, result: Judged, name: str, index: tuple[int, ...]) -> Judged:
         is_odd = place(result.layer)[::2] in self._kinds and not self._config.leaves_alone(
             result.layer
@@ -142,7 +170,9 @@ class _Audit:
         for name in names:
             if not ((scale := self._tensors.read(name).double()).isfinite() & (scale > 0)).all():
                 problem = problem or f"its {name.removeprefix(prefix)} is {scale.flatten()[0]:g}"
-        if problem:
+        if not names and self._config.needs_input_scales(cast):
+            result = _failed(result, "missing", "it lacks the static scale of its input")
+        elif problem:
             result = _failed(result, "scale_range", problem)
         elif self._original:
             original = self._original_of(weight)
@@ -213,9 +243,7 @@ class _Audit:
         norms = [
             is_same(n) for n in both if n.endswith("weight") and len(original.entries[n].shape) == 1
         ]
-        return 2 * sum(norms) < len(norms) or any(
-            "pre_quant_scale" in n for n in self._tensors.entries
-        )
+        return is_rescaled(norms) or any("pre_quant_scale" in n for n in self._tensors.entries)
 
     def _each(self, name: str) -> Iterator[tuple[str, tuple[int, ...]]]:
         shape = self._tensors.entries[name].shape

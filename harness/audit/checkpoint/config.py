@@ -54,6 +54,12 @@ class Config:
         is_by_token = "PER_TOKEN" in str(self._given.get("quant_algo"))
         return replace(weight, block=ROW) if is_by_token else UNQUANTISED
 
+    def needs_input_scales(self, weight: Cast) -> bool:
+        if self.method == "modelopt":
+            return self._given.get("quant_algo") in ("FP8", "NVFP4")
+        rule = self.input_beside(weight, has_scale=False).rule
+        return rule is ScaleRule.STATIC or rule.two_level
+
     def leaves_alone(self, layer: str) -> bool:
         patterns = [str(each) for key in _LEFT_ALONE for each in self._given.get(key) or ()]
         groups = (self._given.get("config_groups") or {}).values()

@@ -1,0 +1,169 @@
+"""Watching the calls of one module that may be a layer."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck.harness.audit import state
+from quantcheck.harness.audit.layers import (
+    ROOT,
+    Visit,
+    Weight,
+    is_coded,
+    is_master,
+    joined,
+    matrices_of,
+    rows_of,
+    says_it_is_linear,
+    wrapped_by,
+)
+from quantcheck.harness.compat import pytree
+
+_ALIKE = 0.87  # the cosine of a product that is off by half of its norm
+
+
+class ModuleLayer:
+    """Watches one module's calls. Other hooks count as part of the layer."""
+
+    def __init__(self, name: str, module: nn.Module, watcher: Any) -> None:
+        self._name, self._module, self._watcher = name, module, watcher
+        self._path, self._holder = wrapped_by(module) or ("", module)
+        is_sure = says_it_is_linear(module) and not self._path
+        self._is_linear: bool | None = True if is_sure else None
+        self._pending: tuple[Any, ...] | None = None
+        self._before_hooks: Any = None
+        self._inner_calls = 0
+
+    def hook(self, stack: contextlib.ExitStack) -> None:
+        module = self._module
+        if self._path:
+            stack.enter_context(self._holder.register_forward_pre_hook(self._count))
+        stack.enter_context(
+            module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+        )
+        stack.enter_context(module.register_forward_hook(self._note, prepend=True))
+        stack.enter_context(module.register_forward_hook(self._after, always_call=True))
+
+    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._watcher.is_busy:
+            return
+        given = pytree.tensors_in((args, kwargs))
+        if len(given) != 1 or not given[0].is_floating_point() or not given[0].numel():
+            return
+        self._watcher.is_busy = True
+        x, before = given[0], state.saved(module)
+        call = functools.partial(self._call, before, x.dim(), args, kwargs)
+        if self._is_linear is None:
+            with torch.no_grad(), state.random_state_kept(x.device):
+                self._is_linear = self._behaves_linearly(call, rows_of(x))
+            before.restore()
+        if self._is_linear:
+            self._pending = rows_of(x).detach().clone(), call, is_coded(x), state.numbers_in(module)
+        else:
+            self._watcher.is_busy = False
+
+    def _count(self, module: nn.Module, args: Any) -> None:
+        self._inner_calls += 1
+
+    def _note(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._before_hooks = output
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return None
+        try:
+            x, call, *rest = pending
+            y = self._product_in(output)
+            if y is None or y.numel() // y.shape[-1] != len(x):
+                return None
+            after = state.saved(module)
+            adds_bias = len(pytree.tensors_in(output)) == 1  # or it returns that too
+            weight, bias = self._weight(x.shape[1], y.shape[-1]), self._bias(y.shape[-1])
+            seen = self._name, x, rows_of(y), call, weight, bias if adds_bias else None, module
+            visit = Visit(*seen, adds_bias, *rest)
+            try:
+                changed = self._watcher.visitor(visit)
+            finally:
+                after.restore()
+            if changed is None or not isinstance(output, Tensor):
+                return None
+            return changed.reshape(y.shape)
+        finally:
+            self._watcher.is_busy, self._before_hooks = False, None
+
+    def _call(self, before: Any, dims: int, args: Any, kwargs: Any, rows: Tensor) -> Tensor:
+        before.restore()
+        x = rows.reshape((1,) * (dims - 2) + rows.shape)
+        args, kwargs = pytree.map_tensors(lambda _: x, (args, kwargs))
+        y = self._product_in(self._module(*args, **kwargs))
+        if y is None:
+            raise TypeError(f"{self._name} returned no tensor")
+        return rows_of(y)
+
+    def _product_in(self, output: Any) -> Tensor | None:
+        """A hook that quantises the output does so for the next layer."""
+        if isinstance(output, tuple | list) and output and says_it_is_linear(self._module):
+            output = output[0]  # beside the bias, as Megatron's and vLLM's layers return it
+        if isinstance(output, Tensor) and is_coded(output):
+            output = self._before_hooks
+        return output if isinstance(output, Tensor) and output.is_floating_point() else None
+
+    def _bias(self, outer: int) -> Tensor | None:
+        held = {**vars(self._holder), **dict(self._holder.named_buffers(recurse=False))}
+        held |= dict(self._holder.named_parameters(recurse=False))
+        named = (each for name, each in held.items() if "bias" in name)
+        bias = getattr(self._holder, "bias", None)
+        bias = bias() if isinstance(bias, types.MethodType) else bias  # as in `torch.ao.nn`
+        tensors = (each for each in (bias, *named) if isinstance(each, Tensor))
+        return next((t for t in tensors if t.shape == (outer,) and t.is_floating_point()), None)
+
+    def _weight(self, inner: int, outer: int) -> Weight:
+        matrices = matrices_of(self._holder)
+        name = "weight" if "weight" in matrices or len(matrices) != 1 else next(iter(matrices))
+        held, transposed = (
+            matrices.get(name),
+            False if hasattr(self._holder, "in_features") else None,
+        )
+        if held is not None and sorted(held.shape) != sorted((inner, outer)):
+            held = None
+        elif held is not None and inner != outer:
+            transposed = held.shape[0] == inner
+        elif hasattr(self._holder, "nf"):
+            transposed = True
+        own = self._name * (self._name != ROOT)
+        # An original has it as the module does, or as the layer that the module has replaced.
+        parameter = joined(joined(own, self._path) if self._path else own, name)
+        return Weight(parameter, held, None, transposed, alias=joined(own, "weight"))
+
+    def _behaves_linearly(self, call: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+        """It holds codes of the right number, or roughly gives the product with what it holds.
+
+        A module that calls the layer which it holds is none itself.
+        """
+        self._inner_calls = 0
+        try:
+            y = (call(4 * x).float() - call(-4 * x).float()) / 8  # which a norm would undo
+        except Exception:  # it takes no such input
+            return False
+        if len(y) != len(x) or self._inner_calls:
+            return False
+        for matrix in matrices_of(self._holder).values():
+            if not is_master(matrix):
+                if x.shape[1] * y.shape[1] / matrix.numel() in (1, 2, 4, 8, 16):
+                    return True
+            elif matrix.dim() == 2:
+                forms = (w for w in (matrix, matrix.t()) if w.shape == (y.shape[1], x.shape[1]))
+                products = (x.float() @ w.float().t() for w in forms)
+                if any(
+                    torch.cosine_similarity(y.flatten(), p.flatten(), dim=0) > _ALIKE
+                    and 1 / 2 < y.norm() / p.norm() < 2
+                    for p in products
+                ):
+                    return True
+        return False
