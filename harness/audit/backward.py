@@ -75,8 +75,8 @@ class Backward:
                     replace(result, verdict=verdict, diagnosis=diagnosis, notes=[str(error)])
                 )
 
-    def _evidence(self, gemm: str, path: PathWatcher) -> Callable[[Side], Evidence]:
-        """It takes the second operand."""
+    def _evidence(self, gemm: str, second: Tensor, path: PathWatcher) -> Callable[[Side], Evidence]:
+        """It takes the second operand, in one form or another."""
         visit, tokens = self._calls.visit, len(self._x)
         width, multiply = visit.output.shape[1], functools.partial(_gradient, visit, self._x, gemm)
         like = self._x.new_full((1, 1), 2.0**-6) if self._real is None else self._real
@@ -85,11 +85,12 @@ class Backward:
         real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
         results: list[tuple[str, Side, Tensor]] = []
         for label, a in (first, *real, *others):
-            y = multiply(a) if results else path.watched(multiply, a, True)
-            results.append(
-                (label, side := Side(a), y[side.rows])
-            )  # whole, each has a weight's size
-            del y
+            y, side = multiply(a) if results else path.watched(multiply, a), Side(a)
+            # Rounding with no straight-through estimator leaves one only where a scale was taken.
+            if not results and y.count_nonzero() < _SPARSE * len(y) * second.any(dim=0).sum():
+                raise _NoGradientError(_NO_GRADIENT)
+            results.append((label, side, y[side.rows]))
+            del y  # it may have a weight's size
         scales, arithmetic = [*visit.scales, *state.numbers_in(visit.owner)], self._calls.arithmetic
 
         def against(b: Side) -> Evidence:
@@ -101,8 +102,9 @@ class Backward:
     def _judged(self, result: Judged) -> Found:
         context, gemm, calls = self._context, result.gemm, self._calls
         assert calls.master is not None
-        against = self._evidence(gemm, path := PathWatcher(context))
-        evidence = against(Side((calls.master if gemm == GRAD_INPUT else self._x).t()))
+        second = calls.master if gemm == GRAD_INPUT else self._x
+        against = self._evidence(gemm, second, path := PathWatcher(context))
+        evidence = against(Side(second.t()))
         search, output = context.searches[gemm], calls.arithmetic.output
         allowed = context.allowed(calls.wanted, gemm, output)
         anything = calls.catalogue[0], context.catalogue(output)
@@ -156,7 +158,7 @@ class Backward:
         return unexplained(result, base.verdict)
 
 
-def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor, is_first: bool = False) -> Tensor:
+def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
     """For that GEMM's first operand, with the result as the oracle has it."""
     with _recording():
         x = rows.to(visit.input.dtype, copy=True).requires_grad_()
@@ -170,8 +172,7 @@ def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor, is_first: bool =
                 found = torch.autograd.grad(y, leaves, given, allow_unused=True)[0]
         except RuntimeError as error:
             raise _NoGradientError(f"its backward pass raises {describe(error)}") from None
-    # Without a straight-through estimator, rounding leaves one only where a scale was measured.
-    if found is None or (is_first and (found != 0).float().mean() < _SPARSE):
+    if found is None:
         raise _NoGradientError(_NO_GRADIENT)
     return found if gemm == GRAD_INPUT else visit.weight.as_matrix(found)
 

@@ -98,6 +98,8 @@ class Calls:
     def _probe(self) -> bool:
         found: dict[str, tuple[Side, Tensor]] = {}
         try:
+            if self.has_real and self._bias is not None:
+                self._like = probes.above_the_bias(self.input, self.visit.output, self._bias)
             for label, x in probes.probes((probes.TOKENS, self._like.shape[1]), self._like):
                 y = self._multiply(x) if found else self.path.watched(self._multiply, x)
                 found[label] = Side(x), y

@@ -57,9 +57,7 @@ class EagerAudit:
         self._trained: set[str] = set()
         self.results: dict[tuple[str, str], Judged] = {}
         self.settled: dict[tuple[passes.Key, str], Settled] = {}
-        self.multiplied: set[str] = (
-            set()
-        )  # the parameters that reach a product outside any module layer
+        self.multiplied = set[str]()  # the parameters that reach a product outside a module layer
         self.backward_error: str | None = None
 
     @property

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from quantcheck.harness.audit import causes, costs
 from quantcheck.harness.audit.calls import REAL, Calls
 from quantcheck.harness.audit.casts import FORWARD, TENSOR, Casts
@@ -27,15 +29,9 @@ def judge_forward(calls: Calls) -> Found:
     result = Judged(visit.name, FORWARD, audited, notes=calls.notes, expected=expected)
     if not calls.can_be_judged:
         return Found(result)
-    if _is_not_finite(calls):
-        words = "its weight is not finite"
-        return Found(
-            replace(
-                result,
-                verdict=Verdict(None, None, words),
-                diagnosis=Diagnosis(cause="nan", detail=words),
-            )
-        )
+    if diagnosis := _lost_weight(calls):
+        verdict = Verdict(None, None, diagnosis.detail)
+        return Found(replace(result, verdict=verdict, diagnosis=diagnosis))
     found = by_read_out(calls, result) if calls.reference is None else _by_reference(calls, result)
     if _holds_its_weight_decoded(calls, found):
         calls.forget_its_master()
@@ -46,11 +42,16 @@ def judge_forward(calls: Calls) -> Found:
     return found._replace(result=result)
 
 
-def _is_not_finite(calls: Calls) -> bool:
-    """The oracle would then expect NaN."""
+def _lost_weight(calls: Calls) -> Diagnosis | None:
+    """The oracle would expect NaN of one that is not finite, and zeros lie on every grid."""
+    is_read_out = calls.reference is None
     weight = calls.by_read_out.products[0].b.matrix if calls.reference is None else calls.reference
     with unwatched():
-        return not all(each.isfinite() for each in weight.aminmax())
+        if not all(each.isfinite() for each in weight.aminmax()):
+            return Diagnosis(cause="nan", detail="its weight is not finite")
+        if is_read_out and torch.equal(*weight.aminmax(dim=1)):  # it holds the bias too
+            return Diagnosis(cause="unwritten", detail="its product is zero")
+    return None
 
 
 def _holds_its_weight_decoded(calls: Calls, found: Found) -> bool:

@@ -118,7 +118,7 @@ def _grid(
         codes = round_nearest((shifted / scale).nan_to_num(0.0), cast.format)
         fits = block_max(((shifted - codes * scale).abs() > doubt).double(), cast) == 0
         gaps = scale if cast.format.is_integer else spacing(codes, cast.format) * scale
-        if cast.block == TENSOR and not _rows_agree(
+        if cast.block[0] != 1 and not _rows_agree(
             values, codes * scale * (doubt < gaps / 2), error
         ):
             continue

@@ -88,7 +88,7 @@ def audit_model(
         notes, figures = [] if source else [_NO_ORIGINAL], {}
         if eager.backward_error:
             words = f"its backward pass raises {eager.backward_error}"
-            if eager.has_only_masters:
+            if model.training and eager.has_only_masters:
                 checks.append(
                     CheckRecord(
                         name="backward", outcome=Outcome.FAILED, evidence=evidence, detail=words

@@ -31,6 +31,7 @@ TOKENS = 128  # of each probe: one of the longest blocks that a weight's gradien
 _CHUNK = 512  # tokens of one call, where a weight is read out
 _LONGEST = 2**12  # of a pattern, which then repeats
 _PEAK = 8.0
+_DROWNED = 16.0
 _RUN = 16
 _BLOCKS = (32, 64, 128, 256)
 _LOST = 2.0**-21  # so far below its block's amax, a value rounds to zero in E4M3
@@ -67,6 +68,17 @@ def _patterns(shape: tuple[int, int], dtype: Format) -> dict[str, Tensor]:
             "one_hot": one_hot * (1 + canvas.uniform(shape[0], 1)) / 2 * canvas.signs(),
         }
         return {label: values.float() for label, values in found.items()}
+
+
+def above_the_bias(x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
+    """The real input, made louder if its product is lost in the rounding of the bias."""
+    with unwatched():
+        rows = y[:TOKENS].detach().cpu().double()
+        product, added = norm(rows - bias), norm(bias.expand_as(rows))
+        if not product * _DROWNED < added:
+            return x
+        gain = min(added / product if product else math.inf, _largest(x) / _PEAK / _amax(x))
+        return (x.float() * max(gain, 1.0)).to(x)
 
 
 def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None, dtype: Format) -> Probed:

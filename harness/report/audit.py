@@ -11,6 +11,7 @@ from quantcheck.harness.results.records import (
     EMULATED,
     NATIVE,
     STORED,
+    UNKNOWN,
     WHOLE_MODEL,
     Audited,
     AuditedModel,
@@ -132,7 +133,8 @@ def explanation(row: Row) -> str:
 def shares(run: Run) -> list[Share]:
     by_recipe = defaultdict(list)
     for row in layer_rows(run):
-        if row.outcome is not Outcome.SKIPPED:
+        is_missing = audited(row).recipe == UNKNOWN and not audited(row).flops
+        if row.outcome is not Outcome.SKIPPED and not is_missing:
             by_recipe[audited(row).recipe].append(row)
     total = sum(audited(row).flops for rows in by_recipe.values() for row in rows) or 1
     found = [
