@@ -13,13 +13,8 @@ from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.recipes import Cast
 
 UNRELATED = "unrelated"
-SURE_CAUSES = (
-    UNRELATED,
-    "permuted",
-    "gain",
-    "scales",
-    "truncation",
-)  # for which no other is sought
+# For these, no other cause is sought.
+SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales", "truncation")
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
 _NEARLY_HALF, _NEARLY_ALL = 0.499, 0.95
 _LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing

@@ -167,6 +167,20 @@ def test_one_wrong_code_among_all_fails(write, original):
     assert "at [40, 24] expected the code nearest to" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [
+        (dict.pop, "missing"),
+        (lambda tensors, name: tensors.update({name: 0 * tensors[name]}), "changed"),
+    ],
+)
+def test_a_norm_that_was_lost(plant, cause, write, original):
+    name = "model.layers.1.input_layernorm.weight"
+    report = audited(write(plant=lambda tensors, _: plant(tensors, name)), "--original", original)
+    assert failed(report) == {(name, "forward"): cause}
+    assert "unknown" not in report.flops
+
+
 def test_calibrated_weights_get_their_distance_and_gross_faults_still_fail(write, original):
     def calibrated(weight):
         return int4_groups(weight, moved=0.3)
