@@ -10,8 +10,9 @@ from quantcheck.harness.cli.common import PATH, as_typed, count, with_flags
 from quantcheck.harness.results.cache import check_room
 from quantcheck.harness.runner.options import EXECUTION, SELECTION
 from quantcheck.harness.runner.signals import terminate_like_ctrl_c
-from quantcheck.harness.spec.axes import DYNAMO_MODES, TIERS
-from quantcheck.harness.spec.workloads import GROUPED, LINEAR, MODELS, PASSES
+from quantcheck.harness.spec.axes import TIERS
+from quantcheck.harness.spec.models import MODELS
+from quantcheck.harness.spec.workloads import PASSES, USUAL_OPS
 
 _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
 
@@ -20,20 +21,25 @@ _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
 @with_flags(
     [
         _FLAGS["subject"],
-        replace(_FLAGS["op"], help=f"{LINEAR} or {GROUPED}. Repeatable."),
+        replace(_FLAGS["op"], help=f"Any op, or else {' and '.join(USUAL_OPS)}. Repeatable."),
         _FLAGS["recipe"],
-        replace(_FLAGS["mode"], help=f"{', '.join(DYNAMO_MODES)}. Repeatable."),
+        _FLAGS["mode"],
     ]
 )
 @click.option(
-    "--model", multiple=True, type=click.Choice(list(MODELS)), help="Its layers. Repeatable."
+    "--model",
+    multiple=True,
+    metavar="NAME",
+    help=f"{', '.join(MODELS)} or a config.json. Repeatable.",
 )
 @click.option("--tokens", multiple=True, type=click.IntRange(min=1), help="For those. Repeatable.")
+@click.option("--shape", multiple=True, metavar="SIZES", help="Such as TOKENSxINxOUT. Repeatable.")
 @click.option(
-    "--shape", multiple=True, metavar="TOKENSxINxOUT", help="A layer of your own. Repeatable."
-)
-@click.option(
-    "--pass", "passes", multiple=True, type=click.Choice(PASSES), help="Forward, or also backward."
+    "--pass",
+    "passes",
+    multiple=True,
+    type=click.Choice(PASSES),
+    help="Forward, also backward, or decoding.",
 )
 @click.option(
     "--tier", type=click.Choice(TIERS), default="quick", help="full takes every layer and recipe."
@@ -49,7 +55,7 @@ _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
 )
 @click.option("--out", type=PATH, metavar="DIR", help=_FLAGS["out"].help)
 def bench(**values: Any) -> None:
-    """Time layers at real shapes, once they have passed at those shapes, and plot them.
+    """Time ops at real shapes, once they have passed at those shapes, and plot them.
 
     Its exit statuses are those of `run`.
     """

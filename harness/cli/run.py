@@ -10,7 +10,7 @@ from quantcheck.harness.cli.report import build_site
 from quantcheck.harness.runner.launch import open_session, run_under_pytest
 from quantcheck.harness.runner.options import BUDGETING, EXECUTION, SELECTION
 from quantcheck.harness.runner.signals import terminate_like_ctrl_c
-from quantcheck.harness.spec.workloads import GROUPED, LINEAR
+from quantcheck.harness.spec.workloads import USUAL_OPS
 
 if TYPE_CHECKING:
     from quantcheck.harness.runner.session import Session
@@ -40,7 +40,7 @@ def _with_dashboard(session: "Session", status: int) -> int:
     from quantcheck.harness.runner.bench.plan import NothingToTimeError, Options
 
     request = session.manifest.request
-    ops = [op for op in (LINEAR, GROUPED) if op in request.axes.get("op", [op])]
+    ops = [op for op in USUAL_OPS if op in request.axes.get("op", [op])]
     if (
         request.bench
         and not request.budget

@@ -45,6 +45,7 @@ class CellConfig:
     part_of_stack: Mode | None = None  # in place of the cell's mode, for a diagnosis
     rank_count: int = RANK_COUNTS[0]  # if its variant runs on several
     ranks: Ranks = field(default_factory=Ranks)  # once they have been started
+    timed: bool = False  # in a benchmark
 
     @property
     def mode(self) -> Mode:

@@ -239,6 +239,7 @@ def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:
         native=device.type != "cpu" and config.generation.has_gemm(recipe),
         probe=probes,
         mesh=config.ranks.mesh,
+        timed=config.timed,
     )
 
 

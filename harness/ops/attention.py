@@ -1,7 +1,9 @@
 """`attention`: f(query, keys, values, starts, lengths), over a cache, for prefill and decode."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.formats import FLOAT16
 from quantcheck.harness.spec.recipes import Cast, Recipe, ScaleRule
+from quantcheck.harness.spec.workloads import DECODE, INFER
 
 # Decode factors: unlike, and no powers of two.
 CACHE_SCALES = {"key": 109 * 2.0**-13, "value": 83 * 2.0**-18}
@@ -59,6 +62,7 @@ class AttentionOp(Op):
     """What attention has over either kind of cache."""
 
     layouts: tuple[Layout, ...] = (TRANSPOSED,)
+    passes: Mapping[str, str] = MappingProxyType({INFER: BASE, DECODE: "decode"})
 
     @property
     def sizable(self) -> tuple[Dimension, ...]:
@@ -252,7 +256,7 @@ class Attention(AttentionOp):
         if not options["decode"]:
             counts = route(family, 4, tokens, 1, 0, rng)
         rows = setting.stretched("tokens")
-        if rows or setting.stretched("slots"):
+        if rows or setting.stretched("slots") or (setting.real_size and setting.real_size.timed):
             counts = rows.groups if rows else counts
             return counts, torch.full_like(counts, slots)
         lengths = (counts + torch.randint(slots, counts.shape, generator=rng) // 2).clamp(max=slots)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.ops.attention import Attention
-from quantcheck.harness.ops.base import Drawing, Expected, GraphPass, History, Sample, Setting
+from quantcheck.harness.ops.base import Drawing, Expected, GraphPass, History, Op, Sample, Setting
 from quantcheck.harness.ops.dimensions import RealSize
 from quantcheck.harness.ops.signature import OUTPUT, Arg, Signature, Sizes
 from quantcheck.harness.ops.variants import Variant, by_name
@@ -69,6 +69,7 @@ class AttentionQuant(Attention):
     has_gemm = False
     graph_pass = GraphPass(matches=lambda options: options["matches"])
     layouts = ()
+    passes = Op.passes
     defaults = Attention.defaults | {
         "fp8_cache": False,
         "matches": 1,

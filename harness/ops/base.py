@@ -20,11 +20,12 @@ from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.llama import Probed as Probed
 from quantcheck.harness.oracle.operand import Operand, Suppose, as_written
 from quantcheck.harness.oracle.verdict import Expectation
-from quantcheck.harness.spec.axes import DYNAMO_MODES, TRACED_MODES
+from quantcheck.harness.spec.axes import BASE, DYNAMO_MODES, TRACED_MODES
 from quantcheck.harness.spec.fallbacks import Fallback
 from quantcheck.harness.spec.generations import Generation
 from quantcheck.harness.spec.instructions import Accumulator
 from quantcheck.harness.spec.recipes import RECIPES, Cast, Recipe
+from quantcheck.harness.spec.workloads import INFER
 
 # Amaxes by operand, for delayed scaling. A computed operand has one for each of its legal forms.
 History = Mapping[str, tuple[float, ...]]
@@ -206,6 +207,8 @@ class Op(ABC):
     costly: bool = True  # so the quick tier compiles only some of its recipes
     graph_pass: GraphPass | None = None
     model: WholeModel | None = None
+    passes: Mapping[str, str] = {INFER: BASE}  # that a benchmark times, each with its variant
+    is_a_layer: bool = False  # each token gets one weight's product and a bias, and no more
 
     @abstractmethod
     def signature(self, setting: Setting) -> Signature: ...
@@ -267,6 +270,12 @@ class Op(ABC):
         """One that a subject may write out in its own way."""
         return None
 
+    def summed(self, setting: Setting) -> dict[str, str]:
+        """Where the output is one GEMM: its second operands, and the dimension of their sum."""
+        signature = self.signature(setting)
+        weights = signature.weights if self.is_a_layer else ()
+        return {name: signature.params[name].dims.split()[1] for name in weights}
+
     def scales(self, setting: Setting) -> dict[str, float]:
         """The static decode factors that a builder is given."""
         casts = setting.recipe.casts.items()
@@ -294,6 +303,11 @@ class Op(ABC):
     def sizable(self) -> tuple[Dimension, ...]:
         """To which a user may give sizes."""
         return () if self.model else self.dims
+
+    @property
+    def timed_dims(self) -> tuple[Dimension, ...]:
+        """To which a benchmark's shape gives sizes."""
+        return self.sizable
 
     @property
     def needs_a_pass(self) -> bool:

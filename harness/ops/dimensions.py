@@ -128,6 +128,7 @@ class RealSize:
     compiled: bool = True  # or eagerly alone, where compiling would cost too much
     dense: bool = False  # its fillers stay as they were drawn, so they count in every sum
     shape: Shape | None = None  # if a user asked for it
+    timed: bool = False  # all calls of its benchmark must have tensors of one shape
 
     @property
     def label(self) -> str:

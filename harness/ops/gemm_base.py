@@ -26,6 +26,7 @@ from quantcheck.harness.spec.subject import Stored
 
 # CUTLASS and DeepGEMM promote every 128 products. cuBLAS does not say, so this leaves it room.
 _PROMOTED_EVERY = 512
+_SECOND = "the second operand"
 _ROLES = {
     "forward": ("input", "weight"),
     "input_gradient": ("grad_output", "weight"),
@@ -79,6 +80,9 @@ class GemmOp(Op):
             return "outer", "tokens", "inner"
         return "tokens", "inner", "outer"
 
+    def summed(self, setting: Setting) -> dict[str, str]:
+        return {_SECOND: self.axes(setting)[1]}
+
     def operand_args(self, setting: Setting, groups: str = "") -> dict[str, Arg]:
         (m, k, n), casts = self.axes(setting), self.casts(setting)
         first = stored_args("a", f"{m} {k}", casts[0])
@@ -112,7 +116,7 @@ class GemmOp(Op):
         first, second = self.casts(setting)
         return setting.gemm(
             setting.suppose("the first operand", GivenOperand(a, first)),
-            setting.suppose("the second operand", GivenOperand(b, second)),
+            setting.suppose(_SECOND, GivenOperand(b, second)),
             torch.Size((len(a.data), len(b.data))),
             bias,
         )

@@ -132,7 +132,14 @@ class GroupedGemm(GemmOp):
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         flops = 2 * int(sample.args[-1][-1]) * sizes["inner"] * sizes["outer"]
-        return super().work(setting, sizes, sample)._replace(forward_flops=flops)
+        work, ends = super().work(setting, sizes, sample), sample.args[-1]
+        idle = int((ends.diff(prepend=ends.new_zeros(1)) == 0).sum())
+        each = (
+            0
+            if self.sums_over_tokens(setting)
+            else self.operands(setting, sample.args)[1].data[0].nbytes
+        )
+        return Work(flops, 0, work.forward_bytes - idle * each)
 
 
 def _join(parts: Sequence[Stored], counts: Sequence[int], cast: Cast, axis: int) -> Stored:

@@ -23,6 +23,7 @@ class GroupedLinear(ModuleOp):
     families = COMMON + FOR_GEMMS + FOR_EXPERTS
     dims = *ModuleOp.dims, EXPERTS
     layouts = FOR_MATRICES
+    is_a_layer = True
     defaults = ModuleOp.defaults | {"num_gemms": 4, "host_splits": False}
     variants = ModuleOp.variants | by_name(
         WEIGHT_CACHING, switch("host_splits"), *EXPERT_COUNTS, EXPERT_PARALLEL

@@ -36,7 +36,7 @@ _PARTS = ((2, 1.0), (1, 2.0**1.7), (1, 2.0**-1.4))
 class Linear(ModuleOp):
     name = "linear"
     families = families.COMMON + families.FOR_GEMMS
-    costly = False
+    costly, is_a_layer = False, True
     variants = ModuleOp.variants | by_name(
         WEIGHT_CACHING, SAVED_MEMORY, _MERGED, *OVERRIDES, *ON_RANKS, ROW_PARALLEL
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -26,8 +27,10 @@ from quantcheck.harness.oracle.gemm import GemmExpectation
 from quantcheck.harness.oracle.operand import HADAMARD_RUN, Operand, copy_name, finite_amax
 from quantcheck.harness.oracle.prequantized import MergedOperand
 from quantcheck.harness.oracle.verdict import Expectation
+from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.instructions import FLOAT32_SUM
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
+from quantcheck.harness.spec.workloads import INFER, TRAIN
 
 RETURNED_BIAS = "returned_bias"
 
@@ -43,6 +46,7 @@ class ModuleOp(Op):
     }
     variants = FOR_MODULES
     takes_fixed_weights = True
+    passes = MappingProxyType({INFER: BASE, TRAIN: BASE})
     fallbacks: tuple[str, ...] = (
         "debug",
         "cpu_offload",

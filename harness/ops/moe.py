@@ -153,8 +153,10 @@ class Moe(Op):
 
     def work(self, setting: Setting, sizes: Sizes, sample: Sample) -> Work:
         each = (self.activation(setting).parts + 1) * sizes["inner"] * sizes["outer"]
-        moved = sum(tensor.nbytes for tensor in (*sample.args, sample.args[0]))
-        return Work(2 * each * int((sample.args[-2] >= 0).sum()), 0, moved)
+        x, *weights, ids, _ = sample.args
+        used = len(ids[ids >= 0].unique())
+        moved = 2 * x.nbytes + sum(tensor.nbytes for tensor in weights) * used // sizes["experts"]
+        return Work(2 * each * int((ids >= 0).sum()), 0, moved)
 
     def _routed(self, drawing: Drawing) -> Tensor:
         """Each expert that the family uses gets tokens. The others get what those cannot take."""

@@ -178,10 +178,11 @@ class PagedAttention(AttentionOp):
         return super().judgeable(setting, call)
 
     def oracle_values(self, setting: Setting, sizes: Sizes) -> int:
-        """Only the last sequence is long."""
+        """Only the last sequence is long, but for a benchmark's."""
         options, tokens, slots = self.options(setting), sizes["tokens"], sizes["slots"]
         decodes, size = options["phase"] == "decode", max(int(options["head_size"]), CHUNK)
-        others: int = tokens * self.defaults["slots"] // (2 if decodes else CHUNK)
+        each = slots if setting.real_size and setting.real_size.timed else self.defaults["slots"]
+        others: int = (tokens - 1) * each // (2 if decodes else CHUNK)
         return sizes["heads"] * (
             slots * max(size, 1 if decodes else min(tokens, slots)) + others * size
         )

@@ -57,6 +57,8 @@ def draw_batch(drawing: Drawing, options: Options) -> tuple[Batch, int]:
     prefixes = least + (torch.rand(counts.shape, generator=rng) * room).long()
     prefixes[0], prefixes[-1] = least, slots - counts[-1]
     prefixes[1:2] -= (prefixes + counts)[1:2] % PAGE_SIZE * (prefixes[1:2] >= least + PAGE_SIZE)
+    if drawing.setting.real_size and drawing.setting.real_size.timed:
+        prefixes = slots - counts
     lengths = counts if options["phase"] == "prefill" else counts + prefixes
     if options.get("padded"):
         lengths[-2] *= bool(counts[-2])
@@ -82,7 +84,7 @@ def _counts(drawing: Drawing, options: Options) -> Tensor:
     if phase == "decode":
         return torch.ones(tokens, dtype=torch.int64)
     real = drawing.setting.real_size
-    if real and (real.shape or "slots" in dict(real.options)):
+    if real and (real.shape or real.timed or "slots" in dict(real.options)):
         return _with_a_long_chunk(tokens, options)
     if phase == "mixed":
         counts = torch.ones(MIXED_SEQUENCES, dtype=torch.int64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from quantcheck.harness.oracle.llama import GROUP_ALIGNMENT, Model, Repeats
 from quantcheck.harness.spec.axes import BASE
 from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.recipes import Recipe
+from quantcheck.harness.spec.workloads import TRAIN
 
 _LENGTH = 64  # of each sequence
 _QUANTIZED = ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down")
@@ -79,6 +81,7 @@ class TrainStep(Op):
     recipes = ("fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
     dims = _SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY, _EXPERTS
     model = WholeModel(_quantized_layers, _probed_layers, _rows, _checkpoints)
+    passes = MappingProxyType({TRAIN: "unprobed"})  # a probe copies what it sees
     # No two widths alike, so that no mix-up of axes goes unseen.
     defaults = Op.defaults | {
         "dim": 64,
@@ -125,6 +128,20 @@ class TrainStep(Op):
         ),
         replace(FSDP, recipes=("fp8_current", "mxfp8")),
     )
+
+    @property
+    def timed_dims(self) -> tuple[Dimension, ...]:
+        heads = (Dimension(key, key, 0) for key in ("heads", "key_value_heads", "head_size"))
+        return *self.dims[:4], *heads
+
+    def unit_of(self, setting: Setting, dimension: Dimension) -> int:
+        if dimension.key == "tokens":
+            return _LENGTH
+        return GROUP_ALIGNMENT if dimension.key in ("dim", "hidden", "head_size") else 1
+
+    def judgeable(self, setting: Setting, call: RealSize) -> RealSize:
+        """Under stochastic rounding, equal sequences get unequal gradients."""
+        return call.whole("tokens") if setting.recipe.stochastic else call
 
     def refusal(self, recipe: Recipe) -> str | None:
         casts = recipe.casts.values()
@@ -196,11 +213,12 @@ class TrainStep(Op):
             _shun_experts(params, family)
         size = 2, sizes["tokens"] // _LENGTH, _LENGTH
         tokens, targets = torch.randint(sizes["vocabulary"], size, generator=drawing.rng)
-        if words := drawing.setting.stretched("vocabulary"):
-            tokens, targets = (words.live[each % len(words.live)] for each in (tokens, targets))
+        vocabulary = drawing.setting.stretched("vocabulary")
+        words = vocabulary.live if vocabulary else torch.arange(sizes["vocabulary"])
         if sequences := drawing.setting.stretched("tokens"):  # fillers get words of their own
-            half = sizes["vocabulary"] // 2
+            half = len(words) // 2
             tokens = tokens % half + half * (sequences.repeats.view_as(tokens) > 1)
+        tokens, targets = (words[each % len(words)] for each in (tokens, targets))
         sample = drawing.sample(tokens.clone(), targets.clone())
         return replace(sample, grads={OUTPUT: torch.tensor(1.0)})
 

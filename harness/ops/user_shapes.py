@@ -27,14 +27,21 @@ def call_at(op: Op, setting: Setting, shape: Shape) -> RealSize:
     """Raises `Unsupported` with the reason, if there can be none."""
     if setting.variant.keeps_its_sizes or setting.variant.past_int32:
         raise Unsupported(f"the variant {setting.variant.name} has sizes of its own")
-    recipe, dimensions = setting.recipe, dimensions_of(op, shape)
-    for dimension, size in zip(dimensions, shape.sizes, strict=False):
+    dimensions = dimensions_of(op, shape)
+    call = replace(exactly(setting.recipe, dimensions, shape.sizes), shape=shape)
+    return within_reach(op, setting, call)
+
+
+def within_reach(op: Op, setting: Setting, call: RealSize) -> RealSize:
+    """As the oracle can judge it. Raises `Unsupported` with the reason, if it cannot."""
+    for dimension in call.dimensions:
         unit = op.unit_of(setting, dimension)
-        if size % unit:
+        if dimension.size % unit:
             raise Unsupported(f"{op.name} needs a multiple of {unit} {dimension.name} here")
-    call = op.judgeable(setting, replace(exactly(recipe, dimensions, shape.sizes), shape=shape))
+    call = op.judgeable(setting, call)
     judged = sorted(each.judged for each in call.dimensions)
-    if math.prod(judged) > _MOST_JUDGED or math.prod(judged[-2:]) > _MOST_IN_A_MATRIX:
+    is_too_large = not op.model and math.prod(judged) > _MOST_JUDGED  # no tensor has all a model's
+    if is_too_large or math.prod(judged[-2:]) > _MOST_IN_A_MATRIX:
         whole = [each.name for each in call.dimensions if not each.block] or [TOKENS.name]
         raise Unsupported(f"too large for the oracle, which needs all the {' and '.join(whole)}")
     return call

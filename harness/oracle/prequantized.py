@@ -116,6 +116,13 @@ class GivenOperand(Operand):
     def with_other_ties(self, quantization: Quantization) -> list[Tensor]:
         return [quantization.values]
 
+    def repeated(self, repeats: Tensor) -> "GivenOperand":
+        """As a `RepeatedOperand`, which would round it anew."""
+        twin = GivenOperand(self.stored, self.cast)
+        twin._only = replace(self._only, decode=self._only.decode * repeats)
+        twin.unquantised, twin.repeats = twin._only.values, repeats
+        return twin
+
 
 class MergedOperand(Operand):
     """Layers that a checkpoint holds apart, and that a loader has joined along their rows.

@@ -1,4 +1,4 @@
-"""A benchmark's five plots. Colour is the recipe, the marker the subject, and the line the mode."""
+"""A benchmark's plots. Colour is the recipe, the marker the subject, and the line the mode."""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from quantcheck.harness.report import style
+from quantcheck.harness.report.speedups import speedups
 from quantcheck.harness.results.records import EMULATED, Environment, Row
 from quantcheck.harness.spec.recipes import RECIPES
-from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, LINEAR, parse
+from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, parse
 
 PLOTS = MappingProxyType(
     {
@@ -31,29 +32,26 @@ PLOTS = MappingProxyType(
 )
 _SERIES = ["subject", "recipe", "mode"]
 _ACROSS = 3
-_PASSES = {"infer": "forward", "train": "forward and backward"}
+_PASSES = {"infer": "forward", "train": "forward and backward", "decode": "decoding"}
 
 
 def measurements(rows: Sequence[Row]) -> pd.DataFrame:
     """With each row's `speedup` over the fastest bfloat16 layer of its shape and mode."""
+    over_bfloat16 = speedups(rows)
     records = [
         {**row.cell._asdict(), **asdict(row.bench), "emulated": row.path == EMULATED}
         | parse(row.cell.variant, row.cell.op)[0]._asdict()
+        | {"speedup": over_bfloat16.get(row.cell, math.nan)}
         for row in rows
         if row.bench
     ]
     frame = pd.DataFrame(records)
     if records:
-        baseline = frame["median_us"].where(frame["recipe"] == BASELINE)
-        fastest = baseline.groupby([frame[key] for key in ("op", "variant", "mode")]).transform(
-            "min"
-        )
-        frame["speedup"] = fastest / frame["median_us"]
         frame["tokens"] = frame["sizes"].map(lambda sizes: sizes[0])
-        sizes = frame["sizes"].map(lambda sizes: "→".join(map(str, sizes[1:])))
-        experts = np.where(frame["op"] == LINEAR, "", " (experts)")
-        frame["title"] = frame["layer"] + experts
+        sizes = frame["sizes"].map(lambda sizes: "×".join(map(str, sizes[1:])))
+        frame["title"] = frame["op"] + ": " + frame["layer"]
         frame["panel"] = frame["title"] + "\n" + sizes + ", " + frame["passes"].map(_PASSES)
+        frame["rate"] = frame["tflops"].where(frame["flops"] > 0, frame["gb_per_second"])
     return frame
 
 
@@ -73,13 +71,14 @@ def save_plots(rows: Sequence[Row], machine: Environment, folder: Path) -> list[
         figures = {
             "speedup": _speedups(frame),
             "latency": _against_size(frame, look, "median_us", "latency (µs), p10 to p90"),
-            "throughput": _against_size(frame, look, "tflops", "throughput (TFLOP/s)"),
+            "throughput": _against_size(frame, look, "rate", "throughput ({unit})"),
             "roofline": _roofline(frame, look, measured=not machine.gpus),
             "error": _error(frame, look),
         }
-        for name, figure in figures.items():
+        drawn = {name: figure for name, figure in figures.items() if figure is not None}
+        for name, figure in drawn.items():
             figure.suptitle(f"{PLOTS[name]}: {notes[0]}\n{' '.join(notes[1:])}".strip())
-        return [style.save(figure, folder / name) for name, figure in figures.items()]
+        return [style.save(figure, folder / name) for name, figure in drawn.items()]
 
 
 class _Look:
@@ -136,18 +135,21 @@ def _against_size(frame: pd.DataFrame, look: _Look, column: str, label: str) -> 
             panel.plot(points["tokens"], points[column], linewidth=1.2, **own)
             if column == "median_us":
                 panel.vlines(points["tokens"], points["p10_us"], points["p90_us"], own["color"])
-        _finish(panel, "tokens", label)
+        has_flops, roofs = timed["flops"].any(), timed["roof_gb_per_second"].dropna()
+        if column == "rate" and not has_flops and len(roofs):  # the roofline has no place for it
+            panel.axhline(roofs.max(), color="#555555", linewidth=1)
+            where = panel.get_yaxis_transform()
+            panel.text(0.02, roofs.max(), "the memory's roof", transform=where, va="bottom")
+        _finish(panel, "tokens", label.format(unit="TFLOP/s" if has_flops else "GB/s"))
         panel.set_xticks(sorted(set(timed["tokens"])))
     look.add_legend(figure)
     return figure
 
 
-def _speedups(frame: pd.DataFrame) -> Figure:
+def _speedups(frame: pd.DataFrame) -> Figure | None:
     frame = frame[frame["recipe"] != BASELINE].dropna(subset="speedup")
     if frame.empty:
-        figure = Figure(figsize=(11, 1.5))
-        figure.text(0.5, 0.3, "No shape has both a bfloat16 and a quantised timing.", ha="center")
-        return figure
+        return None
     names = frame["subject"] + " " + frame["recipe"] + ", " + frame["mode"]
     shapes = frame["title"] + " " + frame["variant"].str.partition("@")[2]
     table = frame.assign(series=names + np.where(frame["emulated"], " (emulated)", ""), row=shapes)
@@ -167,7 +169,7 @@ def _speedups(frame: pd.DataFrame) -> Figure:
             panel.text(column, row, text, ha="center", va="center", color=colour)
     panel.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
     panel.set_yticks(range(len(grid)), grid.index)
-    panel.set_ylabel("layer, tokens × in × out, pass")
+    panel.set_ylabel("op, layer, tokens × other sizes, pass")
     bar = figure.colorbar(image, extend="both", label="times as fast (▼ slower)")
     style.label_logarithmically(bar.ax.yaxis)
     return figure
@@ -182,7 +184,9 @@ def _scatter(frame: pd.DataFrame, look: _Look, x: str, y: str) -> tuple[Figure, 
     return figure, panel
 
 
-def _roofline(frame: pd.DataFrame, look: _Look, *, measured: bool) -> Figure:
+def _roofline(frame: pd.DataFrame, look: _Look, *, measured: bool) -> Figure | None:
+    if (frame := frame[frame["flops"] > 0]).empty:
+        return None
     frame = frame.assign(intensity=frame["flops"] / frame["bytes_moved"])
     figure, panel = _scatter(frame, look, "intensity", "tflops")
     roofs = frame[["roof_tflops", "roof_gb_per_second"]].dropna().drop_duplicates()
@@ -203,8 +207,10 @@ def _roofline(frame: pd.DataFrame, look: _Look, *, measured: bool) -> Figure:
     return figure
 
 
-def _error(frame: pd.DataFrame, look: _Look) -> Figure:
-    frame = frame.assign(percent=(100 * frame["relative_error"]).clip(lower=1e-3))
+def _error(frame: pd.DataFrame, look: _Look) -> Figure | None:
+    if (frame := frame.dropna(subset=["speedup", "relative_error"])).empty:
+        return None
+    frame = frame.assign(percent=(100 * frame["relative_error"].astype(float)).clip(lower=1e-3))
     figure, panel = _scatter(frame, look, "speedup", "percent")
     panel.axvline(1, color="#555555", linewidth=1)
     panel.plot([0.5, 2], [1, 1], alpha=0)  # keeps both sides of that line in view

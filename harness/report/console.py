@@ -15,9 +15,10 @@ from rich.text import Text
 
 from quantcheck.harness.report import messages
 from quantcheck.harness.report.commands import rerun_command
+from quantcheck.harness.report.speedups import crossovers, speedups
 from quantcheck.harness.results.records import Manifest, Outcome, Row
 from quantcheck.harness.results.store import REPORT, Run
-from quantcheck.harness.spec.workloads import CPU_DIVISOR, SCALED_DOWN, parse
+from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, SCALED_DOWN, parse
 
 _STYLES = MappingProxyType(
     {Outcome.PASSED: "green", Outcome.XFAILED: "yellow", Outcome.SKIPPED: "dim"}
@@ -81,13 +82,21 @@ class ConsoleReport:
     def closing_bench(self, run: Run, plots: Sequence[Path]) -> None:
         self._failures(run)
         timed = [(row, row.bench) for row in run.rows if row.bench]
-        columns = "shape", "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", "TFLOP/s"
-        table = _table(*columns)
-        for row, bench in timed:
-            names = row.cell.variant, row.cell.subject, row.cell.recipe, row.cell.mode
-            spread = f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
-            table.add_row(*names, row.path, f"{bench.median_us:.1f}", spread, f"{bench.tflops:.3g}")
-        self._console.print(table)
+        for op in dict.fromkeys(row.cell.op for row, _ in timed):
+            own = [(row, bench) for row, bench in timed if row.cell.op == op]
+            unit = "TFLOP/s" if own[0][1].flops else "GB/s"
+            table = _table(op, "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", unit)
+            for row, bench in own:
+                names = row.cell.variant, row.cell.subject, row.cell.recipe, row.cell.mode
+                spread = f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
+                rate = bench.tflops or bench.gb_per_second
+                table.add_row(*names, row.path, f"{bench.median_us:.1f}", spread, f"{rate:.4g}")
+            self._console.print(table)
+        lines = list(crossovers(run.rows))
+        if not lines and any(cell.recipe != BASELINE for cell in speedups(run.rows)):
+            lines = ["No recipe beats bfloat16 at the largest size of any layer."]
+        for line in lines:
+            self._say(line)
         self._waivers(run)
         if any(parse(row.cell.variant)[0].is_scaled_down for row, _ in timed):
             self._say(f"The layers named {SCALED_DOWN} have 1/{CPU_DIVISOR} of their width.")

@@ -145,7 +145,7 @@ class Measurement:
     warm_compile_seconds: Finite | None
     peak_bytes: Count
     saved_bytes: Count | None  # for the backward pass, beside the parameters
-    relative_error: Finite  # of the output, against the unquantised one
+    relative_error: Finite | None  # of the output against the unquantised one, if it has weights
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

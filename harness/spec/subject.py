@@ -106,6 +106,7 @@ class Case:
             their values.
         mesh: In a variant that runs on several ranks, their one-dimensional `DeviceMesh`. `params`
             and each call's tensors are then this rank's shares.
+        timed: Whether it is for `quantcheck bench`, which times no kernel in Triton's interpreter.
 
     Examples:
         ```python
@@ -128,6 +129,7 @@ class Case:
     native: bool
     probe: Callable[[Mapping[str, torch.nn.Module]], None]
     mesh: Any = None
+    timed: bool = False
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,11 @@ def attention(case: Case) -> quantcheck.Hooked:
 
 
 def on_kernels(case: Case, call: Callable[..., Any]) -> quantcheck.Hooked:
-    if not has_triton():
+    """A CPU interprets the kernels, or else times their twins."""
+    is_on_a_cpu = case.generation == "cpu"
+    if not has_triton() and not (is_on_a_cpu and case.timed):
         raise quantcheck.Unsupported("triton is not installed")
-    generation = _INTERPRETED if case.generation == "cpu" else case.generation
+    generation = _INTERPRETED if is_on_a_cpu and not case.timed else case.generation
     return quantcheck.Hooked(call, context=functools.partial(hardware.targeting, generation))
 
 

@@ -14,6 +14,7 @@ from quantcheck.harness.runner.bench.tensors import AFTER, BEFORE, Tensors
 from quantcheck.harness.runner.locks import holding_devices
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.generations import GENERATIONS
+from quantcheck.harness.spec.models import MODELS
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.harness.spec.workloads import parse, sweep
 from quantcheck.reference_impl.modules.serving_linear import SCHEMES
@@ -35,11 +36,12 @@ def measured(
     **where,
 ):
     config, timer = config_of(builder, op, recipe, mode=mode, **where), Clock(DEVICE)
-    tensors = Tensors(config, parse(shape, op)[0])
-    candidate = Candidate(config.cell, config, tensors, cache)
-    steps = [candidate.try_at_a_small_size, *[candidate.build] * (1 + (mode != "eager"))]
-    steps += [candidate.judge_the_timed_call]
-    steps += [candidate.judge_whole_sums, lambda: candidate.judge(BEFORE), tensors.load]
+    candidate = Candidate(config.cell, config, parse(shape, op)[0], cache)
+    steps = [candidate.draw, candidate.try_at_a_small_size]
+    steps += [candidate.build] * (1 + (mode != "eager"))
+    steps += [candidate.judge_the_timed_call, candidate.judge_its_layers]
+    steps += [candidate.judge_whole_sums, lambda: candidate.judge(BEFORE)]
+    steps += [lambda: candidate.tensors.load()]
     steps += [lambda: candidate.take_a_turn(timer), lambda: candidate.judge(AFTER)]
     for step in (*steps, lambda: candidate.measure(timer, candidate.turns, "a card")):
         if candidate.is_sound:
@@ -321,7 +323,10 @@ def test_the_interval_is_the_tabulated_one(rounds, interval):
 
 def test_the_sweep_has_real_sizes_and_labels_the_scaled_ones():
     def names(on_gpu):
-        return [shape.name for shape in sweep(["llama3_70b"], (), (), on_gpu=on_gpu, quick=False)]
+        swept = sweep(
+            MODELS["llama3_70b"], "linear", ["infer", "train"], on_gpu=on_gpu, quick=False
+        )
+        return [shape.name for shape in swept]
 
     assert {
         "llama3_70b.gate_up@32x8192x57344.infer",
@@ -344,13 +349,16 @@ def test_a_benchmark_holds_its_device_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--shape 64x64", "a shape is TOKENSxINxOUT"),
-        ("--shape 0x64x64", "a shape is TOKENSxINxOUT"),
+        ("--shape 64x64", "a shape of linear is tokens x input features x output features"),
+        ("--shape 0x64x64", "a shape is sizes from 1 on"),
         ("--shape 999999x999999x64", "more than 2^31"),
         ("--shape 30x64x64", "tokens in multiples of 16"),
         ("--shape 64x64x64 --tokens 32", "--tokens is for a --model"),
-        ("--op gemm", "bench has no op gemm"),
-        ("--mode regional", "bench has no mode regional"),
+        ("--op gem", "unknown --op"),
+        ("--op gemm --pass train", "nothing can be timed"),
+        ("--op moe --model llama3_8b", "no layer has moe"),
+        ("--model llama", "is neither a config.json nor one of llama3_8b"),
+        ("--mode regional", "these ops have no mode regional"),
         ("--recipe fp8", "unknown --recipe"),
         ("--require-device gfx950", "--require-device gfx950"),
     ],

@@ -1,1 +1,1 @@
-"""`quantcheck bench`: timing layers at real shapes, once they have passed at those shapes."""
+"""`quantcheck bench`: timing ops at real shapes, once they have passed at those shapes."""

@@ -21,26 +21,35 @@ from quantcheck.harness.judge.checks.base import Finding
 from quantcheck.harness.judge.outcomes import conclude
 from quantcheck.harness.judge.timing import WARM_UP_CALLS
 from quantcheck.harness.judge.verdicts import Verdicts, call_repeatedly, judged_calls
-from quantcheck.harness.ops.inputs.families import Family
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
 from quantcheck.harness.oracle.verdict import Showable
 from quantcheck.harness.results.expectations import Entry
 from quantcheck.harness.results.records import EMULATED, Evidence, Measurement, Outcome, Row
 from quantcheck.harness.runner.bench.clock import Clock, Roof, Turn, median_and_interval
-from quantcheck.harness.runner.bench.sums import stretched_sums
-from quantcheck.harness.runner.bench.tensors import BEFORE, DENSE, Tensors, inputs_of
-from quantcheck.harness.runner.bench.tiles import stray_tiles
+from quantcheck.harness.runner.bench.sums import has_fillers, stretched_sums
+from quantcheck.harness.runner.bench.tensors import (
+    BEFORE,
+    DENSE,
+    TIMED,
+    Draw,
+    Tensors,
+    inputs_of,
+    timed_config,
+)
+from quantcheck.harness.runner.bench.tiles import not_finite, stray_tiles
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import Unsupported, describe
 from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.recipes import UNQUANTISED
+from quantcheck.harness.spec.workloads import Workload
 
 
 class Candidate:
-    def __init__(self, cell: Cell, config: CellConfig, tensors: Tensors, cache: Path) -> None:
-        self.cell, self.config, self._tensors, self._cache = cell, config, tensors, cache
-        self._instances = Instances(config)
+    def __init__(self, cell: Cell, config: CellConfig, workload: Workload, cache: Path) -> None:
+        self.cell, self._workload, self._cache = cell, workload, cache
+        self._base, self.config = replace(config, timed=True), timed_config(config, workload)
+        self._instances = Instances(self.config)
         self.turns: list[Turn] = []
         self._calls_in_a_turn = 1
         self._findings: list[tuple[str, Finding]] = []
@@ -49,8 +58,6 @@ class Candidate:
         self._seconds = 0.0
         self._measurement: Measurement | None = None
         self._path: str | None = None
-        self._workload = tensors.workload
-        self._staged = replace(tensors.staged, inputs=inputs_of(config, self._workload, BEFORE))
 
     @property
     def is_sound(self) -> bool:
@@ -72,6 +79,11 @@ class Candidate:
         with torch.enable_grad():
             return self._instance.step(self._staged)
 
+    def draw(self) -> None:
+        self.tensors = Tensors(self.config, self._workload)
+        inputs = inputs_of(self.config, self._workload, BEFORE)
+        self._staged = replace(self.tensors.staged, inputs=inputs)
+
     def try_at_a_small_size(self) -> None:
         """Imports and the like then count toward no time, and interpreted kernels are found."""
         self._instances.run_eagerly()
@@ -83,8 +95,8 @@ class Candidate:
         """The first time with empty caches, and the second with what the first left on disk."""
         skips = compiler.captures_missed()
         with compiler.compile_cache(self._cache):
-            timed = self._tensors.staged.inputs
-            self._instance = self._instances.build(timed, params=self._tensors.params)
+            timed = self.tensors.staged.inputs
+            self._instance = self._instances.build(timed, params=self.tensors.params)
             if isinstance(self._instance.hooks.call, torch.nn.Module):
                 self._instance.hooks.call.train(self._workload.trains)
             started = time.perf_counter()
@@ -98,8 +110,22 @@ class Candidate:
             self._fail("capture", "expected one whole CUDA graph, but Inductor skipped or split it")
 
     def judge_the_timed_call(self) -> None:
-        if wrong := stray_tiles(self._tensors, self.call()):
-            self._note(wrong, "")
+        """As closely as its op allows. The oracle's sums leave out a dense call's fillers."""
+        op, timed = self.config.op, self.tensors.staged.inputs
+        if op.is_a_layer:
+            wrong = stray_tiles(self.tensors, self.call())
+        elif has_fillers(timed):
+            wrong = not_finite(self.call())
+        else:
+            return self.judge(TIMED)
+        return self._note(wrong, "") if wrong else None
+
+    def judge_its_layers(self) -> None:
+        """Of a whole model, in a twin that has probes."""
+        if self.config.op.model:
+            inputs = inputs_of(self._base, self._workload, BEFORE)
+            draws, verdicts = judged_calls(Instances(self._base).eager(inputs).run, inputs)
+            self._note(verdicts, draws[0].places)
 
     def judge_whole_sums(self) -> None:
         inputs = inputs_of(self.config, self._workload, DENSE)
@@ -108,10 +134,10 @@ class Candidate:
             if wrong := {n: v for each in sums for n, v in each.judge(draws).items() if v.problem}:
                 self._note(wrong, draws[0].places)
 
-    def judge(self, family: Family) -> None:
-        inputs = self._primed(inputs_of(self.config, self._workload, family))
+    def judge(self, draw: Draw) -> None:
+        inputs = self._primed(inputs_of(self.config, self._workload, draw))
         draws, verdicts = judged_calls(self._run, inputs)
-        if family is BEFORE:
+        if draw is BEFORE:
             self._first = draws[0]
         self._note(verdicts, draws[0].places)
         if self.config.fixed_weights and self._ignores_its_input():
@@ -120,7 +146,7 @@ class Candidate:
     def _run(self, inputs: Inputs) -> Observation:
         if self.config.fixed_weights:
             return self._instances.build(inputs).run(inputs)
-        self._tensors.load(inputs)
+        self.tensors.load(inputs)
         return self._instance.observe(inputs, self.call())
 
     def _ignores_its_input(self) -> bool:
@@ -169,12 +195,11 @@ class Candidate:
 
     def measure(self, clock: Clock, control: Sequence[Turn], card: str) -> None:
         inputs, (median, low, high) = self._staged.inputs, median_and_interval(self.turns)
-        roof = clock.roof(
-            self.config.generation, card, self.config.setting.recipe, native=self._path != EMULATED
-        )
-        work = inputs.op.work(inputs.setting, inputs.given_sizes, self._tensors.sample)
+        native = inputs.op.has_gemm and self._path != EMULATED
+        roof = clock.roof(self.config.generation, card, inputs.setting.recipe, native=native)
+        work = inputs.op.work(inputs.setting, inputs.given_sizes, self.tensors.sample)
         flops = work.forward_flops + work.backward_flops * inputs.trains
-        moved = _bytes_moved(inputs)
+        moved = _bytes_moved(inputs) if inputs.op.takes_fixed_weights else work.forward_bytes
         tflops, gb_per_second = flops / median / 1e6, moved / median / 1e3
         share = max(tflops / roof.tflops, gb_per_second / roof.gb_per_second) if roof else None
         if roof and roof.rules_out(tflops, gb_per_second):
@@ -239,9 +264,11 @@ def _bytes_moved(inputs: Inputs) -> int:
     )
 
 
-def _relative_error(seen: Observation) -> float:
+def _relative_error(seen: Observation) -> float | None:
     """Of the output, against the oracle's with nothing quantised or rounded."""
     inputs, setting = seen.inputs, seen.inputs.setting
+    if not inputs.op.takes_fixed_weights or inputs.signature.results[OUTPUT].cast:
+        return None
     recipe = setting.recipe.with_casts(lambda _: UNQUANTISED)
     plain = replace(setting, recipe=recipe, variant=replace(setting.variant, dtype=FLOAT32))
     expected = inputs.op.expect(plain, inputs.sample, {}).tensors[OUTPUT]

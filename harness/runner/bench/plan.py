@@ -2,35 +2,36 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from quantcheck.harness.ops import OPS
+from quantcheck.harness.ops.base import Op
 from quantcheck.harness.ops.dimensions import EXPERTS
 from quantcheck.harness.ops.routing import SMALLEST_GROUP
 from quantcheck.harness.results.records import BENCH, Manifest, Outcome, Request, Row
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.session import new_manifest
-from quantcheck.harness.spec.axes import BASE, DYNAMO_MODES, NO_FALLBACK, STATIC, Cell
+from quantcheck.harness.spec.axes import BASE, EAGER, MODES, NO_FALLBACK, STATIC, Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
+from quantcheck.harness.spec.models import USUAL_MODELS, find_model
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
 from quantcheck.harness.spec.subject import find_implementation
 from quantcheck.harness.spec.workloads import (
     BASELINE,
-    GROUPED,
+    DECODE,
     LINEAR,
-    MODELS,
-    PASSES,
+    USUAL_OPS,
     Workload,
     parse,
     sweep,
 )
 
 # The faster counts: torch's bfloat16 is dozens of times slower on a CPU with no instruction for it.
-_BASELINE_SUBJECTS = ("reference", "torch")
+_BASELINE_SUBJECTS = "reference", (_TORCH := "torch")
+_SPARE_SIZE = 128  # of a declared op's dimensions, after the tokens and the features
 _QUICK_RECIPES = ("fp8_current", "fp8_rowwise", "mxfp8")
 
 
@@ -70,70 +71,122 @@ def plan(options: Options) -> Plan:
         axes=axes, tier=options.tier, expect=list(options.expect), timeout=options.timeout
     )
     named = Planner(request, imports=False)
-    for axis, legal in (("op", (LINEAR, GROUPED)), ("mode", DYNAMO_MODES)):
-        if wrong := [value for value in axes[axis] if value not in legal]:
-            raise UsageError(f"bench has no {axis} {wrong[0]}. Choose from: {', '.join(legal)}.")
+    ops = {name: named.op(next(iter(named.subjects)), name) for name in options.op or USUAL_OPS}
+    legal = list(dict.fromkeys(mode for op in ops.values() for mode in op.modes))
+    if wrong := [mode for mode in options.mode if mode not in legal]:
+        raise UsageError(f"these ops have no mode {wrong[0]}. Choose from: {', '.join(legal)}.")
     sources = {name: loaded.source for name, loaded in named.subjects.items()}
     sources |= {name: sources.get(name, name) for name in _BASELINE_SUBJECTS}
     planner = Planner(replace(request, axes=axes | {"subject": [*sources.values()]}), imports=False)
     generation = GENERATIONS[planner.environment().generation]
-    workloads = _workloads(options, on_gpu=generation.is_gpu)
-    candidates = list(_candidates(options, named, on_gpu=generation.is_gpu))
+    workloads = _workloads(options, ops, on_gpu=generation.is_gpu)
+    candidates = {
+        n: _candidates(options, named, op, on_gpu=generation.is_gpu) for n, op in ops.items()
+    }
     skips, jobs, asked_for = [], defaultdict[Workload, list[Cell]](list), False
-    for workload, (subject, recipe, mode) in itertools.product(workloads, candidates):
+    pairs = ((workload, each) for workload in workloads for each in candidates[workload.op])
+    for workload, (subject, recipe, mode) in pairs:
+        op = ops[workload.op]
         cell = Cell(subject, workload.op, recipe, mode, STATIC.name, NO_FALLBACK, workload.name)
         found = find_implementation(planner.subjects[subject].subject, workload.op, recipe)
         reason = planner.plan(cell._replace(variant=BASE), generation).skip
+        if op.passes[workload.passes] == DECODE:  # which a subject must declare
+            reason = reason or planner.plan(cell._replace(variant=DECODE), generation).skip
         if found and found.fixed_weights and workload.trains:
             reason = reason or "with fixed weights it has no backward pass"
-        if not (reason := reason or _misfit(workload, planner.recipes[recipe])):
+        if not (reason := reason or _misfit(op, workload, planner.recipes[recipe])):
             jobs[workload].append(cell)
             asked_for |= subject in named.subjects and recipe in (options.recipe or [recipe])
-        elif found or recipe in options.recipe:
+        elif found or (subject in named.subjects and recipe in options.recipe):
             skips.append(Row(cell=cell, outcome=Outcome.SKIPPED, reason=reason))
     if not asked_for:
         reasons = "; ".join(dict.fromkeys(row.reason for row in skips))
         raise NothingToTimeError(f"nothing can be timed: {reasons or 'no subject has these ops'}")
     manifest = new_manifest(planner, itertools.chain(*jobs.values(), (row.cell for row in skips)))
-    chosen = {**manifest.request.axes, "variant": [workload.name for workload in workloads]}
+    chosen = {**manifest.request.axes, "variant": [*dict.fromkeys(each.name for each in workloads)]}
     manifest = replace(manifest, kind=BENCH, request=replace(manifest.request, axes=chosen))
     return Plan(manifest, planner, skips, jobs)
 
 
 def _candidates(
-    options: Options, named: Planner, *, on_gpu: bool
-) -> Iterator[tuple[str, str, str]]:
-    quick, subjects = options.tier == "quick", list(named.subjects)
+    options: Options, named: Planner, op: Op, *, on_gpu: bool
+) -> list[tuple[str, str, str]]:
+    """Beside those asked for: the baselines, and what torch offers in the same recipes."""
+    quick = options.tier == "quick"
+    built_in = [
+        name
+        for name in dict.fromkeys([*_QUICK_RECIPES, *RECIPES])
+        if name != BASELINE
+        and any(
+            find_implementation(each.subject, op.name, name) for each in named.subjects.values()
+        )
+    ]
     own = [name for name in named.recipes if name not in RECIPES]
-    recipes = options.recipe or [*(_QUICK_RECIPES if quick else RECIPES), *own]
-    modes = options.mode or (["eager"] if quick and not on_gpu else ["eager", "default"])
+    recipes = options.recipe or [*built_in[: len(_QUICK_RECIPES) if quick else None], *own]
+    compiled = next(mode for mode in op.modes if MODES[mode].inductor)
+    usual = [EAGER.name] * (not op.needs_a_pass) + [compiled]
+    modes = [mode for mode in options.mode if mode in op.modes]
+    modes = modes if options.mode else usual[: 1 if quick and not on_gpu else None]
     baselines = itertools.product(_BASELINE_SUBJECTS, [BASELINE], modes)
-    yield from dict.fromkeys(
-        [*baselines, *itertools.product(subjects, [BASELINE, *recipes], modes)]
-    )
+    asked = itertools.product([*named.subjects, _TORCH], [BASELINE, *recipes], modes)
+    return list(dict.fromkeys([*baselines, *asked]))
 
 
-def _workloads(options: Options, *, on_gpu: bool) -> list[Workload]:
+def _workloads(options: Options, ops: Mapping[str, Op], *, on_gpu: bool) -> list[Workload]:
     if options.shape and options.tokens and not options.model:
         raise UsageError("--tokens is for a --model: a --shape has its own")
-    passes, ops = options.passes or PASSES, options.op or [LINEAR]
-    workloads = [
-        workload for text in options.shape for op in ops for workload in parse(text, op, passes)
-    ]
-    models, quick = options.model or ([] if workloads else list(MODELS)), options.tier == "quick"
-    swept = sweep(models, options.tokens, options.passes, on_gpu=on_gpu, quick=quick)
-    workloads += [workload for workload in swept if not options.op or workload.op in options.op]
+    passes = {
+        name: [each for each in op.passes if each in (options.passes or op.passes)]
+        for name, op in ops.items()
+    }
+    takers = [ops[name] for name in options.op or [LINEAR]]
+    workloads = [each for text in options.shape for each in _at_shape(text, takers, passes)]
+    quick, trains_on_few = options.tier == "quick", bool(options.passes)
+    for model in map(find_model, options.model or (() if options.shape else USUAL_MODELS)):
+        for name, op in ops.items():
+            swept = sweep(
+                model,
+                name,
+                passes[name],
+                options.tokens,
+                on_gpu=on_gpu,
+                quick=quick,
+                trains_on_few=trains_on_few,
+            )
+            spare = (_SPARE_SIZE,) * len(_needed(op))
+            workloads += [w._replace(sizes=w.sizes + spare[len(w.sizes) :]) for w in swept]
+    if not workloads:
+        raise NothingToTimeError(
+            f"nothing can be timed: no layer has {' or '.join(ops)} in these passes"
+        )
     return list(dict.fromkeys(workloads))
 
 
-def _misfit(workload: Workload, recipe: Recipe) -> str | None:
-    name, groups = recipe.name, OPS[workload.op].defaults.get(EXPERTS.key)
+def _at_shape(text: str, ops: Sequence[Op], passes: Mapping[str, Sequence[str]]) -> list[Workload]:
+    """For each op that has so many dimensions."""
+    count = len(parse(text)[0].sizes)
+    fitting = [op for op in ops if len(_needed(op)) <= count <= len(op.timed_dims)]
+    if not fitting:
+        names = " x ".join(_needed(ops[0]))
+        raise UsageError(f"a shape of {ops[0].name} is {names}, and not {text!r}")
+    found = ((op, each) for op in fitting for each in parse(text, op.name, passes[op.name]))
+    return [each for op, each in found if each.passes in op.passes]
+
+
+def _needed(op: Op) -> list[str]:
+    return [each.name for each in op.timed_dims if each.name != EXPERTS.name]
+
+
+def _misfit(op: Op, workload: Workload, recipe: Recipe) -> str | None:
+    name = recipe.name
     if workload.trains and not recipe.trainable:
         return f"{name} has no backward pass"
     if recipe.stateful and not workload.trains:
         return f"{name} gets its scales from training steps"
-    unit = recipe.alignment
+    if not op.is_a_layer:
+        return None  # its own process asks the op
+    unit, groups = recipe.alignment, [*workload.sizes, op.defaults.get(EXPERTS.key)][3]
     rows = groups * max(SMALLEST_GROUP, recipe.input.block[1]) if groups else unit
-    if any(size % unit for size in workload.sizes) or workload.tokens % rows:
+    if any(size % unit for size in workload.sizes[:3]) or workload.tokens % rows:
         return f"{name} needs features in multiples of {unit}, and tokens in multiples of {rows}"
     return None

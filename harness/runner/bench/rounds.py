@@ -76,7 +76,7 @@ class Rounds:
         """One that may have lacked memory because of the others gets another try, alone."""
         waiting, crowded_out = list(cells), list[Cell]()
         while waiting:
-            group = self._time_together(workload, waiting, cells[0])
+            group = self._time_together(workload, waiting)
             waiting = waiting[len(group) :]
             for each in group:
                 if len(group) > 1 and each.ran_out_of_memory:
@@ -84,18 +84,16 @@ class Rounds:
                 elif each.row:
                     yield each.row
         for cell in crowded_out:
-            yield from filter(None, [self._time_together(workload, [cell], cells[0])[0].row])
+            yield from filter(None, [self._time_together(workload, [cell])[0].row])
 
     def close(self) -> None:
         self._control.close()
 
-    def _time_together(
-        self, workload: Workload, cells: Sequence[Cell], first: Cell
-    ) -> list[_Entrant]:
+    def _time_together(self, workload: Workload, cells: Sequence[Cell]) -> list[_Entrant]:
         """As many of the cells as fit, which leaves half of the free memory for their calls."""
         free, group = self._control.ask(Control.free_memory), []
         evidence = Evidence.GPU if self._machine.gpus else Evidence.CPU
-        shared = self._planner, self._machine, self._threads, self._scratch, workload, first
+        shared = self._planner, self._machine, self._threads, self._scratch, workload
         with contextlib.ExitStack() as stack:
             for cell in cells:
                 process = Resident(Seat, cell, *shared, fork=self._forks)

@@ -15,7 +15,7 @@ from quantcheck.harness.results.cache import inductor_cache
 from quantcheck.harness.results.records import Environment, Row
 from quantcheck.harness.runner.bench.candidate import Candidate
 from quantcheck.harness.runner.bench.clock import Clock, Roof, Turn
-from quantcheck.harness.runner.bench.tensors import AFTER, BEFORE, Tensors
+from quantcheck.harness.runner.bench.tensors import AFTER, BEFORE
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.axes import BASE, Cell
 from quantcheck.harness.spec.errors import UsageError
@@ -36,9 +36,7 @@ class Seat:
         threads: int,
         scratch: Path,
         workload: Workload,
-        first: Cell,
     ) -> None:
-        """Every candidate's timed tensors are drawn as for the `first`."""
         keep_kernels_compilable()
         compiler.keep_headers_in(inductor_cache())
         gc.freeze()  # the collector would copy every page that holds a library's objects
@@ -50,8 +48,7 @@ class Seat:
         )
         torch.set_num_threads(threads)
         self._clock = Clock(self._device)
-        config = planner.config(first._replace(variant=BASE), self._device, self._generation)
-        self._tensors = Tensors(config, workload)
+        self._workload = workload
 
     def load(self) -> None:
         self._planner.load(self._cell.subject)
@@ -59,7 +56,7 @@ class Seat:
         cell = self._cell._replace(variant=BASE)
         config = self._planner.config(cell, self._device, self._generation)
         self._entries = self._planner.plan(cell, self._generation).entries
-        self._candidate = Candidate(self._cell, config, self._tensors, self._cache)
+        self._candidate = Candidate(self._cell, config, self._workload, self._cache)
         if config.mode.compiled:  # the compiler's own start-up is no part of a cold compile
             backend = "inductor" if config.mode.inductor else "aot_eager"
             torch.compile(torch.sin, backend=backend)(torch.ones(8, device=self._device))
@@ -80,7 +77,7 @@ class Seat:
     def measure(self, control: Sequence[Turn], roof: Roof | None) -> Row:
         if roof is not None:
             self._clock.measured_roof = roof
-        self._tensors.load()
+        self._candidate.tensors.load()
         self._stage("state", lambda: self._candidate.measure(self._clock, control, self._card))
         return self._candidate.row(self._entries)
 
@@ -94,7 +91,7 @@ class Seat:
             self._candidate.build()
 
     def _get_ready(self) -> None:
-        self._tensors.load()
+        self._candidate.tensors.load()
         compiler.stop_compile_workers()
         gc.collect()
         gc.disable()
@@ -102,11 +99,13 @@ class Seat:
         self._candidate.size_its_turns(self._clock)
 
     BEFORE_TIMING: Sequence[tuple[str, Callable[["Seat"], None]]] = (
+        ("numerics", lambda seat: seat._candidate.draw()),
         ("numerics", lambda seat: seat._candidate.try_at_a_small_size()),
         ("graph_breaks", _compile),  # cold
         ("graph_breaks", _compile),  # warm
         ("numerics", _build_eagerly),
         ("numerics", lambda seat: seat._candidate.judge_the_timed_call()),
+        ("numerics", lambda seat: seat._candidate.judge_its_layers()),
         ("numerics", lambda seat: seat._candidate.judge_whole_sums()),
         ("numerics", lambda seat: seat._candidate.judge(BEFORE)),
         ("state", _get_ready),

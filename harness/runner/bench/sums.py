@@ -9,12 +9,12 @@ from quantcheck.harness.judge.verdicts import Draws, Verdicts, expected_of
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
 from quantcheck.harness.oracle.operand import Operand, copy_name
-from quantcheck.harness.oracle.prequantized import RepeatedOperand
+from quantcheck.harness.oracle.prequantized import GivenOperand, RepeatedOperand
 
 
 @dataclass(frozen=True)
 class Sum:
-    """One of a layer's three GEMMs, whose sum the oracle has in a shorter form."""
+    """A GEMM whose sum the oracle has in a shorter form."""
 
     results: Sequence[str]
     repeats: Mapping[str, Tensor]  # of each term, by the operand that carries them
@@ -25,7 +25,11 @@ class Sum:
 
     def judge(self, draws: Draws) -> Verdicts:
         def repeated(name: str, operand: Operand) -> Operand:
-            return RepeatedOperand(operand, self.repeats[name]) if name in self.repeats else operand
+            if (repeats := self.repeats.get(name)) is None:
+                return operand
+            if isinstance(operand, GivenOperand):
+                return operand.repeated(repeats)
+            return RepeatedOperand(operand, repeats)
 
         inputs = draws[0].inputs
         accumulator = inputs.setting.accumulator.for_sums_longer_by(self.most)
@@ -34,12 +38,21 @@ class Sum:
         return {n: expected[n].judge([draw.results[n] for draw in draws]) for n in self.results}
 
 
+def has_fillers(inputs: Inputs) -> bool:
+    """Whether the oracle needs values of its own in some blocks, which a dense call lacks."""
+    signature, stretched = inputs.signature, inputs.setting.stretched
+    args = *signature.args.values(), *signature.params.values(), *signature.results.values()
+    return any(stretched(key) for arg in args for key in arg.fillers)
+
+
 def stretched_sums(inputs: Inputs) -> list[Sum]:
     setting, signature = inputs.setting, inputs.signature
-    axes = {name: signature.params[name].dims.split() for name in signature.weights}
-    sums = [Sum([OUTPUT], {name: setting.repeats(inner) for name, (_, inner) in axes.items()})]
+    if not (summed := inputs.op.summed(setting)):
+        return []
+    sums = [Sum([OUTPUT], {name: setting.repeats(key) for name, key in summed.items()})]
     if inputs.trains:
-        by_outer = {copy_name(n, columnwise=True): setting.repeats(a[0]) for n, a in axes.items()}
+        outer = {name: signature.params[name].dims.split()[0] for name in signature.weights}
+        by_outer = {copy_name(n, columnwise=True): setting.repeats(key) for n, key in outer.items()}
         sums += [Sum(["grad_input"], by_outer), *_over_tokens(inputs)]
     # The zeros of any stretched dimension hide some rows of each product from the other calls.
     return sums if any(setting.stretched(each.key) for each in inputs.op.dims) else []

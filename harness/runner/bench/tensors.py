@@ -6,6 +6,7 @@ remembered.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,27 +14,41 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instance import Staged, staged_on
 from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.dimensions import exactly
-from quantcheck.harness.ops.inputs.families import GAUSSIAN, Family
 from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.ops.user_shapes import within_reach
 from quantcheck.harness.spec.workloads import Workload
 
 
-def _gaussian(name: str, times: float) -> Family:
-    fills = GAUSSIAN.input, GAUSSIAN.weight, GAUSSIAN.grad_output
-    x, weight, grad_output = (replace(fill, gain=fill.gain * times) for fill in fills)
-    return Family(name, x, weight, grad_output)
+class Draw(NamedTuple):
+    """One of a workload's calls."""
+
+    seed: int
+    # Under delayed scaling each is far larger than the last, so that its own amaxes are those in
+    # force, however many of the earlier steps a subject's history still holds.
+    gain: float
+    dense: bool = False
 
 
-# Each is far larger than the last, so that its own amaxes are those in force under delayed scaling,
-# however many of the earlier steps a subject's history still holds.
-TIMED, DENSE = _gaussian("timed", 1 / 32), _gaussian("dense", 1 / 3)
-BEFORE, AFTER = GAUSSIAN, _gaussian("after", 3)
+TIMED, DENSE = Draw(2, 1 / 32, dense=True), Draw(3, 1 / 3, dense=True)
+BEFORE, AFTER = Draw(0, 1.0), Draw(1, 3.0)
 
 
-def inputs_of(config: CellConfig, workload: Workload, family: Family) -> Inputs:
-    real = exactly(config.setting.recipe, config.op.dims, workload.sizes)
-    inputs = config.inputs.at(replace(real, family=family, dense=family in (TIMED, DENSE)))
-    return replace(inputs, evaluate=not workload.trains, seed=inputs.seed + (family is AFTER))
+def timed_config(config: CellConfig, workload: Workload) -> CellConfig:
+    variant = config.op.passes[workload.passes]
+    return replace(config, cell=config.cell._replace(variant=variant), timed=True)
+
+
+def inputs_of(config: CellConfig, workload: Workload, draw: Draw) -> Inputs:
+    op, setting, family = config.op, config.setting, config.inputs.family
+    if setting.recipe.stateful:
+        fills = {name: getattr(family, name) for name in ("input", "weight", "grad_output")}
+        louder = {name: replace(fill, gain=fill.gain * draw.gain) for name, fill in fills.items()}
+        family = replace(family, **louder)
+    real = replace(exactly(setting.recipe, op.timed_dims, workload.sizes), timed=True)
+    inputs = config.inputs.at(
+        replace(within_reach(op, setting, real), family=family, dense=draw.dense)
+    )
+    return replace(inputs, evaluate=not workload.trains, seed=inputs.seed + draw.seed)
 
 
 class Tensors:
@@ -42,7 +57,9 @@ class Tensors:
         self.sample, self._held = _evenly_routed(self._timed), self._timed
         self.staged: Staged = staged_on(config.device, self._timed, self.sample)
         self.params = {
-            name: torch.nn.Parameter(value.to(config.device, copy=True))
+            name: torch.nn.Parameter(
+                value.to(config.device, copy=True), name not in self._timed.signature.written
+            )
             for name, value in self.sample.params.items()
         }
 
@@ -54,8 +71,13 @@ class Tensors:
             held = *self.staged.tensors, *self.params.values(), *self.staged.grads.values()
             values = *new.args, *new.params.values(), *new.grads.values()
             for tensor, value in zip(held, values, strict=True):
-                tensor.copy_(value)
+                _plain(tensor).copy_(_plain(value))
             self._held = inputs
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Packed FP4 has no copy kernel."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _evenly_routed(inputs: Inputs) -> Sample:

@@ -30,6 +30,15 @@ def stray_tiles(tensors: Tensors, results: Results) -> Verdicts:
     return found
 
 
+def not_finite(results: Results) -> Verdicts:
+    words = "expected finite results of the timed call, saw others"
+    return {
+        name: Verdict(None, None, words)
+        for name, result in results.items()
+        if isinstance(result, Tensor) and result.itemsize > 1 and not result.isfinite().all()
+    }
+
+
 @torch.enable_grad()
 def _unquantised(tensors: Tensors) -> dict[str, Tensor]:
     staged, weights = tensors.staged, tensors.staged.inputs.signature.weights

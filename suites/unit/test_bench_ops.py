@@ -1,0 +1,175 @@
+"""`quantcheck bench` for the ops that are no plain layer, and for a model's `config.json`."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from quantcheck.harness.ops import OPS
+from quantcheck.harness.report.speedups import crossovers
+from quantcheck.harness.runner.bench.clock import Clock, Roof
+from quantcheck.harness.runner.bench.plan import Options, plan
+from quantcheck.harness.spec.axes import Cell
+from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.models import MODELS, find_model
+from quantcheck.harness.spec.subject import find_implementation
+from quantcheck.suites.subjects import reference
+from suites.unit.helpers import command, rows_in, slow, write
+from suites.unit.test_bench import measured
+
+
+@pytest.fixture
+def timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Clock, "measured_roof", Roof(1e-9, 1.0, is_a_bound=False))
+
+    def run(op, recipe, shape, change=lambda call, *args: call(*args)):
+        def builder(case):
+            hooks = find_implementation(reference.subject, op, recipe).build(case)
+            return replace(hooks, call=lambda *args: change(hooks.call, *args))
+
+        return measured(builder, recipe, shape, op, cache=tmp_path)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("op", "recipe", "shape", "flops", "moved"),
+    [
+        ("quantize", "fp8_current", "1024x64.infer", 0, 3 * 1024 * 64),
+        ("norm_quant", "w8a8_fp8", "32x64.infer", 0, 3 * 32 * 64 + 2 * 64),
+        ("activation_quant", "mxfp8", "32x64.infer", 0, 5 * 32 * 64),
+        ("gemm", "fp8_current", "32x1024x64.infer", 2 * 32 * 1024 * 64, None),
+        ("grouped_gemm", "fp8_current", "128x768x64.infer", 2 * 128 * 768 * 64, None),
+        ("layernorm_linear", "mxfp8", "32x64x96.train", 6 * 32 * 64 * 96, None),
+        ("layernorm_mlp", "fp8_current", "32x64x96.infer", 4 * 32 * 64 * 96, None),
+        ("moe", "w8a8_fp8", "32x64x96x8.infer", 2 * 6 * 32 * 64 * 96, None),
+        ("attention", "fp8_static", "3x40x4x1x32.decode", 4 * 3 * 40 * 128, 3 * 512 + 240 * 32),
+        ("attention_quant", "fp8_static", "8x40x4x1x32.infer", None, None),
+        ("paged_attention", "fp8_static", "3x200x4x1x32.decode", 4 * 3 * 200 * 128, None),
+        ("paged_attention", "bf16", "32x32x2x1x32.infer", 4 * (32 * 33 // 2) * 64, None),
+        slow("train_step", "fp8_current", "704x64x64x704x2x1x32.train", None, None),
+    ],
+)
+def test_the_reference_is_timed_in_every_op(op, recipe, shape, flops, moved, timed):
+    row = timed(op, recipe, shape)
+    assert (row.outcome, row.reason) == ("passed", "")
+    assert flops in (None, row.bench.flops)
+    assert moved in (None, row.bench.bytes_moved)
+
+
+def test_a_gemm_that_leaves_out_a_stretch_of_its_sum_has_no_timing(timed):
+    def skipping(call, a, b, bias):
+        data = a.data.clone()
+        data.view(torch.uint8)[:, 256:320] *= data.shape[1] < 2048
+        return call(a._replace(data=data), b, bias)
+
+    row = timed("gemm", "fp8_current", "32x2048x64.infer", skipping)
+    assert (row.outcome, row.bench) == ("failed", None)
+
+
+def test_attention_that_reads_only_the_start_of_a_long_cache_has_no_timing(timed):
+    def short(call, query, keys, values, starts, lengths):
+        return call(query, keys, values, starts, lengths.clamp(max=256))
+
+    row = timed("attention", "bf16", "2x320x2x1x32.decode", short)
+    assert (row.outcome, row.bench) == ("failed", None)
+
+
+def test_a_dense_call_that_the_oracle_cannot_judge_must_be_finite(timed):
+    def overflowing(call, x, gate_up, *rest):
+        is_dense = x.shape[1] > 640 and (gate_up.data.float() != 0).float().mean() > 0.9
+        return call(x, gate_up, *rest) * (torch.inf if is_dense else 1.0)
+
+    row = timed("moe", "bf16", "8x768x64x4.infer", overflowing)
+    assert (row.bench, "expected finite results of the timed call" in row.reason) == (None, True)
+
+
+def test_a_step_whose_layers_are_not_quantised_has_no_timing(tmp_path):
+    def builder(case):
+        model = reference.reference_passes.llama(case)
+        layer = model.get_submodule("layers.0.mlp.down")
+        layer.forward = lambda x: torch.nn.functional.linear(x, layer.weight)
+        return reference.reference_passes.train_step(case, model)
+
+    shape = "64x64x64x96x2x1x32.train"
+    row = measured(builder, "fp8_current", shape, "train_step", cache=tmp_path)
+    assert (row.outcome, row.bench, "mlp.down" in row.reason) == ("failed", None, True)
+
+
+def test_every_op_has_a_workload_with_a_quantised_candidate():
+    jobs = plan(Options(op=list(OPS), subject=["reference"])).jobs
+    cells = [cell for each in jobs.values() for cell in each if cell.recipe != "bf16"]
+    assert {cell.op for cell in cells} == set(OPS)
+
+
+_DEEPSEEK = {
+    **{"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048},
+    **{"n_routed_experts": 256, "first_k_dense_replace": 3},
+    **{"num_attention_heads": 128, "kv_lora_rank": 512, "head_dim": 128},
+}
+_LLAMA = {
+    **{"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": None},
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("deepseek_v3", _DEEPSEEK), ("llama3_8b", _LLAMA), ("llama3_8b", {"text_config": _LLAMA})],
+)
+def test_a_config_gives_its_models_sizes(name, config, encoding, tmp_path):
+    (folder := tmp_path / name.replace("_", "-")).mkdir()
+    (folder / "config.json").write_text(json.dumps(config), encoding=encoding)
+    assert find_model(str(folder)) == find_model(str(folder / "config.json")) == MODELS[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("{", "cannot read"), ("[]", "has no hidden_size"), ('{"hidden_size": "8"}', "whole number")],
+)
+def test_a_bad_config(text, words, tmp_path):
+    (path := tmp_path / "config.json").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        find_model(str(path))
+
+
+def test_a_recipe_beats_bfloat16_from_the_size_after_which_it_never_loses():
+    def row(recipe, tokens, time):
+        cell = Cell("s", "gemm", recipe, "eager", "static", "none", f"m@{tokens}x8x8.infer")
+        return SimpleNamespace(cell=cell, bench=SimpleNamespace(median_us=time))
+
+    times = {"bf16": (2, 2, 2, 2), "mxfp8": (1, 3, 1, 1), "nvfp4": (1, 1, 1, 3)}
+    rows = [row(n, 2**i, time) for n, each in times.items() for i, time in enumerate(each)]
+    assert list(crossovers(rows)) == [
+        "gemm m (8, 8, infer): s mxfp8, eager, beats bfloat16 from 4 tokens"
+    ]
+
+
+OWN_OP = """
+    import quantcheck
+
+    op = quantcheck.declare_op(
+        "doubled", lambda casts, x: 2 * x, dims="tokens width",
+        args={"x": "tokens width"}, results={"output": "tokens width"},
+    )
+    subject = quantcheck.Subject("mine")
+    subject.implements(op, recipes=["bf16"])(lambda case: lambda x: x + x)
+"""
+
+
+@pytest.mark.slow
+def test_a_users_own_op_gets_a_models_width(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    write(tmp_path / "mine.py", OWN_OP)
+    flags = "--subject mine.py --op doubled --model llama3_8b --tokens 32 --rounds 2 --out out"
+    status, output = command("bench", *flags.split(), cwd=tmp_path)
+    (row,) = rows_in(tmp_path / "out").values()
+    assert (status, row["outcome"]) == (0, "passed"), output
+    assert row["variant"].startswith("llama3_8b.stream")
+    assert sorted(path.stem for path in tmp_path.glob("out/plots/*.png")) == [
+        "latency",
+        "throughput",
+    ]
