@@ -27,7 +27,7 @@ _VIEWS = Variant(
 class Quantize(Op):
     name = "quantize"
     families = families.COMMON + families.FOR_QUANTISERS
-    has_gemm = costly = False
+    has_gemm = costly = has_baseline = False
     layouts = FOR_MATRICES
     dims = TOKENS, FEATURES
     defaults = Op.defaults | {"role": "input", "columnwise": False}

@@ -127,8 +127,9 @@ def _candidates(
     usual = [EAGER.name] * (not op.needs_a_pass) + [compiled]
     modes = [mode for mode in options.mode if mode in op.modes]
     modes = modes if options.mode else usual[: 1 if quick and not on_gpu else None]
-    baselines = itertools.product(_BASELINE_SUBJECTS, [BASELINE], modes)
-    asked = itertools.product([*named.subjects, _TORCH], [BASELINE, *recipes], modes)
+    plain = [BASELINE] * op.has_baseline
+    baselines = itertools.product(_BASELINE_SUBJECTS, plain, modes)
+    asked = itertools.product([*named.subjects, _TORCH], [*plain, *recipes], modes)
     return list(dict.fromkeys([*baselines, *asked]))
 
 
