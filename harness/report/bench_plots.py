@@ -94,7 +94,10 @@ class _Look:
         self._styles: dict[tuple[str, str], dict[str, Any]] = {
             (axis, value): {key: options[index % len(options)]}
             for axis, (key, options) in choices.items()
-            for index, value in enumerate(values[axis])
+            # The first colour is bfloat16's.
+            for index, value in enumerate(
+                values[axis], axis == "recipe" and BASELINE not in values[axis]
+            )
         }
         # Points have no line, so there the first mode is hollow and the others are filled.
         self.first_mode = values["mode"][0]

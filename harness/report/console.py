@@ -94,7 +94,7 @@ class ConsoleReport:
             self._console.print(table)
         lines = list(crossovers(run.rows))
         if not lines and any(cell.recipe != BASELINE for cell in speedups(run.rows)):
-            lines = ["No recipe beats bfloat16 at the largest size of any layer."]
+            lines = ["No recipe clearly beats bfloat16 at the largest size of any layer."]
         for line in lines:
             self._say(line)
         self._waivers(run)

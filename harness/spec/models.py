@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from quantcheck.harness.spec.errors import UsageError, describe
+from quantcheck.harness.spec.errors import UsageError
 
 _MOST_BYTES = 2**24
 
@@ -50,7 +50,7 @@ def find_model(text: str) -> Model:
             raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
         config = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {path}: {describe(error)}") from None
+        raise UsageError(f"cannot read {path}: {error}") from None
     name = path.resolve().parent.name if path.name == "config.json" else path.stem
     return _described(re.sub(r"\W", "_", name, flags=re.ASCII) or "model", config, path)
 

@@ -60,7 +60,8 @@ def paged_attention(
     for new, cache, scale in caches:
         _write(cache, rows.compute(rows.Rows(new.flatten(0, 1)), quantizer, scale), slots)
     keys, values = (_read(cache, block_table, quantizer, scale) for _, cache, scale in caches)
-    return twin(query, keys, values, starts, lengths, True, None, None, extras).to(key.dtype)
+    attended = twin(query, keys, values, starts, lengths, True, None, None, extras)
+    return attended.to(key.dtype).contiguous()  # as its fake says
 
 
 paged_attention_op = torch.library.custom_op(

@@ -59,6 +59,15 @@ def test_the_reference_is_timed_in_every_op(op, recipe, shape, flops, moved, tim
     assert moved in (None, row.bench.bytes_moved)
 
 
+def test_the_twin_of_paged_attention_has_the_strides_of_its_fake(timed):
+    def checked(call, *args):
+        output = call(*args)
+        assert output.is_contiguous()
+        return output
+
+    assert timed("paged_attention", "bf16", "8x32x2x1x32.infer", checked).outcome == "passed"
+
+
 def test_a_gemm_that_leaves_out_a_stretch_of_its_sum_has_no_timing(timed):
     def skipping(call, a, b, bias):
         data = a.data.clone()
@@ -139,9 +148,11 @@ def test_a_bad_config(text, words, tmp_path):
 def test_a_recipe_beats_bfloat16_from_the_size_after_which_it_never_loses():
     def row(recipe, tokens, time):
         cell = Cell("s", "gemm", recipe, "eager", "static", "none", f"m@{tokens}x8x8.infer")
-        return SimpleNamespace(cell=cell, bench=SimpleNamespace(median_us=time))
+        return SimpleNamespace(
+            cell=cell, bench=SimpleNamespace(low_us=time * 0.9, high_us=time * 1.1)
+        )
 
-    times = {"bf16": (2, 2, 2, 2), "mxfp8": (1, 3, 1, 1), "nvfp4": (1, 1, 1, 3)}
+    times = {"bf16": (2, 2, 2, 2), "mxfp8": (1, 3, 1, 1), "nvfp4": (1, 1, 1, 1.9)}
     rows = [row(n, 2**i, time) for n, each in times.items() for i, time in enumerate(each)]
     assert list(crossovers(rows)) == [
         "gemm m (8, 8, infer): s mxfp8, eager, beats bfloat16 from 4 tokens"

@@ -142,7 +142,7 @@ def _workloads(options: Options, ops: Mapping[str, Op], *, on_gpu: bool) -> list
     }
     takers = [ops[name] for name in options.op or [LINEAR]]
     workloads = [each for text in options.shape for each in _at_shape(text, takers, passes)]
-    quick, trains_on_few = options.tier == "quick", bool(options.passes)
+    quick = options.tier == "quick"
     for model in map(find_model, options.model or (() if options.shape else USUAL_MODELS)):
         for name, op in ops.items():
             swept = sweep(
@@ -152,7 +152,7 @@ def _workloads(options: Options, ops: Mapping[str, Op], *, on_gpu: bool) -> list
                 options.tokens,
                 on_gpu=on_gpu,
                 quick=quick,
-                trains_on_few=trains_on_few,
+                trains_on_few=bool(options.passes or (options.tokens and len(op.passes) == 1)),
             )
             spare = (_SPARE_SIZE,) * len(_needed(op))
             workloads += [w._replace(sizes=w.sizes + spare[len(w.sizes) :]) for w in swept]
