@@ -50,8 +50,10 @@ def main() -> None:
             _, status, usage = os.wait4(
                 subprocess.Popen(command, stdout=quiet, stderr=quiet).pid, 0
             )
+            if status:
+                sys.exit(f"the audit failed: {' '.join(command)}")
             print(
-                f"{layers * _SHAPE[0] * _SHAPE[1] / 1e6:.0f} million weights: status {status}, "
+                f"{layers * _SHAPE[0] * _SHAPE[1] / 1e6:.0f} million weights: "
                 f"{time.perf_counter() - started:.0f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
             )
 

@@ -192,6 +192,14 @@ def test_calibrated_weights_get_their_distance_and_gross_faults_still_fail(write
     assert failed(report) == {FORWARD: "permuted"}
 
 
+def test_shards_that_are_only_numbered(write):
+    folder = write()
+    (folder / "model.safetensors.index.json").unlink()
+    for number, shard in enumerate(sorted(folder.glob("*.safetensors"))):
+        shard.rename(folder / f"{number}.safetensors")
+    assert len(audited(folder).layers) == 15
+
+
 def test_without_an_original_it_says_what_would_pass(write):
     report = audited(write(plant=neighbours_scales))
     assert report.ok

@@ -67,7 +67,7 @@ def shard_files(folder: Path) -> list[Path]:
         names = [_SINGLE] if _SINGLE in found else found
         # Without an index, their names say how many there are.
         stem, _, total = next(iter(names), "").removesuffix(".safetensors").rpartition("-of-")
-        if total.isdecimal() and len(total) <= 6:
+        if stem and total.isdecimal() and len(total) <= 6:
             start = stem.rpartition("-")[0]
             numbers = (f"{n:0{len(total)}}" for n in range(1, int(total) + 1))
             names = [f"{start}-{number}-of-{total}.safetensors" for number in numbers]
