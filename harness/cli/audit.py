@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from quantcheck.harness.audit.report import AuditReport
 from quantcheck.harness.cli.common import PATH, check_writable, count, exam_of, with_questions
@@ -108,6 +106,9 @@ def _arguments(context: click.Context) -> list[str]:
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar in a terminal, and a few lines in a log."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
     console, said = Console(stderr=True), set[tuple[str, int]]()
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(
