@@ -109,14 +109,9 @@ class Watcher(TorchFunctionMode):
         is_custom = getattr(func, "namespace", "aten") != "aten"
         if name in _GEMMS or name in _OTHER_GEMMS or is_custom:
             self.multiplied.update(filter(None, sources))
-        elif (
-            len(
-                whole := {
-                    s for s, t in zip(sources, given, strict=True) if t.numel() >= result.numel()
-                }
-            )
-            == 1
-        ):
+            return
+        whole = {s for s, t in zip(sources, given, strict=True) if t.numel() >= result.numel()}
+        if len(whole) == 1:
             self._derived[result] = whole.pop() if "embedding" not in name else None
 
     def _origin(self, value: object) -> _Origin | None:

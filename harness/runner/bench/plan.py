@@ -30,7 +30,7 @@ from quantcheck.harness.spec.workloads import (
 )
 
 # The faster counts: torch's bfloat16 is dozens of times slower on a CPU with no instruction for it.
-_BASELINE_SUBJECTS = "reference", (_TORCH := "torch")
+_BASELINE_SUBJECTS = ("reference", "torch")
 _SPARE_SIZE = 128  # of a declared op's dimensions, after the tokens and the features
 _QUICK_RECIPES = ("fp8_current", "fp8_rowwise", "mxfp8")
 
@@ -129,7 +129,7 @@ def _candidates(
     modes = modes if options.mode else usual[: 1 if quick and not on_gpu else None]
     plain = [BASELINE] * op.has_baseline
     baselines = itertools.product(_BASELINE_SUBJECTS, plain, modes)
-    asked = itertools.product([*named.subjects, _TORCH], [*plain, *recipes], modes)
+    asked = itertools.product([*named.subjects, "torch"], [*plain, *recipes], modes)
     return list(dict.fromkeys([*baselines, *asked]))
 
 
@@ -186,8 +186,9 @@ def _misfit(op: Op, workload: Workload, recipe: Recipe) -> str | None:
         return f"{name} gets its scales from training steps"
     if not op.is_a_layer:
         return None  # its own process asks the op
-    unit, groups = recipe.alignment, [*workload.sizes, op.defaults.get(EXPERTS.key)][3]
+    sizes = dict(zip((each.key for each in op.dims), workload.sizes, strict=False))
+    unit, groups = recipe.alignment, sizes.pop(EXPERTS.key, op.defaults.get(EXPERTS.key))
     rows = groups * max(SMALLEST_GROUP, recipe.input.block[1]) if groups else unit
-    if any(size % unit for size in workload.sizes[:3]) or workload.tokens % rows:
+    if any(size % unit for size in sizes.values()) or workload.tokens % rows:
         return f"{name} needs features in multiples of {unit}, and tokens in multiples of {rows}"
     return None
