@@ -23,6 +23,7 @@ _NATIVE = MappingProxyType(
 _REFRESHES = MappingProxyType({"sm103": "sm100", "sm121": "sm120"})
 FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FIRST_CUDA_WITH_128_BLOCKS = (12, 9)
+_INTERPRETED_MULTIPROCESSORS = 4  # so few that a persistent program gets several tiles
 
 
 def targeting(generation: str) -> Override:
@@ -32,6 +33,12 @@ def targeting(generation: str) -> Override:
 
 def architecture(device: torch.device) -> str:
     return _generation_of(device) if device.type == "cuda" else settings.target or device.type
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def uses_fnuz(device: torch.device) -> bool:

@@ -4,14 +4,16 @@ A tile's rows are (token, head) pairs that share a key-value head, so the cache 
 the whole group, and a decoding step still fills several rows.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.kernels.casts_triton import (
     divide,
     from_e2m1,
@@ -19,7 +21,15 @@ from quantcheck.reference_impl.kernels.casts_triton import (
     to_e2m1,
     to_fp8,
 )
-from quantcheck.reference_impl.kernels.launch_triton import FUSED, autotuned, bucket, on_device_of
+from quantcheck.reference_impl.kernels.launch_triton import (
+    FUSED,
+    autotuned,
+    bucket,
+    can_describe,
+    descriptor,
+    on_device_of,
+)
+from quantcheck.reference_impl.kernels.split_keys_triton import merged, shares_for
 from quantcheck.reference_impl.kernels.tuning import Tuning
 
 _SMALLEST_DOT = 16
@@ -70,15 +80,26 @@ def launch(
     if (table := extras.block_table) is not None:
         paging = Paging(table.contiguous(), table.shape[1], tl.constexpr(slots))
         sequences, slots = len(table), table.shape[1] * slots
-    kernel = autotuned(attention_kernel, tuning.attention, ("rows_bucket", "SIZE", "CAUSAL", "FP8"))
+    key = "rows_bucket", "is_idle", "SIZE", "CAUSAL", "FP8"
+    may_describe = table is None and len(keys) == 1 and can_describe(keys[0], values[0])
+    kernel = autotuned(
+        attention_kernel,
+        tuning.attention,
+        key,
+        may_describe,
+        key_tiles=_key_tiles,
+        value_tiles=_value_tiles,
+        shares=shares_for,
+    )
 
     def cache(held: Sequence[Tensor], scale: Tensor | None) -> Cache:
         scales = Heads(held[1] if len(held) > 1 else None, None, *held[-1].stride())
         return Cache(Heads(held[0], scale, *held[0].stride()), scales)
 
-    def grid(chosen: dict[str, int]) -> tuple[int, int]:
+    def grid(chosen: dict[str, Any]) -> tuple[int, int]:
         # Each sequence may end in a partial tile, and so may the tokens after the last.
-        return tokens * group // chosen["BLOCK_M"] + sequences + 1, key_heads
+        tiles = tokens * group // chosen["BLOCK_M"] + sequences + 1
+        return tiles * key_heads, 1 if chosen["shares"] is None else len(chosen["shares"].totals)
 
     with on_device_of(output):
         kernel[grid](
@@ -94,7 +115,9 @@ def launch(
             tokens,
             sequences,
             slots,
+            key_heads,
             bucket(tokens * group // max(sequences, 1)),
+            int(sequences * key_heads < hardware.multiprocessors(output.device)),
             **FUSED,
             GROUP=group,
             SIZE=size,
@@ -109,7 +132,17 @@ def launch(
         )
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences", "slots", "rows_bucket"])
+def _cache_tiles(name: str, launch: Mapping[str, Any]) -> Any:
+    by_head = launch[name].codes.data.transpose(1, 2)
+    return descriptor(launch, by_head, launch["BLOCK_N"], launch["PADDED_SIZE"])
+
+
+_key_tiles, _value_tiles = (functools.partial(_cache_tiles, name) for name in ("keys", "values"))
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "sequences", "slots", "key_heads", "rows_bucket", "is_idle"]
+)
 def attention_kernel(
     query: Heads,
     keys: Cache,
@@ -123,7 +156,12 @@ def attention_kernel(
     tokens: tl.tensor,
     sequences: tl.tensor,
     slots: tl.tensor,
+    key_heads: tl.tensor,
     rows_bucket: tl.tensor,
+    is_idle: tl.tensor,
+    key_tiles: tl.tensor,
+    value_tiles: tl.tensor,
+    shares: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
@@ -136,10 +174,12 @@ def attention_kernel(
     ROUND_FIRST: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
-    # Late queries see the most keys, so they go first.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    key_head = tl.program_id(1)
+    # Late queries see the most keys, so they go first, in every head.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // key_heads
+    key_head = tl.program_id(0) % key_heads
     sequence = _sequence_of(tile, starts, sequences, tokens, GROUP, BLOCK_M)
     start = _start(starts, sequence, sequences, tokens)
     count = _start(starts, sequence + 1, sequences, tokens) - start
@@ -167,6 +207,12 @@ def attention_kernel(
     else:
         earliest = tl.maximum(tl.min(visible) - WINDOW, 0)  # pages before it may have been freed
         unmasked = earliest // BLOCK_N * BLOCK_N
+    begin, end = 0 if WINDOW is None else unmasked, tl.max(visible)
+    if shares is not None:
+        share = tl.cdiv(end - begin, tl.num_programs(1) * BLOCK_N) * BLOCK_N
+        begin += tl.program_id(1) * share
+        end = tl.minimum(end, begin + share)
+        unmasked = tl.maximum(tl.minimum(unmasked, end), begin)
     scale = tl.full((), SCORE_SCALE, tl.float32) * _factor(keys)
     if query.scale is not None:
         scale *= tl.load(query.scale)
@@ -175,12 +221,10 @@ def attention_kernel(
     weight_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:
         largest = tl.load(sinks + head).to(tl.float32) * _LOG2_E
-        weight_sum += 1.0
+        weight_sum += tl.where(tl.program_id(1) == 0, 1.0, 0.0)
     total = tl.zeros((BLOCK_M, PADDED_SIZE), tl.float32)
     for MASKED in tl.static_range(0 if WINDOW is None else 1, 2):
-        for first in tl.range(
-            unmasked if MASKED else 0, tl.max(visible) if MASKED else unmasked, BLOCK_N
-        ):
+        for first in tl.range(unmasked if MASKED else begin, end if MASKED else unmasked, BLOCK_N):
             slot = first + tl.arange(0, BLOCK_N)
             filled = tl.full((BLOCK_N,), True, tl.int1)
             if MASKED:
@@ -191,7 +235,17 @@ def attention_kernel(
                 entries = paging.table + sequence.to(tl.int64) * paging.stride
                 page = tl.load(entries + slot // paging.page_size, filled, 0)
                 place = page, slot % paging.page_size, key_head
-            scores = tl.dot(q, _cached(keys, place, filled, q, SIZE).T) * scale
+            # A descriptor has no mask, and an unfilled slot may hold NaN.
+            if key_tiles is None or MASKED:
+                k, v = (
+                    _cached(keys, place, filled, q, SIZE),
+                    _cached(values, place, filled, q, SIZE),
+                )
+            else:
+                corner = [sequence, key_head, first, 0]
+                k = tl.reshape(key_tiles.load(corner), (BLOCK_N, PADDED_SIZE)).to(q.dtype)
+                v = tl.reshape(value_tiles.load(corner), (BLOCK_N, PADDED_SIZE)).to(q.dtype)
+            scores = tl.dot(q, k.T) * scale
             if SOFT_CAP is not None:  # cap * tanh(score / cap), in a form that cannot overflow
                 scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
             if MASKED:
@@ -205,9 +259,17 @@ def attention_kernel(
             decay = tl.exp2(largest - shift)
             largest = new_largest
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
-            v = _cached(values, place, filled, q, SIZE)
             total = tl.dot(weights.to(q.dtype), v, total * decay[:, None])
 
+    if shares is not None:  # noqa: SIM102  (the first is known when it is built)
+        if tl.num_programs(1) > 1:
+            state = largest, weight_sum, total
+            row = (start + token) * key_heads * GROUP + head
+            is_last, weight_sum, total = merged(
+                shares, state, row, token < count, tokens * key_heads * GROUP
+            )
+            if not is_last:
+                return
     factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0) * _factor(values)
     result = (total * factor[:, None]).to(q.dtype)
     if output.scale is not None:

@@ -7,9 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantcheck.reference_impl.kernels.launch_triton import FUSED, autotuned, bucket, on_device_of
+from quantcheck.reference_impl.kernels.launch_triton import (
+    FUSED,
+    autotuned,
+    bucket,
+    can_describe,
+    on_device_of,
+)
 from quantcheck.reference_impl.kernels.operands import Operand, data_of, scale_block, summed_length
 from quantcheck.reference_impl.kernels.tiles_triton import (
+    OPERAND_TILES,
     Matrix,
     as_matrix,
     biased,
@@ -34,7 +41,9 @@ def launch(
     (groups, n, _), m, k = data_of(weights).shape, len(data_of(a)), summed_length(a)
     out = data_of(a).new_empty((m, n), dtype=out_dtype)
     tiles, loop = plan(a, fast_accumulation, tuning)
-    kernel = autotuned(grouped_gemm_kernel, tiles, ("m_bucket", "n", "k", "GROUPS", "LOOP"))
+    key = "m_bucket", "n", "k", "GROUPS", "LOOP"
+    may_describe = can_describe(data_of(a), data_of(weights))
+    kernel = autotuned(grouped_gemm_kernel, tiles, key, may_describe, **OPERAND_TILES)
 
     def grid(chosen: dict[str, int]) -> tuple[int]:
         # Each group may end in a partial tile.
@@ -56,7 +65,8 @@ def launch_for_weights(
     m, n, k = len(data_of(a)), len(data_of(b)), summed_length(a)
     out = data_of(a).new_empty((len(ends), m, n), dtype=out_dtype)
     tiles, loop = plan(a, False, tuning)
-    kernel = autotuned(grouped_weight_gemm_kernel, tiles, ("m", "n", "k_bucket", "LOOP"))
+    # A descriptor would read on into the next group.
+    kernel = autotuned(grouped_weight_gemm_kernel, tiles, ("m", "n", "k_bucket", "LOOP"), False)
     unit = 1 if isinstance(a, Tensor) else math.lcm(Recipe.alignment, scale_block(a)[1] or 1)
 
     def grid(chosen: dict[str, int]) -> tuple[int, int]:
@@ -82,9 +92,12 @@ def grouped_gemm_kernel(
     GROUPS: tl.constexpr,
     SLOTS: tl.constexpr,
     LOOP: tl.constexpr,
+    a_tiles: tl.tensor,
+    b_tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    DESCRIBED: tl.constexpr,
 ) -> None:
     tiles_n = tl.cdiv(n, BLOCK_N)
     tile_m, tile_n = tile_position(tl.program_id(0), tl.num_programs(0) // tiles_n, tiles_n)
@@ -105,7 +118,9 @@ def grouped_gemm_kernel(
     if group == GROUPS:
         store(out, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), row, column, stop, n)
         return
-    total = product(a, b, group, row, column, m, n, 0, k, LOOP, BLOCK_M, BLOCK_N, BLOCK_K)
+    total = product(
+        a, b, a_tiles, b_tiles, group, row, column, m, n, 0, k, LOOP, BLOCK_M, BLOCK_N, BLOCK_K
+    )
     if biases is not None:
         total = biased(total, biases + group * n, column, n)
     store(out, total, row, column, stop, n)
@@ -133,7 +148,9 @@ def grouped_weight_gemm_kernel(
     start = _offset(ends, group - 1, group + 1, k) // UNIT * UNIT
     stop = _offset(ends, group, group + 1, k) // UNIT * UNIT
     row, column = tile_m * BLOCK_M, tile_n * BLOCK_N
-    total = product(a, b, group, row, column, m, n, start, stop, LOOP, BLOCK_M, BLOCK_N, BLOCK_K)
+    total = product(
+        a, b, None, None, group, row, column, m, n, start, stop, LOOP, BLOCK_M, BLOCK_N, BLOCK_K
+    )
     # An empty group's scales mean nothing, and may not be finite.
     total = tl.where(stop > start, total, 0.0)
     store(out + group.to(tl.int64) * m * n, total, row, column, m, n)

@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quantcheck.reference_impl.kernels.tuning import Tile
+
+Maker = Callable[[Mapping[str, Any]], object]
 
 _LARGEST_BUCKET = 4096
 # For every launch. Triton 3.10 stops fusing multiply-adds by default, which would move last bits.
@@ -23,14 +27,39 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
 
 
 @functools.cache
-def autotuned(kernel: Any, tiles: tuple[Tile, ...], key: tuple[str, ...]) -> Any:
+def autotuned(
+    kernel: Any, tiles: tuple[Tile, ...], key: tuple[str, ...], may_describe: bool, **made: Maker
+) -> Any:
+    """`made` are the arguments that depend on the tile, each from the launch's other arguments."""
+
     def config(tile: Tile) -> Any:
-        sizes = {"BLOCK_M": tile.m, "BLOCK_N": tile.n} | ({"BLOCK_K": tile.k} if tile.k else {})
+        settings = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k}
+        settings |= {"DESCRIBED": tile.described, "RESIDENT": tile.resident}
+        taken = {name: value for name, value in settings.items() if name in kernel.arg_names}
         return triton.Config(
-            sizes, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers
+            taken, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers
         )
 
-    return triton.autotune(list(map(config, tiles)), list(key))(kernel)
+    configs = [config(tile) for tile in tiles if may_describe or not tile.described]
+    return triton.autotune(configs, list(key))(triton.heuristics(made)(kernel))
+
+
+def can_describe(*tensors: Tensor) -> bool:
+    """The copy engine needs 16 bytes. Triton builds anew at 16 values, so this adds no build."""
+    return all(
+        tensor.numel() > 0
+        and tensor.stride(-1) == 1
+        and all(stride > 0 and stride % 16 == 0 for stride in tensor.stride()[:-1])
+        and tensor.data_ptr() % 16 == 0
+        for tensor in tensors
+    )
+
+
+def descriptor(launch: Mapping[str, Any], tensor: Tensor, rows: int, columns: int) -> Any:
+    """Of tiles of its last two axes, if the launch has chosen descriptors. Past an edge is zero."""
+    if not launch["DESCRIBED"]:
+        return None
+    return TensorDescriptor.from_tensor(tensor, [*[1] * (tensor.dim() - 2), rows, columns])
 
 
 def bucket(tokens: int) -> int:

@@ -1,5 +1,7 @@
 """One output tile of a scaled GEMM, which the plain and the grouped kernels share."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantcheck.reference_impl.kernels.casts_triton import from_e2m1, from_e8m0
+from quantcheck.reference_impl.kernels.launch_triton import Maker, descriptor
 from quantcheck.reference_impl.kernels.operands import Operand, data_of, scale_block, scaling_of
 from quantcheck.reference_impl.kernels.tuning import Tile, Tuning
 from quantcheck.reference_impl.quantizers.base import Scaling
@@ -55,6 +58,14 @@ def as_matrix(operand: Operand, groups_along: int | None = None) -> Matrix:
     )
 
 
+OPERAND_TILES: Mapping[str, Maker] = MappingProxyType(
+    {
+        "a_tiles": lambda got: descriptor(got, got["a"].data, got["BLOCK_M"], got["BLOCK_K"]),
+        "b_tiles": lambda got: descriptor(got, got["b"].data, got["BLOCK_N"], got["BLOCK_K"]),
+    }
+)
+
+
 def plan(a: Operand, fast_accumulation: bool, tuning: Tuning) -> tuple[tuple[Tile, ...], str]:
     """The tiles to choose from, and the kind of main loop."""
     scaling = scaling_of(a)
@@ -84,6 +95,8 @@ def tile_position(program: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) ->
 def product(
     a: Matrix,
     b: Matrix,
+    a_tiles: tl.tensor,
+    b_tiles: tl.tensor,
     group: tl.tensor,
     first_row: tl.tensor,
     first_column: tl.tensor,
@@ -96,7 +109,10 @@ def product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled sums over [start, stop), for one tile of an [m, n] result."""
+    """The scaled sums over [start, stop), for one tile of an [m, n] result.
+
+    With descriptors of the operands' tiles, `stop` must be the end of their rows.
+    """
     PACKED: tl.constexpr = 2 if LOOP == "nvfp4" or LOOP == "decode_nvfp4" else 1
     RUN: tl.constexpr = 32 // PACKED
     STORED: tl.constexpr = BLOCK_K // PACKED
@@ -114,9 +130,18 @@ def product(
         )
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for position in tl.range(start, stop, BLOCK_K):
-        inside = (k < (stop - position) // PACKED)[None, :]
-        x = tl.load(a_tile, inside, 0.0)
-        w = tl.load(b_tile, inside, 0.0)
+        if a_tiles is None:
+            inside = (k < (stop - position) // PACKED)[None, :]
+            x = tl.load(a_tile, inside, 0.0)
+            w = tl.load(b_tile, inside, 0.0)
+            a_tile += tl.cast(a.k_stride, tl.int64) * STORED
+            b_tile += tl.cast(b.k_stride, tl.int64) * STORED
+        else:
+            x = a_tiles.load([first_row, position])
+            if len(b_tiles.block_shape) == 2:
+                w = b_tiles.load([first_column, position])
+            else:
+                w = tl.reshape(b_tiles.load([group, first_column, position]), (BLOCK_N, BLOCK_K))
         if LOOP == "plain":
             total = tl.dot(x, w.T, total)
         elif LOOP == "promoted":
@@ -131,8 +156,6 @@ def product(
             x_scales = tl.load(a_scales[:, None] + runs, runs * RUN < stop, 0.0)
             w_scales = tl.load(b_scales[:, None] + runs, runs * RUN < stop, 0.0)
             total = _microscaled(x, x_scales, w, w_scales, total, LOOP)
-        a_tile += tl.cast(a.k_stride, tl.int64) * STORED
-        b_tile += tl.cast(b.k_stride, tl.int64) * STORED
     if a.scales is not None and (LOOP == "plain" or LOOP == "promoted"):
         total = _rescaled(total, tl.load(a_scales), tl.load(b_scales))
     if a.tensor_scale is not None:

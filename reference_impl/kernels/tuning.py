@@ -20,6 +20,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # stops ptxas from spilling to fit a second block on an SM
+    described: bool = False  # its copies go through tensor descriptors
+    # Programs for each multiprocessor, among which a GEMM's tiles or a sequence's keys are shared
+    # out. With 0, each tile has a program of its own.
+    resident: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +43,27 @@ class Tuning:
 
 # FP8 tiles have at least 64 rows: below that, Triton leaves wgmma for float16 instructions.
 _HOPPER = Tuning(
-    fp8=(Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
-    two_sums=(Tile(128, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
-    wide=(Tile(128, 256, 64, 8, 4), Tile(64, 128, 64, 4, 4)),
+    fp8=(
+        Tile(128, 256, 128, 8, 4, described=True, resident=1),
+        Tile(128, 256, 128, 8, 4),
+        Tile(64, 128, 128, 4, 4),
+    ),
+    two_sums=(
+        Tile(128, 128, 128, 8, 4, described=True),
+        Tile(128, 128, 128, 8, 4),
+        Tile(64, 128, 128, 4, 4),
+    ),
+    wide=(
+        Tile(128, 256, 64, 8, 4, described=True, resident=1),
+        Tile(128, 256, 64, 8, 4),
+        Tile(64, 128, 64, 4, 4),
+    ),
     decoding=(Tile(128, 128, 64, 8, 3),),
-    attention=(Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 2, registers=255)),
+    attention=(
+        Tile(128, 128, 0, 8, 2, described=True),
+        Tile(128, 64, 0, 8, 3),
+        Tile(16, 64, 0, 4, 2, registers=255, resident=2),
+    ),
     delayed_registers=128,
     short_accumulator=True,
 )
