@@ -70,7 +70,7 @@ def _root_cause(error: BaseException) -> BaseException:
     seen = [error]
     while (inner := seen[-1].__cause__ or seen[-1].__context__) and inner not in seen:
         seen.append(inner)
-    return seen[-1] if type(error).__module__.startswith("torch.") else error
+    return seen[-1] if type(error).__module__.startswith(("torch.", "triton.")) else error
 
 
 def subject_frame(stack: Iterable[traceback.FrameSummary]) -> str | None:

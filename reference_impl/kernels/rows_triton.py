@@ -50,10 +50,12 @@ class Prologue(NamedTuple):
 
 
 class Given(NamedTuple):
+    """Only tuples: beside a pointer, Triton 3.6 would forget a nested stride of 1."""
+
     x: Source
     residual: Source
-    weight: Any
-    bias: Any
+    weight: Source
+    bias: Source
 
 
 class Written(NamedTuple):
@@ -83,12 +85,7 @@ def launch(
         scales = scales.view(torch.uint8)
     rule = _rule(quantizer, x.dtype, tuning)
     width = min(max(triton.next_power_of_2(columns), rule.width, 16), _TILE)
-    vectors = (None if each is None else each.contiguous() for each in (rows.weight, rows.bias))
-    given = Given(
-        Source(x, *x.stride()),
-        Source(residual, *(x if residual is None else residual).stride()),
-        *vectors,
-    )
+    given = Given(*map(_source, (x, residual, rows.weight, rows.bias)))
     total, heads = None if residual is None else results[-1], 1 if slots is None else len(slots)
     written = Written(data, scales, scale, total, slots, count // heads if slots is not None else 1)
     constants = Prologue(*map(tl.constexpr, _prologue(rows))), Rule(*map(tl.constexpr, rule))
@@ -96,6 +93,11 @@ def launch(
         rows_kernel[(triton.cdiv(count, _TILE // width),)](
             given, written, count, columns, *constants, _TILE // width, width, **FUSED
         )
+
+
+def _source(tensor: Tensor | None) -> Source:
+    """A vector serves every row."""
+    return Source(None, 0, 0) if tensor is None else Source(tensor, *(0, *tensor.stride())[-2:])
 
 
 def _rule(quantizer: Quantizer | None, dtype: torch.dtype, tuning: Tuning) -> Rule:
@@ -137,7 +139,7 @@ def rows_kernel(
 
     mean = tl.zeros((BLOCK_M, 1), tl.float32)
     gain = tl.zeros((BLOCK_M, 1), tl.float32)
-    if given.weight is not None:
+    if given.weight.data is not None:
         if prologue.centres:
             for first in range(0, columns, BLOCK_N):
                 mean += tl.sum(_summed(given, tile, first, BLOCK_N), 1, keep_dims=True)
@@ -171,6 +173,12 @@ def _load(
     column = first + tl.arange(0, WIDTH)[None, :]
     offsets = row[:, None] * source.row_stride + (skip + column).to(tl.int64) * source.column_stride
     return tl.load(source.data + offsets, wanted[:, None] & (column < columns), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _vector(source: Source, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    offsets = column.to(tl.int64) * source.column_stride
+    return tl.load(source.data + offsets, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -209,11 +217,11 @@ def _values(
     values = _summed(given, tile, first, WIDTH)
     column = first + tl.arange(0, WIDTH)[None, :]
     inside = column < tile[2]
-    if given.weight is not None:
-        weight = tl.load(given.weight + column, inside, 0.0).to(tl.float32)
+    if given.weight.data is not None:
+        weight = _vector(given.weight, column, inside)
         values = (values - mean) * gain * (weight + prologue.gain_offset)
-        if given.bias is not None:
-            values += tl.load(given.bias + column, inside, 0.0).to(tl.float32)
+        if given.bias.data is not None:
+            values += _vector(given.bias, column, inside)
     if prologue.curve != "":
         if prologue.limit > 0:
             values = tl.minimum(values, prologue.limit, propagate_nan=tl.PropagateNan.ALL)

@@ -103,7 +103,7 @@ def _then_quantized(
         y, *others = produce(*args)
         scaled = y if options["gain"] is None else y * options["gain"]
         quantized = Quantized(*rows.quantize_rows_op(scaled, key, scale))
-        others += [y] if options["unquantised"] else []
+        others = [*others, y] if options["unquantised"] else [*others]
         return (quantized, *others) if others else quantized
 
     def run(graph: fx.Graph) -> int:

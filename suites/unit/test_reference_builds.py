@@ -32,6 +32,7 @@ ON_THE_MAIN_TARGETS = [
     ("grouped_gemm", "fp8_rowwise", "fast_accumulation"),
     ("grouped_gemm", "fp8_block", "weight_gradient"),
     ("attention", "bf16", "head_size_128"),
+    ("norm_quant", "mxfp8", "layernorm"),
     ("activation_quant", "w8a8_fp8_block", "clamped_swiglu"),
     ("activation_quant", "w8a8_int8", "geglu"),
     ("paged_attention", "fp8_static", "fp8_queries"),
