@@ -23,20 +23,21 @@ def gemm(
     scaling = a.quantizer.scaling
     # A custom quantiser may decode in a way of its own, which torch would ignore.
     alike = all(has_known_layout(x.quantizer) and x.quantizer.scaling is scaling for x in (a, b))
+    # Not every release writes other dtypes from a row-wise GEMM.
+    alike = alike and (scaling is not Scaling.ROW or out_dtype == torch.bfloat16)
     if not (alike and hardware.has_native_gemm(a.data.device, scaling, a.data.dtype)):
         return kernel_gemm(a, b, out_dtype, bias, fast_accumulation)
     if scaling in (Scaling.TENSOR, Scaling.ROW):
-        # Not every release writes other dtypes from a row-wise GEMM.
-        kernel_dtype = torch.bfloat16 if scaling is Scaling.ROW else out_dtype
-        fuse_bias = bias is not None and bias.dtype == kernel_dtype
+        fuse_bias = bias is not None and bias.dtype == out_dtype
         product = scaled_mm(
             a.data,
             b.data.t(),
             a.scales,
             b.scales.view(1, -1),
             bias=bias if fuse_bias else None,
-            out_dtype=kernel_dtype,
-            fast_accumulation=fast_accumulation,
+            out_dtype=out_dtype,
+            # cuBLAS has no fast row-wise kernel for some long sums.
+            fast_accumulation=fast_accumulation and scaling is Scaling.TENSOR,
         )
         bias = None if fuse_bias else bias
     elif scaling is Scaling.BLOCK_128:

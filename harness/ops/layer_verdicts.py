@@ -118,8 +118,7 @@ class _Layer:
         """At a real size a token stands for many."""
         if (rows := self.setting.stretched("tokens")) is None:
             return gemm
-        accumulator = gemm.accumulator.for_sums_longer_by(rows.size / rows.judged)
-        return replace(gemm, a=RepeatedOperand(gemm.a, rows.repeats), accumulator=accumulator)
+        return replace(gemm, a=RepeatedOperand(gemm.a, rows.repeats))
 
     @functools.cached_property
     def _counts(self) -> list[int]:

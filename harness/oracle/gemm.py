@@ -197,7 +197,9 @@ class GemmExpectation:
         return min(verdicts, key=lambda v: math.inf if v.value is None else v.value)
 
     def _error(self, a: Quantization, b: Quantization) -> AccumulationError:
-        return product_error(a, b, (a.values, b.values), self.accumulator)
+        each = self.a.repeats * self.b.repeats
+        repeats = each.expand(a.values.shape[1]) if isinstance(each, Tensor) else None
+        return product_error(a, b, (a.values, b.values), self.accumulator, repeats)
 
     def _ties(self, a: Quantization, b: Quantization, held: Format = FLOAT32) -> Tensor:
         """Where an emulation has `held` the operands in that format, it has ties too."""

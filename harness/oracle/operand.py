@@ -98,12 +98,16 @@ class Quantization:
 
 
 def product_error(
-    a: Quantization, b: Quantization, held: tuple[Tensor, Tensor], accumulator: Accumulator
+    a: Quantization,
+    b: Quantization,
+    held: tuple[Tensor, Tensor],
+    accumulator: Accumulator,
+    repeats: Tensor | None = None,
 ) -> AccumulationError:
     """For `held`, their values as the kernel holds them."""
     smallest_normals = a.smallest_normal, b.smallest_normal
     pairs = itertools.product(a.terms(held[0]), b.terms(held[1]))
-    errors = [accumulation_error(x, y, accumulator, smallest_normals) for x, y in pairs]
+    errors = [accumulation_error(x, y, accumulator, smallest_normals, repeats) for x, y in pairs]
     return AccumulationError(*(functools.reduce(torch.add, e) for e in zip(*errors, strict=True)))
 
 

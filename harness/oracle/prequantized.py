@@ -166,3 +166,9 @@ class RepeatedOperand(Operand):
     def quantize(self, freedoms: Freedoms) -> Quantization:
         once = self._operand.quantize(freedoms)
         return replace(once, decode=once.decode * self.repeats)
+
+
+def repeated_by(operand: Operand, repeats: Tensor) -> Operand:
+    if isinstance(operand, GivenOperand):
+        return operand.repeated(repeats)
+    return RepeatedOperand(operand, repeats)

@@ -4,7 +4,6 @@ No vendor documents this. The figures are from MMA-Sim (arXiv 2511.10909), and f
 Mikaitis, Accurate Models of NVIDIA Tensor Cores. The arithmetic is in `tensor_cores.cpp`.
 """
 
-import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -31,10 +30,6 @@ class Accumulator:
     fraction_bits: int
     step: int
     promoted_every: int | None = None  # products, after which its sum is added to a float32 one
-
-    def for_sums_longer_by(self, times: float) -> "Accumulator":
-        """Where the oracle sums a shorter form of the terms. A sum errs in step with its length."""
-        return replace(self, fraction_bits=self.fraction_bits - math.ceil(math.log2(times)))
 
 
 # Covers any IEEE float32 sum, and every tensor core that keeps at least as many bits.

@@ -17,6 +17,7 @@ from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.kernels.casts_triton import (
     divide,
     from_e2m1,
+    from_e8m0,
     nvfp4_block_scales,
     to_e2m1,
     to_fp8,
@@ -33,6 +34,7 @@ from quantcheck.reference_impl.kernels.split_keys_triton import merged, shares_f
 from quantcheck.reference_impl.kernels.tuning import Tuning
 
 _SMALLEST_DOT = 16
+_HEADROOM = tl.constexpr(14)  # float16 holds twice this power of two
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -196,6 +198,20 @@ def attention_kernel(
     q = tl.load(_pointers(query, 0, start + token, head, PADDED_SIZE), inside, 0.0)
     if query.scale is not None:
         q = q.to(output.data.dtype.element_ty)
+    DTYPE: tl.constexpr = q.dtype
+    scale = tl.full((BLOCK_M, 1), SCORE_SCALE, tl.float32) * _factor(keys)
+    if query.scale is not None:
+        scale *= tl.load(query.scale)
+    # FP8 widens far faster to float16 than to bfloat16, so queries and weights move into its range.
+    NARROW: tl.constexpr = FP8 and keys.scales.data is None and tl.bfloat16 == DTYPE
+    if NARROW:
+        exponent = (
+            tl.max(tl.abs(q).to(tl.float32), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23
+        )
+        exponent = tl.maximum(exponent - _HEADROOM, 1)
+        q = (q.to(tl.float32) * from_e8m0(254 - exponent)).to(tl.float16)
+        scale *= from_e8m0(exponent)
+    GAIN: tl.constexpr = 2.0**_HEADROOM if NARROW else 1.0
 
     # How many keys each row sees. Tiles that every row sees whole need no mask.
     visible = tl.zeros((BLOCK_M,), tl.int32) + length
@@ -213,9 +229,6 @@ def attention_kernel(
         begin += tl.program_id(1) * share
         end = tl.minimum(end, begin + share)
         unmasked = tl.maximum(tl.minimum(unmasked, end), begin)
-    scale = tl.full((), SCORE_SCALE, tl.float32) * _factor(keys)
-    if query.scale is not None:
-        scale *= tl.load(query.scale)
 
     largest = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     weight_sum = tl.zeros((BLOCK_M,), tl.float32)
@@ -259,7 +272,7 @@ def attention_kernel(
             decay = tl.exp2(largest - shift)
             largest = new_largest
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
-            total = tl.dot(weights.to(q.dtype), v, total * decay[:, None])
+            total = tl.dot((weights * GAIN).to(q.dtype), v, total * decay[:, None])
 
     if shares is not None:  # noqa: SIM102  (the first is known when it is built)
         if tl.num_programs(1) > 1:
@@ -271,7 +284,7 @@ def attention_kernel(
             if not is_last:
                 return
     factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0) * _factor(values)
-    result = (total * factor[:, None]).to(q.dtype)
+    result = (total * (1 / GAIN) * factor[:, None]).to(DTYPE)
     if output.scale is not None:
         encode = divide(1.0, tl.load(output.scale))
         result = result.to(tl.float32)

@@ -79,17 +79,23 @@ def launch(
         amaxes = matrix.new_zeros(sum(counts), dtype=torch.int32).split(counts)
     copies = [_copy(copy, amax) for copy, amax in zip(made, amaxes, strict=True)]
 
-    tile = max(rule.width, 64)
-    grid = triton.cdiv(rows, tile), triton.cdiv(columns, tile)
+    tile, warps = _shape(rule, columnwise)
+    grid = (triton.cdiv(rows, tile) * triton.cdiv(columns, tile),)
     given = Source(matrix, *matrix.stride()), rows, columns, *copies, Rule(*map(tl.constexpr, rule))
-    options = {"num_warps": tile // 16, **FUSED}
+    options = {"num_warps": warps, **FUSED}
     if rule.kind == "delayed" and tuning.delayed_registers:
         options["maxnreg"] = tuning.delayed_registers
     with on_device_of(matrix):
         if measures:
-            amax_kernel[grid](*given, tile, **FUSED)
+            amax_kernel[grid](*given, tile, **options)
         quantize_kernel[grid](*given, *_state(quantizer, matrix), tile, **options)
     return [copy for copy in made if copy is not None]
+
+
+def _shape(rule: Rule, columnwise: bool) -> tuple[int, int]:
+    """A tile's edge, and its warps."""
+    tile = max(rule.width, 64)
+    return tile, tile // 16
 
 
 def rule_of(quantizer: Quantizer, dtype: torch.dtype, tuning: Tuning) -> Rule:
@@ -160,19 +166,28 @@ def quantize_kernel(
     TILE: tl.constexpr,
 ) -> None:
     tile, row, column = _load(source, rows, columns, TILE)
+    down, across = _position(columns, TILE)
     if history is not None:
         tl.atomic_max(history, tl.max(magnitude_bits(tile, rule)), sem="relaxed")
     if rowwise.data is not None:
-        _write(tile, row, tl.program_id(1), rows, columns, rowwise, rule, state, 0)
+        _write(tile, row, across, rows, columns, rowwise, rule, state, 0)
     if columnwise.data is not None:
         transposed = _transposed(tile, rule)
-        _write(transposed, column, tl.program_id(0), columns, rows, columnwise, rule, state, 1)
+        _write(transposed, column, down, columns, rows, columnwise, rule, state, 1)
+
+
+@triton.jit
+def _position(columns: tl.tensor, TILE: tl.constexpr) -> Any:
+    """Programs go along the rows, as the memory does."""
+    count = tl.cdiv(columns, TILE)
+    return tl.program_id(0) // count, tl.program_id(0) % count
 
 
 @triton.jit
 def _load(source: Source, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr) -> Any:
-    row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    column = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)
+    down, across = _position(columns, TILE)
+    row = down.to(tl.int64) * TILE + tl.arange(0, TILE)
+    column = across.to(tl.int64) * TILE + tl.arange(0, TILE)
     offsets = row[:, None] * source.row_stride + column[None, :] * source.column_stride
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     return tl.load(source.data + offsets, inside, 0.0), row, column
@@ -273,7 +288,7 @@ def block_scales(amax: tl.tensor, copy: Copy, rule: Rule, state: tl.tensor) -> A
         tensor_amax = tl.load(copy.amax).to(tl.float32, bitcast=True)
         tensor_encode = fit(tensor_amax, rule.max * 6, FLOAT32_MAX)
         decode = divide(1.0, tensor_encode)
-        first = (tl.program_id(0) == 0) & (tl.program_id(1) == 0)
+        first = tl.program_id(0) == 0
         tl.store(
             copy.tensor_scale, tl.where(tensor_amax == float("inf"), tensor_amax, decode), first
         )

@@ -129,7 +129,9 @@ def product(
             b, group, first_column if b.rows_per_scale >= BLOCK_N else b_rows
         )
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for position in tl.range(start, stop, BLOCK_K):
+    # If the loop might be skipped, ptxas would wait for each matrix instruction before the next.
+    last = tl.maximum(stop, start + 1) if LOOP == "plain" else stop
+    for position in tl.range(start, last, BLOCK_K):
         if a_tiles is None:
             inside = (k < (stop - position) // PACKED)[None, :]
             x = tl.load(a_tile, inside, 0.0)

@@ -49,9 +49,9 @@ _HOPPER = Tuning(
         Tile(64, 128, 128, 4, 4),
     ),
     two_sums=(
-        Tile(128, 128, 128, 8, 4, described=True),
-        Tile(128, 128, 128, 8, 4),
+        Tile(64, 128, 128, 4, 3, described=True),
         Tile(64, 128, 128, 4, 4),
+        Tile(64, 64, 128, 4, 6),
     ),
     wide=(
         Tile(128, 256, 64, 8, 4, described=True, resident=1),
@@ -60,9 +60,9 @@ _HOPPER = Tuning(
     ),
     decoding=(Tile(128, 128, 64, 8, 3),),
     attention=(
-        Tile(128, 128, 0, 8, 2, described=True),
+        Tile(128, 128, 0, 8, 3, described=True),
         Tile(128, 64, 0, 8, 3),
-        Tile(16, 64, 0, 4, 2, registers=255, resident=2),
+        Tile(16, 64, 0, 4, 3, registers=255, resident=2),
     ),
     delayed_registers=128,
     short_accumulator=True,

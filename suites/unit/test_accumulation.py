@@ -5,10 +5,11 @@ import dataclasses
 import pytest
 import torch
 
+from quantcheck.harness.ops.dimensions import Dimension
 from quantcheck.harness.oracle.accumulation import accumulation_error
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.generations import GENERATIONS
-from quantcheck.harness.spec.instructions import FLOAT32_SUM
+from quantcheck.harness.spec.instructions import FLOAT32_SUM, HOPPER_FP8
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.suites.mutants.plain.tensor_core import truncating_matmul
 from suites.unit.helpers import needs_gpu
@@ -83,3 +84,25 @@ def test_this_gpu_stays_within_its_limits(data, length, fast, record_property):
         "share",
         assert_within_limits(got.cpu(), a, b, generation.accumulator(RECIPES["fp8_current"])),
     )
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("promote_every", [None, 128])
+def test_a_sum_with_repeated_terms_stays_within_the_limits_of_its_short_form(data, promote_every):
+    a, b = operands(data, 640)
+    dimension = Dimension("features", "inner", 14_272, tail=64, block=64)
+    blocks = torch.repeat_interleave(dimension.copies)
+    whole = (
+        t.view(torch.uint8).view(48, 10, 64)[:, blocks].flatten(1).view(t.dtype) for t in (a, b)
+    )
+    got = truncating_matmul(*whole, promote_every=promote_every).double()
+
+    accumulator = dataclasses.replace(HOPPER_FP8.accumulator, promoted_every=promote_every)
+    repeats = dimension.repeats
+    a, b, smallest = a.double() * repeats, b.double(), SMALLEST.expand(a.shape)
+    limits = accumulation_error(a, b, accumulator, (smallest * repeats, smallest), repeats)
+    error = got - a @ b.t()
+    assert (error.abs() <= limits.worst).all()
+    assert (error.norm(dim=1) <= limits.typical.norm(dim=1)).all()
+    if data == "gaussian" and not promote_every:
+        assert error.norm() > limits.typical.norm() / 10

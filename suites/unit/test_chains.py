@@ -25,6 +25,7 @@ from quantcheck.suites.mutants.plain.tensor_core import truncating_matmul
 from quantcheck.suites.subjects import reference, torchao
 from suites.unit import planting
 from suites.unit.helpers import (
+    ON_CPU,
     assert_passes,
     check,
     config_of,
@@ -53,6 +54,51 @@ def test_a_correct_mlp_passes_through_hoppers_accumulator():
     assert_passes(judge(builder, MLP, shapes="auto", **HOPPER))
     # It needs that generation's limits, so they are what this test is about.
     assert wrong_tensors(builder, MLP, variant="float32", generation="cpu", only=["output"])
+
+
+def rounding_the_amax_for(factor, rule):
+    """As Inductor does on a GPU: of the two factors, one has the amax from memory."""
+
+    def build(case):
+        def call(x):
+            params = {name: value.float() for name, value in case.params.items()}
+            exact = modules.normed(dataclasses.replace(case, params=params), modules.torch_norm)(
+                x.float()
+            )
+            decode = {True: rule(exact.bfloat16().float()), False: rule(exact)}
+            codes = linears.to_fp8(exact.bfloat16() / decode[factor == "encode"], linears.E4M3)
+            weight = params["weight"], rule(params["weight"])
+            weight = linears.to_fp8(weight[0] / weight[1], linears.E4M3), weight[1]
+            y = linears.product((codes, decode[factor == "decode"]), weight)
+            return (y + params["bias"]).bfloat16()
+
+        return call
+
+    return build
+
+
+def outputs_with(builder, recipe, seeds):
+    config = config_of(builder, NORM_LINEAR, recipe, "inference", **ON_CPU)
+    run = Instances(config).main.run
+    inputs = (dataclasses.replace(config.inputs, seed=seed) for seed in range(seeds))
+    return [verdicts.judge([run(each)])["output"] for each in inputs]
+
+
+@pytest.mark.parametrize("factor", ["encode", "decode"])
+def test_an_amax_may_be_rounded_for_one_factor_alone(factor):
+    def rule(matrix):
+        return matrix.abs().max().view(1, 1) / 448
+
+    found = outputs_with(rounding_the_amax_for(factor, rule), "fp8_current", 6)
+    assert [verdict.problem for verdict in found] == [None] * 6
+
+
+def test_but_not_where_that_halves_a_row():
+    def rule(matrix):
+        return linears.covering_power_of_two(matrix.abs().amax(dim=1, keepdim=True))
+
+    found = outputs_with(rounding_the_amax_for("decode", rule), "fp8_rowwise", 6)
+    assert any(verdict.problem for verdict in found)
 
 
 def test_hoppers_noise_does_not_lead_the_search_astray():

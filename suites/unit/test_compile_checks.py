@@ -13,6 +13,7 @@ from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.tape import Replay
 from quantcheck.reference_impl import fallback
+from quantcheck.reference_impl.kernels import tuning
 from quantcheck.suites.mutants.plain import schemes
 from quantcheck.suites.mutants.plain.linears import after
 from quantcheck.suites.subjects import reference
@@ -306,6 +307,7 @@ def test_stochastic_rounding_seeded_on_the_host_repeats_on_replay(monkeypatch):
 
     pool["noise"] = torch.rand(2**21, device="cuda" if ON_GPU else "cpu")
     monkeypatch.setattr(torch, "rand_like", from_a_pool)
+    monkeypatch.setattr(tuning, "TUNINGS", {})  # the kernels draw their own
     row = judge(reference.quantize, "quantize", "nvfp4", "reduce-overhead", "static", "grad_output")
     assert failed_checks(row) == {"capture"}
     assert "[replay on gaussian] output: the mean of 24 calls" in failures(row)["capture"]

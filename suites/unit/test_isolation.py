@@ -78,7 +78,12 @@ import os, torch, quantcheck
 os.chdir("data")
 torch._dynamo.config.reorderable_logging_functions.add(print)
 subject = quantcheck.Subject("meddling")
-subject.implements("quantize", recipes=["bf16"])(lambda case: lambda x: print("") or x.float())
+
+def call(x):
+    print("")
+    return x.float()
+
+subject.implements("quantize", recipes=["bf16"])(lambda case: call)
 """
 OUTCOMES = {
     ("sound", "eager", "static"): "passed",

@@ -120,7 +120,8 @@ def test_the_debug_hook_sees_each_operand_of_each_expert_that_has_rows(fused):
     assert len(seen) == 18
     operands = dict(seen)
     product = operands["2.wgrad.grad_output"] @ operands["2.wgrad.input"].t()
-    assert_near([module.weight2.grad], [product.bfloat16()])
+    # Less than one rounding of the result, which covers a GPU's short accumulator too.
+    assert (module.weight2.grad - product).norm() < 2**-8 * product.norm()
 
 
 @both_paths

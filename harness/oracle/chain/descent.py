@@ -81,6 +81,10 @@ class Descent:
         if len(own) < len(usual):
             best = self._descend(best[1], usual)
             yield best[1]
+        for swapped in self._swapped(best[1], usual):
+            if self._distance(swapped) < _CLEAR_GAIN * best[0]:
+                best = self._descend(swapped, usual)
+                yield best[1]
         # The usual choices may have gone astray to make up for a rare one.
         others = self._runners_up(afresh, own) if thorough and self._of_kind("stored") else ()
         for origin in itertools.chain([best[1]], others) if rare else ():
@@ -131,6 +135,12 @@ class Descent:
                 trials = [{**best[1], amax: form, cast: form} for form in range(cast.options)]
                 best = min(best, *((self._distance(t), t) for t in trials), key=_DISTANCE)
         return best
+
+    def _swapped(self, picks: Picks, choices: Sequence[Choice]) -> Iterator[Picks]:
+        """A cast that is tried first may take the form that belongs to its amax."""
+        for amax, cast in itertools.product(choices, repeat=2):
+            if amax.usually_as == cast.name and picks.get(amax, 0) != picks.get(cast, 0):
+                yield {**picks, amax: picks.get(cast, 0), cast: picks.get(amax, 0)}
 
     def _of_kind(self, *kinds: str) -> list[Choice]:
         return [choice for choice in self._node.choices if choice.kind in kinds]

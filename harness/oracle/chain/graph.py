@@ -163,6 +163,19 @@ class Use(_Chosen):
         return self._node.at(reading, reading.picks.get(self._choice, 0))
 
 
+class Again(Node):
+    """A second use of `node`, which rarely sees another form than the `first` does."""
+
+    def __init__(self, name: str, node: Node, first: Node) -> None:
+        self._node, self._first, self._choice = node, first, Choice(name, node.forms + 1, "rare")
+        self.forms, self.copies, self.random = 1, first.copies, first.random
+        self.choices = (*first.choices, self._choice)
+
+    def at(self, reading: Reading, form: int = 0) -> Any:
+        own = reading.picks.get(self._choice, 0)
+        return self._node.at(reading, own - 1) if own else self._first.at(reading)
+
+
 class BeforeStoring(Node):
     """As the kernel that stores an activation's inner values may see it: with those unrounded."""
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantcheck.harness.oracle.accumulation import SCALING_ERROR
 from quantcheck.harness.oracle.chain.graph import (
+    Again,
     BeforeStoring,
     Node,
     Option,
@@ -73,6 +74,18 @@ def _edges(
     if bottom != _AS_WRITTEN and bottom not in at_the_bottom(cast, amaxes[0]):
         bottom = _AS_WRITTEN
     return bottom | nan if nan != _AS_WRITTEN and matrix.isnan().any() else bottom
+
+
+def _decoded_apart(copy: Quantization, encoding: Tensor, decoding: Tensor) -> Quantization:
+    """Inductor may round an amax on its way to only one of the two factors.
+
+    That costs one rounding. With a scale that is a power of two it can cost a factor of two, which
+    is never legal.
+    """
+    if decoding is encoding:
+        return copy
+    gain = Operand(copy.scaled, copy.cast).spread((decoding / encoding).nan_to_num(1.0, 1.0))
+    return replace(copy, decode=copy.decode * gain)
 
 
 def parts_of(matrix: Node, axis: int, count: int) -> list[Node]:
@@ -178,7 +191,11 @@ class Arithmetic:
             ),
             *inputs,
         )
-        return Use(f"{name} scale", _Quantised(name, cast, self.suppose, edges, *inputs))
+        copy = Use(f"{name} scale", _Quantised(name, cast, self.suppose, edges, *inputs))
+        if cast.rule is not ScaleRule.AMAX or cast.zero_point or measure.forms == 1:
+            return copy
+        again = Again(f"{name} decoding amax", measure, blocks)
+        return Copy(_decoded_apart, copy, blocks, again)
 
     def gemm(self, name: str, a: Node, b: Node, bias: Node | None = None) -> Node:
         """`a @ b.T + bias`, from two copies."""

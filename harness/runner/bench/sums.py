@@ -1,7 +1,7 @@
 """Judging a dense call, which shows a part of a GEMM's sum that was left out to save time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from quantcheck.harness.judge.verdicts import Draws, Verdicts, expected_of
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
 from quantcheck.harness.oracle.operand import Operand, copy_name
-from quantcheck.harness.oracle.prequantized import GivenOperand, RepeatedOperand
+from quantcheck.harness.oracle.prequantized import repeated_by
 
 
 @dataclass(frozen=True)
@@ -19,22 +19,12 @@ class Sum:
     results: Sequence[str]
     repeats: Mapping[str, Tensor]  # of each term, by the operand that carries them
 
-    @property
-    def most(self) -> float:
-        return max(float(each.max()) for each in self.repeats.values())
-
     def judge(self, draws: Draws) -> Verdicts:
         def repeated(name: str, operand: Operand) -> Operand:
-            if (repeats := self.repeats.get(name)) is None:
-                return operand
-            if isinstance(operand, GivenOperand):
-                return operand.repeated(repeats)
-            return RepeatedOperand(operand, repeats)
+            repeats = self.repeats.get(name)
+            return operand if repeats is None else repeated_by(operand, repeats)
 
-        inputs = draws[0].inputs
-        accumulator = inputs.setting.accumulator.for_sums_longer_by(self.most)
-        inputs = replace(inputs, setting=replace(inputs.setting, accumulator=accumulator))
-        expected = expected_of(replace(draws[0], inputs=inputs), repeated).tensors
+        expected = expected_of(draws[0], repeated).tensors
         return {n: expected[n].judge([draw.results[n] for draw in draws]) for n in self.results}
 
 
