@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.kernels_vs_torch import pairs
+from benchmarks.kernels_vs_torch import pairs, quantisers
+from quantcheck.harness.execution.targets.meta_device import META
 from quantcheck.harness.judge.checks.build import watch_call
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.subject import find_implementation
@@ -94,7 +95,7 @@ def test_every_generation_with_fp8_has_kernels():
 
 def test_both_sides_of_the_gpu_benchmark_obey_hoppers_rules():
     with on_meta("sm90") as (audit, launched):
-        for _, ours, theirs in pairs(256, torch.device("meta")):
-            got, expected = ours(), theirs()
-            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    assert (len(launched), audit.audited.total(), audit.problems) == (4, 3, [])
+        for pair in (*pairs(256, META), *quantisers(256, META)):
+            got, expected = pair.ours(), pair.theirs()
+            assert not pair.alike or (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    assert (len(set(launched)), audit.audited.total(), audit.problems) == (6, 7, [])
