@@ -15,6 +15,7 @@ from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.models import MODELS, find_model
 from quantcheck.harness.spec.subject import find_implementation
+from quantcheck.suites.mutants.plain import linears, modules
 from quantcheck.suites.subjects import reference
 from suites.unit.helpers import command, rows_in, slow, write
 from suites.unit.test_bench import measured
@@ -66,6 +67,40 @@ def test_the_twin_of_paged_attention_has_the_strides_of_its_fake(timed):
         return output
 
     assert timed("paged_attention", "bf16", "8x32x2x1x32.infer", checked).outcome == "passed"
+
+
+def test_a_mixture_that_leaves_out_a_stretch_of_its_second_sum_has_no_timing(timed):
+    def skipping(call, x, gate_up, down, *routing):
+        data = down.data.clone()
+        data.view(torch.uint8)[:, :, 256:384] *= data.shape[2] < 1024
+        return call(x, gate_up, down._replace(data=data), *routing)
+
+    assert timed("moe", "w8a8_fp8", "32x64x1024x4.infer").outcome == "passed"
+    row = timed("moe", "w8a8_fp8", "32x64x1024x4.infer", skipping)
+    assert "stretch 5 of 16 reversed in down.data" in row.reason
+
+
+@pytest.mark.parametrize(
+    ("shape", "operand", "words"),
+    [
+        ("32x64x2048.infer", "x", "output): expected each stretch of the hidden features"),
+        ("32x2048x64.train", "dy", "expected each stretch of the features"),
+        ("2048x64x64.train", "dy_t", "weight): expected each stretch of the tokens"),
+    ],
+)
+def test_nor_has_an_mlp(shape, operand, words, timed, tmp_path):
+    def quantize(matrix, name):
+        codes, decode = linears.per_tensor(matrix, name)
+        if name == operand and matrix.shape[1] == 2048:
+            codes.view(torch.uint8)[:, 256:384] = 0
+        return codes, decode
+
+    def row(fc2):
+        builder = modules.mlp(linears.fused(), fc2)
+        return measured(builder, "fp8_current", shape, "layernorm_mlp", cache=tmp_path)
+
+    assert row(linears.fused()).outcome == "passed"
+    assert words in row(linears.fused(quantize)).reason
 
 
 def test_a_gemm_that_leaves_out_a_stretch_of_its_sum_has_no_timing(timed):

@@ -27,6 +27,7 @@ from quantcheck.harness.oracle.verdict import Showable
 from quantcheck.harness.results.expectations import Entry
 from quantcheck.harness.results.records import EMULATED, Evidence, Measurement, Outcome, Row
 from quantcheck.harness.runner.bench.clock import Clock, Roof, Turn, median_and_interval
+from quantcheck.harness.runner.bench.stretches import ignored_stretches
 from quantcheck.harness.runner.bench.sums import has_fillers, stretched_sums
 from quantcheck.harness.runner.bench.tensors import (
     BEFORE,
@@ -129,10 +130,17 @@ class Candidate:
 
     def judge_whole_sums(self) -> None:
         inputs = inputs_of(self.config, self._workload, DENSE)
-        if sums := stretched_sums(inputs):
+        sums, setting = stretched_sums(inputs), inputs.setting
+        is_repeatable = not (setting.recipe.stateful or setting.recipe.stochastic)
+        if is_repeatable and (not sums or setting.accumulator.step > 1):
+            self.tensors.load()
+            if wrong := ignored_stretches(self.tensors, self.call):
+                return self._note(wrong, "")
+        if sums:
             draws = call_repeatedly(self._run, self._primed(inputs))
             if wrong := {n: v for each in sums for n, v in each.judge(draws).items() if v.problem}:
                 self._note(wrong, draws[0].places)
+        return None
 
     def judge(self, draw: Draw) -> None:
         inputs = self._primed(inputs_of(self.config, self._workload, draw))

@@ -71,11 +71,11 @@ class Tensors:
             held = *self.staged.tensors, *self.params.values(), *self.staged.grads.values()
             values = *new.args, *new.params.values(), *new.grads.values()
             for tensor, value in zip(held, values, strict=True):
-                _plain(tensor).copy_(_plain(value))
+                plain(tensor).copy_(plain(value))
             self._held = inputs
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
+def plain(tensor: torch.Tensor) -> torch.Tensor:
     """Packed FP4 has no copy kernel."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
