@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from benchmarks.kernels_vs_torch import pairs, quantisers
-from quantcheck.harness.execution.targets.meta_device import META
+from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.execution.targets.meta_device import META, GemmAudit, posing_as
 from quantcheck.harness.judge.checks.build import watch_call
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.subject import find_implementation
@@ -87,6 +88,31 @@ def test_attention_builds_with_an_nvfp4_output(target):
     ((builds,),) = watched.launches.values()
     assert [build.problem for build in builds] == [None] * len(TUNINGS[target].attention)
     assert target not in ("sm90", "sm100") or not any(b.binary.spilled_bytes for b in builds)
+
+
+@pytest.mark.parametrize(
+    ("op", "recipe"), [("gemm", "fp8_rowwise"), ("grouped_gemm", "bf16"), ("attention", "bf16")]
+)
+def test_each_of_hoppers_tiles_copies_asynchronously(op, recipe):
+    from quantcheck.harness.compat.triton.kernels import driver_for, intercepted
+
+    copies, target = set(), GENERATIONS["sm90"]
+
+    def note(alternatives):
+        for launch in alternatives:
+            ptx = launch.compile(target).asm["ptx"]
+            copies.add(
+                (launch.kwargs["DESCRIBED"], "cp.async.bulk.tensor" in ptx, "cp.async" in ptx)
+            )
+
+    builder = find_implementation(subject, op, recipe).build
+    config = config_of(builder, op, recipe, generation="sm90", device=META)
+    with posing_as(target), driver_for(target), intercepted(note, autotune=False):
+        instance = Instances(config).eager()
+        staged = instance.stage(config.inputs)
+        with GemmAudit(target):
+            instance.step(staged)
+    assert copies == {(True, True, True), (False, False, True)}
 
 
 def test_every_generation_with_fp8_has_kernels():
