@@ -31,8 +31,10 @@ def ignored_stretches(tensors: Tensors, call: Callable[[], Results]) -> Verdicts
         finally:
             part.copy_(part.flip(axis))
 
+    if not (operands := list(_operands(tensors))):
+        return {}
     usual, wrong = matrices(), dict[str, Verdict]()
-    for operand, tensor, axis, dimension in _operands(tensors):
+    for operand, tensor, axis, dimension in operands:
         moved = with_reversed(tensor, axis)
         depend = [n for n, r in usual.items() if (moved[n] - r).norm() > _DEPENDS * r.norm()]
         count = min(_MOST_STRETCHES[tensor.device.type], dimension.size // dimension.block)
