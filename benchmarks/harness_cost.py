@@ -1,13 +1,15 @@
 """What the harness itself costs.
 
-    python -m benchmarks.harness_cost [workers] [shares] [memory]
+    python -m benchmarks.harness_cost [workers] [shares] [memory] [waits]
 
 `workers` runs the same custom-op cells in one worker and in a run each. `shares` splits the
-time of a cold run. `memory` follows one worker's resident size over 2,000 cells.
+time of a cold run. `memory` follows one worker's resident size over 2,000 cells. `waits`
+times what a newcomer waits for: the quick tier's first verdict, and a subject of one op.
 """
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +20,7 @@ from pathlib import Path
 import click
 
 _ROOT = Path(__file__).parents[1]
-_PARTS = ("workers", "shares", "memory")
+_PARTS = ("workers", "shares", "memory", "waits")
 _CUSTOM_OP_CELLS = [
     f"reference/{op}/{recipe}/{mode}/{shapes}/none/base"
     for op in ("quantize", "linear")
@@ -88,10 +90,35 @@ def memory(folder: Path) -> None:
     click.echo(f"Last over the {_WARM_CELLS}th: {sizes[-1] / sizes[_WARM_CELLS - 1]:.2f}")
 
 
+def waits(folder: Path) -> None:
+    """With the default number of workers."""
+
+    def start(cache: str, *flags: str) -> subprocess.Popen[bytes]:
+        environment = {"PYTHONPATH": str(_ROOT), "QUANTCHECK_CACHE_DIR": str(folder / cache)}
+        command = [sys.executable, "-m", "quantcheck", "run", *flags]
+        return subprocess.Popen(
+            command, env=os.environ | environment, cwd=folder, stdout=subprocess.DEVNULL
+        )
+
+    started, rows = time.perf_counter(), folder / "quick/cells.jsonl"
+    with start("empty", "--out=quick") as run:
+        while run.poll() is None and not (rows.exists() and b'"passed"' in rows.read_bytes()):
+            time.sleep(0.1)
+        if run.returncode is not None:
+            raise click.ClickException("the run ended before any cell passed")
+        click.echo(f"The quick tier's first verdict, cold: {time.perf_counter() - started:.0f} s")
+        run.send_signal(signal.SIGINT)
+    for cache in ("cold", "warm"):
+        started = time.perf_counter()
+        if start("cache", f"--subject={_ROOT / 'examples/my_subject.py'}").wait():
+            raise click.ClickException("the example's run failed")
+        click.echo(f"A subject of one op, {cache}: {time.perf_counter() - started:.0f} s")
+
+
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 def main(parts: Sequence[str]) -> None:
-    for part in (workers, shares, memory):
+    for part in (workers, shares, memory, waits):
         if part.__name__ in (parts or _PARTS):
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

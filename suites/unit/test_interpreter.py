@@ -240,6 +240,12 @@ def test_a_kernel_that_the_compiler_refuses_too_is_an_error_at_its_line():
     assert describe(caught.value).endswith("index = tl.arange(0, size)")
 
 
+def test_a_launch_that_does_not_compile_is_told_by_its_innermost_error():
+    error = triton.compiler.CompilationError("a\n" * 30, None)
+    error.__cause__ = ValueError("arange's range must be a power of 2")
+    assert "caused by ValueError: arange's range" in describe(error)
+
+
 def test_an_override_that_no_longer_fits_triton_is_no_skip(monkeypatch):
     monkeypatch.setattr(interpreter._Builder, "create_masked_load", interpreter._Builder.get_bf16)
     with pytest.raises(TypeError, match="get_bf16"):

@@ -11,11 +11,12 @@ _LEAD = 8  # cells for each worker; a longer one would outlast their memory of t
 def slow_ones_first(cells: Sequence[str]) -> list[str]:
     """Autotuning takes minutes on a GPU, so it starts early, on as many workers as possible.
 
-    A worker holds two cells at a time, so each slow cell is paired with an ordinary one.
+    A worker holds two cells at a time, so each slow cell is paired with an ordinary one. That goes
+    first, so that a verdict comes soon.
     """
     slow = [cell for cell in reversed(cells) if MODES[Cell.from_id(cell).mode].autotunes]
     ordinary = [cell for cell in cells if not MODES[Cell.from_id(cell).mode].autotunes]
-    return [cell for pair in itertools.zip_longest(slow, ordinary) for cell in pair if cell]
+    return [cell for pair in itertools.zip_longest(ordinary, slow) for cell in pair if cell]
 
 
 def simulations_ahead(cells: Sequence[str], workers: int) -> list[str]:
