@@ -135,6 +135,8 @@ def updating(update, compiled_gain, before=lambda x: x):
 
 @pytest.mark.parametrize(("name", "path"), UPDATES.items())
 def test_state_in_another_file(name, path, library):
+    if name == "counted" and torch.__version__ < "2.12":
+        pytest.skip("this Dynamo cannot trace a write to a class's attribute")
     update = getattr(library, name)
     like_eager(updating(update, 1), rows())
     # To leave out a statistic, or a cache that is filled once, is no fault.

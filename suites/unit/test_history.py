@@ -1,7 +1,6 @@
 """Finding runs, joining shards, comparing nights, and the site's files."""
 
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -296,7 +295,7 @@ def test_the_stored_runs_are_reported_without_torch(tmp_path):
         "--out",
         tmp_path,
     ]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    subprocess.run(command, check=True, cwd=ROOT)
     assert "NVIDIA H200" in (tmp_path / "index.html").read_text()
 
 
