@@ -36,8 +36,8 @@ def gemm(
             b.scales.view(1, -1),
             bias=bias if fuse_bias else None,
             out_dtype=out_dtype,
-            # cuBLAS has no fast row-wise kernel for some long sums.
-            fast_accumulation=fast_accumulation and scaling is Scaling.TENSOR,
+            # With a bias, cuBLAS has no fast row-wise kernel for a long sum and a small result.
+            fast_accumulation=fast_accumulation and not (scaling is Scaling.ROW and fuse_bias),
         )
         bias = None if fuse_bias else bias
     elif scaling is Scaling.BLOCK_128:

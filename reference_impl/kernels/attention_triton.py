@@ -86,7 +86,7 @@ def launch(
     may_describe = table is None and len(keys) == 1 and can_describe(keys[0], values[0])
     kernel = autotuned(
         attention_kernel,
-        tuning.attention,
+        tuning.attention + tuning.fp8_cache * (table is None and keys[0].itemsize == 1),
         key,
         may_describe,
         key_tiles=_key_tiles,

@@ -95,7 +95,9 @@ def launch(
 def _shape(rule: Rule, columnwise: bool) -> tuple[int, int]:
     """A tile's edge, and its warps."""
     tile = max(rule.width, 64)
-    return tile, tile // 16
+    if tile > 64:
+        return tile, 8 if columnwise else 4
+    return tile, 2 if columnwise and rule.kind.startswith("mx") else 4
 
 
 def rule_of(quantizer: Quantizer, dtype: torch.dtype, tuning: Tuning) -> Rule:

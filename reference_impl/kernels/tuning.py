@@ -34,6 +34,7 @@ class Tuning:
     decoding: tuple[Tile, ...]  # MX and NVFP4 blocks, decoded to bfloat16
     microscaled: tuple[Tile, ...] = ()  # and on the instructions for them
     attention: tuple[Tile, ...]  # queries by keys. `k` is not used
+    fp8_cache: tuple[Tile, ...] = ()  # more of those, for an unpaged FP8 cache
     delayed_registers: int | None = None  # as a tile's, for delayed scaling's quantiser
     native_blocks: frozenset[Scaling] = frozenset()
     short_accumulator: bool = False  # its FP8 instructions sum in fewer bits than float32 has
@@ -64,6 +65,7 @@ _HOPPER = Tuning(
         Tile(128, 64, 0, 8, 3),
         Tile(16, 64, 0, 4, 3, registers=255, resident=2),
     ),
+    fp8_cache=(Tile(16, 64, 0, 4, 3, registers=128, resident=4),),
     delayed_registers=128,
     short_accumulator=True,
 )
@@ -73,6 +75,7 @@ _BLACKWELL = replace(
     fp8=(Tile(128, 128, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     two_sums=(Tile(128, 64, 128, 8, 4), Tile(64, 64, 128, 4, 4)),
     microscaled=(Tile(128, 128, 128, 8, 4),),
+    fp8_cache=(),
     attention=(Tile(128, 64, 0, 8, 3, registers=255), Tile(16, 64, 0, 4, 2, registers=255)),
     native_blocks=frozenset({Scaling.MX, Scaling.NVFP4}),
     short_accumulator=False,

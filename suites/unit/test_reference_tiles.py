@@ -28,6 +28,7 @@ USES = {
         ("grouped_gemm", "fp8_block", "ragged", ("odd_experts_empty",)),
     ],
     "wide": [("gemm", "bf16", "ragged", PRODUCTS)],
+    "fp8_cache": [("attention", "fp8_static", "decode", CACHES)],
     "attention": [
         ("attention", "fp8_static", "output_scale", CACHES),
         ("attention", "bf16", "decode", CACHES),
@@ -36,10 +37,14 @@ USES = {
 }
 
 
+def _alone(tile, kind):
+    return {"fp8_cache": (), "attention" if kind == "fp8_cache" else kind: (tile,)}
+
+
 def judged_in(tile, kind, use, monkeypatch):
     """The launches, once their results have passed."""
     op, recipe, variant, families = use
-    alone = dataclasses.replace(tuning.TUNINGS[PATH], **{kind: (tile,)})
+    alone = dataclasses.replace(tuning.TUNINGS[PATH], **_alone(tile, kind))
     monkeypatch.setattr(tuning, "TUNINGS", {PATH: alone})
 
     def builder(case):
