@@ -154,6 +154,13 @@ def test_the_command_scores_ordinary_runs_and_the_peers_gates(tmp_path):
 
 
 @pytest.mark.slow
+def test_hoppers_wide_limits_lead_to_no_wrong_cause(tmp_path):
+    names = "tiny_weight_zeroed", "checkpoint_loses_gradient_amax"
+    status, output = command("mutants", "--target=sm90", *names, "--out=out", cwd=tmp_path)
+    assert (status, "True cause: 1 of 2" in output) == (0, True), output
+
+
+@pytest.mark.slow
 def test_a_target_judges_a_mutant_on_its_simulation_alone(tmp_path):
     status, output = command("mutants", "--target=sm90", "x_unquantised", "--out=out", cwd=tmp_path)
     assert status == 0, output

@@ -89,7 +89,7 @@ def _with_declaration(
     # Those about NaN explain nothing of a finite result.
     departures = [each for each in fit.departures if each.cause != "nan"] or fit.departures
     # Many a flaw leaves the same zeros as a floor, and only the floor was tried on its own inputs.
-    is_surer = all(each.is_a_floor for each in departures)
+    is_surer = not fit.unmet and all(each.is_a_floor for each in departures)
     if (found.cause != UNKNOWN and not is_surer) or first.draws[0].inputs.label in fit.unmet:
         return found
     cause, *others = dict.fromkeys(each.cause for each in departures)

@@ -99,7 +99,11 @@ class Refit:
         # A fault may strike only some calls, so the right ones only decide between hypotheses.
         # But many a flaw ends in NaN, so one that explains nothing else must suit them all.
         only_nan = not any(witness.got.isfinite().all() for witness in wrong)
-        if len(fitting) > 1 or only_nan:
+        # Many end in zeros too, and a short accumulator's wide limits cannot tell those apart.
+        is_blind = first.draws[0].inputs.setting.accumulator.step > 1 and all(
+            self._zeroes(each, witness) for each in fitting for witness in wrong
+        )
+        if (len(fitting) > 1 and not is_blind) or only_nan:
             always = [each for each in fitting if all(self._passes(each, w) for w in right)]
             fitting = always if always or only_nan else fitting
         return self._choose(fitting, wrong)
@@ -138,6 +142,16 @@ class Refit:
             singles = [(name,) for name in names[:_MOST_SINGLES]]
             for group in filter(None, dict.fromkeys([*singles, *roles.values(), names])):
                 yield Hypothesis(flaw, group)
+
+    def _zeroes(self, hypothesis: Hypothesis, witness: Witness) -> bool:
+        """Whether it leaves nothing of one of its copies."""
+        copies = copies_in(witness.draws[0], witness.tensor)
+        flawed = (
+            hypothesis.flaw(operand, functools.partial(self._past, witness, name))
+            for name, operand in copies.items()
+            if name in hypothesis.copies
+        )
+        return any(each and not next(each.distinct()).values.any() for each in flawed)
 
     def _past(self, witness: Witness, name: str, *, training_only: bool) -> list[Operand]:
         calls = [call for call in witness.draws[0].earlier if call.trains or not training_only]

@@ -77,7 +77,7 @@ MUTANTS = (
         "kernel_compiles_nowhere",
         controls.TRITON_CAST,
         _launching_a_broken_kernel,
-        "expected a result.*, saw BuildError: .* compiles for no GPU",
+        "expected a result.*, saw (BuildError: .* compiles for no GPU|CompilationError: )",
     ),
     Mutant(
         "error_in_the_cuda_branch",
