@@ -161,5 +161,5 @@ def test_the_command_line_works_where_torch_is_not_installed(monkeypatch):
         raise importlib.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(importlib.metadata, "version", absent)
-    result = cli("export", ROOT / "results/h200-quick", "--format", "markdown")
-    assert (result.exit_code, "95 passed" in result.output) == (0, True)
+    result = cli("export", ROOT / "results/h200-full", "--format", "markdown")
+    assert (result.exit_code, "563 passed" in result.output) == (0, True)
