@@ -16,6 +16,7 @@ from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import Visit, Weight, is_master, linear_modules, matrices_of
 from quantcheck.harness.audit.products import FORMATS, Arithmetic, Side
 from quantcheck.harness.audit.results import Judged
+from quantcheck.harness.audit.watcher import Sightings
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.spec.errors import describe
 
@@ -57,7 +58,7 @@ class EagerAudit:
         self._trained: set[str] = set()
         self.results: dict[tuple[str, str], Judged] = {}
         self.settled: dict[tuple[passes.Key, str], Settled] = {}
-        self.multiplied = set[str]()  # the parameters that reach a product outside a module layer
+        self.seen = Sightings()
         self.backward_error: str | None = None
 
     @property
@@ -75,7 +76,7 @@ class EagerAudit:
 
         with passes.keeping_nothing_for_backward():
             for _ in passes.visited(
-                self._model, self._calls, self._context.device, visitor, self.multiplied
+                self._model, self._calls, self._context.device, visitor, self.seen
             ):
                 pass
 
@@ -120,7 +121,8 @@ class EagerAudit:
     def _judge(self, key: passes.Key, visit: Visit) -> Tensor | None:
         known = self.results.get((visit.name, FORWARD))
         if visit.output.dtype not in FORMATS:
-            self._add(Judged(visit.name, FORWARD, notes=[f"its output is {visit.output.dtype}"]))
+            notes = [f"its output is {visit.output.dtype}"]
+            self._add(Judged(visit.name, FORWARD, notes=notes, has_run=bool(len(visit.input))))
             return None
         if known and (key[2] >= _JUDGED_VISITS or not len(visit.input)):
             self._count(visit)
@@ -136,7 +138,7 @@ class EagerAudit:
             found += Backward(calls, forward, gradient).judge()
         for result, evidence, pair in found:
             self._add(result)
-            if self._keeps and evidence and pair:
+            if self._keeps and visit.is_the_modules and evidence and pair:
                 evidence.forget()
                 first = evidence.products[0]
                 settled = Settled(pair, first.b, first.bias, first.arithmetic, visit.weight)

@@ -28,7 +28,7 @@ def judge_forward(calls: Calls) -> Found:
     audited = Audited(recipe=UNKNOWN, flops=2 * visit.output.numel() * visit.input.shape[1])
     result = Judged(visit.name, FORWARD, audited, notes=calls.notes, expected=expected)
     if not calls.can_be_judged:
-        return Found(result)
+        return Found(replace(result, has_run=calls.has_real))
     if diagnosis := _lost_weight(calls):
         verdict = Verdict(None, None, diagnosis.detail)
         return Found(replace(result, verdict=verdict, diagnosis=diagnosis))

@@ -7,7 +7,7 @@ of experts does, each of its matrix products with a parameter is a layer.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -17,6 +17,19 @@ ROOT = "model"  # the name of a model that is a layer itself
 _NO_GEMM = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 _NO_WEIGHT = re.compile("scale|zero|shift|amax|bias|g_idx")
 _WEIGHT = re.compile(r"weight|proj|(^|_)w\d?$|fc")
+
+
+class Part(NamedTuple):
+    """Of a matrix, as where one parameter holds the projections of queries and of keys."""
+
+    rows: slice
+    columns: slice
+
+    def t(self) -> "Part":
+        return Part(self.columns, self.rows)
+
+    def __str__(self) -> str:
+        return f"[{','.join(f'{each.start}:{each.stop}' for each in self)}]"
 
 
 @dataclass(frozen=True)
@@ -30,13 +43,16 @@ class Weight:
     # From a tensor of `held`'s shape, where that is not the parameter's, to the matrix.
     oriented: Callable[[Tensor], Tensor] | None = None
     alias: str = ""  # another name that it may have in the original
+    part: Part | None = None  # of that parameter, or of the expert
+    source: Tensor | None = None  # from which its owner has computed `held`
 
     @property
     def master(self) -> Tensor | None:
         """The unquantised values that it holds, if any."""
         if self.held is None or not is_master(self.held):
             return None
-        return next(iter(pytree.inner_tensors(self.held.detach()).values()))
+        values = self.held if self.source is None else self.source
+        return next(iter(pytree.inner_tensors(values.detach()).values()))
 
     def as_matrix(self, gradient: Tensor) -> Tensor:
         if self.oriented:
@@ -58,6 +74,7 @@ class Visit:
     adds_bias: bool = False  # if its original has one. A bare product may leave that to its caller
     came_quantised: bool = False  # its input, which has been decoded
     scales: Sequence[float] = ()  # the numbers that its owner held before the call
+    is_the_modules: bool = False  # its input and its output are those of a module's call
 
 
 def is_master(tensor: Tensor) -> bool:
@@ -82,13 +99,25 @@ def matrices_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def says_it_is_linear(module: nn.Module) -> bool:
+    return has_sizes(module) and not has_a_norm(module)
+
+
+def has_sizes(module: nn.Module) -> bool:
     pairs = ("in_features", "out_features"), ("nx", "nf")  # the second is GPT-2's Conv1D
-    has_sizes = any(all(hasattr(module, name) for name in pair) for pair in pairs)
-    return has_sizes and not _has_a_norm(module)
+    return any(all(hasattr(module, name) for name in pair) for pair in pairs)
 
 
-def _has_a_norm(module: nn.Module) -> bool:
+def has_a_norm(module: nn.Module) -> bool:
+    """By a parameter's name. Only a call shows whether it comes before the product."""
     return any("norm" in name for name, _ in module.named_parameters())
+
+
+def is_named_like_a_weight(name: str) -> bool:
+    return bool(_WEIGHT.search(name))
+
+
+def is_no_gemm(module: nn.Module) -> bool:
+    return isinstance(module, _NO_GEMM)
 
 
 def wrapped_by(module: nn.Module) -> tuple[str, nn.Module] | None:
@@ -104,13 +133,13 @@ def linear_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Those that may be layers. A call then shows whether they are."""
 
     def may_be(module: nn.Module) -> bool:
-        if isinstance(module, _NO_GEMM) or _has_a_norm(module):
+        if is_no_gemm(module) or (has_a_norm(module) and not has_sizes(module)):
             return False
         if any(says_it_is_linear(each) for each in module.modules() if each is not module):
             return wrapped_by(module) is not None
         matrices = matrices_of(module).values()
         trained = sum(isinstance(each, nn.Parameter) and is_master(each) for each in matrices)
-        return trained < 2 and (says_it_is_linear(module) or any(m.dim() == 2 for m in matrices))
+        return trained < 2 and (has_sizes(module) or any(m.dim() == 2 for m in matrices))
 
     found = {name: module for name, module in model.named_modules() if may_be(module)}
     return {name or ROOT: each for name, each in found.items() if "parametrizations" not in name}
@@ -121,11 +150,15 @@ def expected_layers(model: nn.Module) -> list[str]:
     modules = {id(module) for module in linear_modules(model).values()}
     names = []
     for prefix, module in model.named_modules():
-        if id(module) in modules and says_it_is_linear(module):
+        if id(module) in modules and has_sizes(module):
             names.append(prefix or ROOT)
-        elif not isinstance(module, _NO_GEMM):
+        elif not is_no_gemm(module):
             for name, matrix in matrices_of(module).items():
-                if _WEIGHT.search(name) and matrix.dim() <= 3 and min(matrix.shape[-2:]) > 1:
+                if (
+                    is_named_like_a_weight(name)
+                    and matrix.dim() <= 3
+                    and min(matrix.shape[-2:]) > 1
+                ):
                     experts = range(len(matrix)) if matrix.dim() == 3 else [None]
                     names += [layer_name(joined(prefix, name), each) for each in experts]
     return names
@@ -140,9 +173,14 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def layer_name(parameter: str, expert: int | None = None) -> str:
+def layer_name(parameter: str, expert: int | None = None, *, part: Part | None = None) -> str:
     name = ROOT if parameter == "weight" else parameter.removesuffix(".weight")
-    return name if expert is None else f"{name}[{expert}]"
+    return name + f"[{expert}]" * (expert is not None) + str(part or "")
+
+
+def stack_of(layer: str) -> str:
+    """The name that an expert, or a part of a matrix, shares with the rest of its parameter."""
+    return re.sub(r"(\[[\d:,]+\])+$", "", layer)
 
 
 def decoded(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """One audit of a model, from its calls to its run."""
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -14,21 +13,18 @@ from quantcheck.harness.audit.divergence import device_of, divergence
 from quantcheck.harness.audit.eager import EagerAudit
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import (
-    ROOT,
     expected_layers,
-    joined,
-    layer_name,
     linear_modules,
     parameters_of,
 )
 from quantcheck.harness.audit.original import MISMATCH, Original
 from quantcheck.harness.audit.results import (
-    Judged,
     is_mismatched,
     with_calibration_settled,
     without_stray_gradients,
 )
 from quantcheck.harness.audit.runs import Progress, model_row, new_run, subject_name
+from quantcheck.harness.audit.unjudged import unjudged
 from quantcheck.harness.audit.wanted import Recipes
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.device import generation_of
@@ -40,8 +36,6 @@ from quantcheck.harness.results.store import Run
 from quantcheck.harness.spec.axes import Mode
 from quantcheck.harness.spec.errors import UsageError
 
-_UNSEEN = "no call was seen to multiply by it"
-_HIDDEN = "it is multiplied in a way that an audit cannot follow"
 _GRADIENTS = (
     "If it is only for inference, audit it inside torch.no_grad(), which judges no gradient."
 )
@@ -105,9 +99,7 @@ def audit_model(
             checks += compiled.checks(evidence)
             if any(check.name == "numerics" for check in checks):
                 results = compiled.layers(results)
-    results += _unjudged(
-        expected, done, eager.multiplied, recipes, ROOT in linear_modules(model) and len(done) == 1
-    )
+        results += unjudged(context, model, calls, done, eager.seen)
     if any(each.has_failed and each.gemm != FORWARD for each in results):
         notes.append(_GRADIENTS)
     if changed := [
@@ -120,26 +112,3 @@ def audit_model(
     run = new_run(subject, mode.name, rows, AuditedModel(figures=figures, notes=notes), device)
     request = replace(run.manifest.request, targets=[target.name] if target else [])
     return replace(run, manifest=replace(run.manifest, request=request))
-
-
-def _unjudged(
-    expected: Sequence[str],
-    done: Collection[str],
-    multiplied: Collection[str],
-    recipes: Recipes,
-    is_a_layer: bool,
-) -> Iterator[Judged]:
-    """One that did multiply, out of sight, cannot be said to have the recipe that is wanted."""
-    stacks = {name.partition("[")[0] for name in done}
-    hidden = {layer_name(parameter) for parameter in multiplied} - stacks
-    for name in dict.fromkeys(
-        [*expected, *sorted(hidden - {e.partition("[")[0] for e in expected})]
-    ):
-        owners = [*itertools.accumulate(name.split("."), joined), *[ROOT] * is_a_layer]
-        if not any(owner in done for owner in owners):
-            is_hidden, wanted = name.partition("[")[0] in hidden, recipes.of(name)
-            is_asked = is_hidden and wanted and wanted.recipe.quantizes
-            notes = [_HIDDEN if is_hidden else _UNSEEN]
-            yield Judged(
-                name, FORWARD, notes=notes, expected=wanted.name if wanted and is_asked else None
-            )

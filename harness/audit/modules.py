@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from quantcheck.harness.audit.layers import (
     ROOT,
     Visit,
     Weight,
+    has_a_norm,
+    has_sizes,
     is_coded,
     is_master,
     joined,
@@ -25,6 +28,8 @@ from quantcheck.harness.audit.layers import (
 from quantcheck.harness.compat import pytree
 
 _ALIKE = 0.87  # the cosine of a product that is off by half of its norm
+# Not in a closure, since the whole model would then count among what the module holds.
+_watched = weakref.WeakKeyDictionary[nn.Module, "ModuleLayer"]()
 
 
 class ModuleLayer:
@@ -38,6 +43,7 @@ class ModuleLayer:
         self._pending: tuple[Any, ...] | None = None
         self._before_hooks: Any = None
         self._inner_calls = 0
+        self._forward = module.forward
 
     def hook(self, stack: contextlib.ExitStack) -> None:
         module = self._module
@@ -48,16 +54,38 @@ class ModuleLayer:
         )
         stack.enter_context(module.register_forward_hook(self._note, prepend=True))
         stack.enter_context(module.register_forward_hook(self._after, always_call=True))
+        own = vars(module)
+        stack.callback(own.update, {"forward": own["forward"]} if "forward" in own else {})
+        stack.callback(own.pop, "forward", None)
+        stack.callback(_watched.pop, module, None)
+        own["forward"], _watched[module] = types.MethodType(_forward, module), self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A model may call this and not the module, so that no hook runs."""
+        if self._watcher.is_busy or self._is_linear is False:
+            return self._forward(*args, **kwargs)
+        self._begin(self._forward, args, kwargs)
+        output = None
+        try:
+            output = self._before_hooks = self._forward(*args, **kwargs)
+        finally:
+            changed = self._after(self._module, args, output)
+        return output if changed is None else changed
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._watcher.is_busy:
-            return
+        if not self._watcher.is_busy:
+            self._begin(module, args, kwargs)
+
+    def _begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        module = self._module
         given = pytree.tensors_in((args, kwargs))
+        if has_sizes(module) and given and given[0].numel():
+            self._watcher.seen.called.add(self._name)
         if len(given) != 1 or not given[0].is_floating_point() or not given[0].numel():
             return
         self._watcher.is_busy = True
         x, before = given[0], state.saved(module)
-        call = functools.partial(self._call, before, x.dim(), args, kwargs)
+        call = functools.partial(self._call, function, before, x.dim(), args, kwargs)
         if self._is_linear is None:
             with torch.no_grad(), state.random_state_kept(x.device):
                 self._is_linear = self._behaves_linearly(call, rows_of(x))
@@ -78,7 +106,7 @@ class ModuleLayer:
         if pending is None:
             return None
         try:
-            x, call, *rest = pending
+            x, call, came_quantised, scales = pending
             y = self._product_in(output)
             if y is None or y.numel() // y.shape[-1] != len(x):
                 return None
@@ -86,7 +114,7 @@ class ModuleLayer:
             adds_bias = len(pytree.tensors_in(output)) == 1  # or it returns that too
             weight, bias = self._weight(x.shape[1], y.shape[-1]), self._bias(y.shape[-1])
             seen = self._name, x, rows_of(y), call, weight, bias if adds_bias else None, module
-            visit = Visit(*seen, adds_bias, *rest)
+            visit = Visit(*seen, adds_bias, came_quantised, scales, is_the_modules=True)
             try:
                 changed = self._watcher.visitor(visit)
             finally:
@@ -97,18 +125,26 @@ class ModuleLayer:
         finally:
             self._watcher.is_busy, self._before_hooks = False, None
 
-    def _call(self, before: Any, dims: int, args: Any, kwargs: Any, rows: Tensor) -> Tensor:
+    def _call(
+        self,
+        function: Callable[..., Any],
+        before: Any,
+        dims: int,
+        args: Any,
+        kwargs: Any,
+        rows: Tensor,
+    ) -> Tensor:
         before.restore()
         x = rows.reshape((1,) * (dims - 2) + rows.shape)
         args, kwargs = pytree.map_tensors(lambda _: x, (args, kwargs))
-        y = self._product_in(self._module(*args, **kwargs))
+        y = self._product_in(function(*args, **kwargs))
         if y is None:
             raise TypeError(f"{self._name} returned no tensor")
         return rows_of(y)
 
     def _product_in(self, output: Any) -> Tensor | None:
         """A hook that quantises the output does so for the next layer."""
-        if isinstance(output, tuple | list) and output and says_it_is_linear(self._module):
+        if isinstance(output, tuple | list) and output and has_sizes(self._module):
             output = output[0]  # beside the bias, as Megatron's and vLLM's layers return it
         if isinstance(output, Tensor) and is_coded(output):
             output = self._before_hooks
@@ -149,9 +185,10 @@ class ModuleLayer:
         self._inner_calls = 0
         try:
             y = (call(4 * x).float() - call(-4 * x).float()) / 8  # which a norm would undo
+            is_normed = has_a_norm(self._module) and _ignores_size(call, x, y)
         except Exception:  # it takes no such input
             return False
-        if len(y) != len(x) or self._inner_calls:
+        if len(y) != len(x) or self._inner_calls or is_normed:
             return False
         for matrix in matrices_of(self._holder).values():
             if not is_master(matrix):
@@ -167,3 +204,14 @@ class ModuleLayer:
                 ):
                     return True
         return False
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if module in _watched:
+        return _watched[module].forward(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)  # a copy, or it was kept for later
+
+
+def _ignores_size(call: Callable[[Tensor], Tensor], x: Tensor, slope: Tensor) -> bool:
+    """`slope` is what an input four times as large gave, for each unit of it."""
+    return bool((call(x).float() - call(-x).float()).norm() / 2 > 3 * slope.norm())

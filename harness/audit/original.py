@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.audit.grids import lies_on_a_grid
-from quantcheck.harness.audit.layers import Visit, is_master, linear_modules
+from quantcheck.harness.audit.layers import Visit, is_master, linear_modules, stack_of
 from quantcheck.harness.compat import compiler, dispatch, pytree
 from quantcheck.harness.spec.errors import UsageError
 
@@ -24,7 +24,7 @@ class Original:
             raise UsageError(f"`original` must be a module or its state dict, not a {kind}")
         self._tensors = {_plain(n): t for n, t in tensors.items() if isinstance(t, Tensor)}
         own = {_plain(name): tensor for name, tensor in model.named_parameters()}
-        weights = {_plain(re.sub(r"\[\d+\]$", "", name)) for name in layers}
+        weights = {_plain(stack_of(name)) for name in layers}
         weights |= {f"{name}.weight" for name in weights} | {"weight"}
         if layers and not weights & self._tensors.keys():
             theirs = next(iter(self._tensors), "no tensor")
@@ -59,6 +59,8 @@ class Original:
         tensor = next(iter(pytree.inner_tensors(tensor.detach()).values()))
         if weight.expert is not None and tensor.dim() == 3 and weight.expert < len(tensor):
             tensor = tensor[weight.expert]
+        if weight.part and tensor.dim() == 2:
+            tensor = tensor[weight.part.rows, weight.part.columns]
         if tensor.shape not in (shape, shape[::-1]):
             raise UsageError(
                 f"{MISMATCH}: its {weight.parameter} is {list(tensor.shape)}, and the layer "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from quantcheck.harness.audit import state
 from quantcheck.harness.audit.layers import Visit
-from quantcheck.harness.audit.watcher import Watcher
+from quantcheck.harness.audit.watcher import Sightings, Watcher
 from quantcheck.harness.compat import dispatch, pytree
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.contents import named_tensors, walk
@@ -56,25 +56,23 @@ def visited(
     calls: Sequence[Call],
     device: torch.device,
     visitor: Visitor,
-    multiplied: set[str] | None = None,
+    seen: Sightings | None = None,
 ) -> Iterator[Any]:
-    """Each call's result. It adds to `multiplied` the parameters that reach a product."""
+    """Each call's result. It adds to `seen` what runs without a visit."""
     with left_as_it_was(model, device), torch.compiler.set_stance("force_eager"):
         for index, call in enumerate(calls):
             counts = Counter[str]()
 
-            def visit(seen: Visit) -> Tensor | None:
-                key = index, seen.name, counts[seen.name]  # noqa: B023
-                counts[seen.name] += 1  # noqa: B023
+            def visit(layer: Visit) -> Tensor | None:
+                key = index, layer.name, counts[layer.name]  # noqa: B023
+                counts[layer.name] += 1  # noqa: B023
                 with state.random_state_kept(device):
-                    return visitor(key, seen)
+                    return visitor(key, layer)
 
-            watcher = Watcher(model, visit)
+            watcher = Watcher(model, visit, seen or Sightings())
             with watcher.hooked():
                 with watcher:
                     result = called(model, call)
-                if multiplied is not None:
-                    multiplied |= watcher.multiplied
                 watcher.is_busy = True  # a checkpoint calls its layers again in the backward pass
                 yield result
 

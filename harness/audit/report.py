@@ -35,7 +35,7 @@ class AuditReport:
 
     @property
     def ok(self) -> bool:
-        """Whether some layer was judged, nothing failed, and no recipe was left unproven."""
+        """Whether some layer was judged and nothing failed."""
         return audit.is_ok(self._run)
 
     @functools.cached_property

@@ -35,6 +35,7 @@ class Judged:
     if_calibrated: Verdict | None = None
     if_louder: "Judged | None" = None  # and in its own place, if another call fills its scale
     mode: str | None = None  # where that is not the audit's
+    has_run: bool = False  # so that it fails if it has no verdict
 
     @property
     def has_failed(self) -> bool:
@@ -67,7 +68,8 @@ class Judged:
             other = self if first is later else later
             notes.append(f"in another call it computes {other.audited.recipe}")
         notes = list(dict.fromkeys(notes))
-        return replace(first, audited=audited, verdict=graver.verdict, notes=notes)
+        has_run = self.has_run or later.has_run
+        return replace(first, audited=audited, verdict=graver.verdict, notes=notes, has_run=has_run)
 
     def row(self, subject: str, mode: str, evidence: Evidence) -> Row:
         recipe, variant = self.expected or self.audited.recipe, self.layer.replace("/", ".")
@@ -75,7 +77,11 @@ class Judged:
             subject, self.gemm, recipe, self.mode or mode, STATIC.name, NO_FALLBACK, variant
         )
         notes = "; ".join(self.notes)
-        if (verdict := self.verdict) is None:
+        verdict, diagnosis = self.verdict, self.diagnosis
+        if verdict is None and self.has_run:
+            verdict = Verdict(None, None, f"it ran and could not be judged: {notes}")
+            diagnosis = Diagnosis(cause="unjudged", detail=notes)
+        if verdict is None:
             audited = replace(self.audited, expected=self.expected)
             return Row(cell=cell, outcome=Outcome.SKIPPED, reason=notes, audit=audited)
         outcome = Outcome.FAILED if verdict.problem else Outcome.PASSED
@@ -86,7 +92,7 @@ class Judged:
             value=verdict.value,
             limit=verdict.limit,
             detail=verdict.problem or notes,
-            diagnosis=(self.diagnosis or Diagnosis(detail=UNKNOWN)) if verdict.problem else None,
+            diagnosis=(diagnosis or Diagnosis(detail=UNKNOWN)) if verdict.problem else None,
         )
         return Row(
             cell=cell,

@@ -16,6 +16,7 @@ from quantcheck.harness.audit.casts import (
     pair_of,
     variants,
 )
+from quantcheck.harness.audit.layers import stack_of
 from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.formats import Format
 from quantcheck.harness.spec.generations import Generation
@@ -73,9 +74,9 @@ class Recipes:
 
 def _matches(pattern: str, layer: str) -> bool:
     """An expert also goes by the name of its stack."""
-    stack = re.sub(r"\[\d+\]$", "", layer)
     pattern = re.sub(r"\[(\d+)\]$", r"[[]\1]", pattern)
-    return fnmatch.fnmatchcase(layer, pattern) or fnmatch.fnmatchcase(stack, pattern)
+    names = layer, layer.rpartition("[")[0] or layer, stack_of(layer)
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
 def _wanted(given: object) -> Wanted:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -11,19 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from quantcheck.harness.audit import state
+from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import (
     Visit,
     Weight,
+    is_no_gemm,
     joined,
     layer_name,
     linear_modules,
-    matrices_of,
     rows_of,
 )
 from quantcheck.harness.audit.modules import ModuleLayer
+from quantcheck.harness.audit.origins import Origin, Origins
 from quantcheck.harness.compat import pytree
 
 # It may give other rows for the output, with which the model then goes on.
@@ -44,30 +47,27 @@ _GEMMS = {
     "addmm": _Places(1, 2, 0),
     **dict.fromkeys(("mm", "bmm", "matmul", "__matmul__", "_grouped_mm"), _Places(0, 1)),
 }
-_OTHER_GEMMS = ("einsum", "tensordot", "baddbmm", "_scaled_mm", "_int_mm", "__rmatmul__")
-_TRANSPOSING = ("t", "T", "mT", "transpose")
-_KEEPING = ("to", "type_as", "contiguous", "bfloat16", "half", "float")
+_OTHER_GEMMS = (
+    *("einsum", "tensordot", "baddbmm", "addbmm", "mv", "addmv", "inner", "bilinear"),
+    *("_scaled_mm", "_scaled_grouped_mm", "_int_mm", "__rmatmul__"),
+)
 
 
-class _Origin(NamedTuple):
-    parameter: str
-    owner: nn.Module
-    expert: int | Tensor | None = None  # a tensor where each token has gathered its own
-    transposed: bool = False
+@dataclass
+class Sightings:
+    """Of what has run, and was not visited."""
+
+    called: set[str] = field(default_factory=set)  # modules that say that they are layers
+    multiplied: set[str] = field(default_factory=set)  # parameters that have reached a product
+    mixed: set[str] = field(default_factory=set)  # and those that have met other values elsewhere
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module, visitor: Visitor) -> None:
+    def __init__(self, model: nn.Module, visitor: Visitor, seen: Sightings) -> None:
         super().__init__()
-        self.visitor = visitor
+        self.visitor, self.seen = visitor, seen
         self.is_busy = False  # inside a layer, or its visit
-        self.multiplied: set[str] = set()  # the parameters whose values have reached a product
-        self._model, self._origins = model, WeakIdKeyDictionary()
-        self._derived = WeakIdKeyDictionary()  # from one parameter alone, as by quantising it
-        for prefix, module in model.named_modules():
-            for name, matrix in matrices_of(module).items():
-                if isinstance(matrix, nn.Parameter):
-                    self._origins.setdefault(matrix, _Origin(joined(prefix, name), module))
+        self._model, self._origins = model, Origins(model, seen.mixed)
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -90,79 +90,88 @@ class Watcher(TorchFunctionMode):
                 return func(*args, **kwargs)
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
-        self._trace(func, name, pytree.tensors_in((args, kwargs)), result)
-        if name in _GEMMS and isinstance(result, Tensor) and result.numel():
+        if isinstance(result, Tensor) and (name in _GEMMS or name in _OTHER_GEMMS):
             self.is_busy = True
             try:
-                return self._visited(func, _GEMMS[name], list(args), kwargs, result)
+                return self._product(func, name, args, kwargs, result) if result.numel() else result
             finally:
                 self.is_busy = False
-        if args and (origin := self._origin(args[0])):
-            self._follow(name, origin, args, result)
+        if getattr(func, "namespace", "aten") != "aten":
+            given = self._parameters_in((args, kwargs))
+            self.seen.multiplied.update(o.parameter for o in given if not is_no_gemm(o.owner))
+        self._origins.follow(name, args, kwargs, result)
         return result
 
-    def _trace(self, func: Any, name: str, given: list[Tensor], result: Any) -> None:
-        """Notes a weight's product also where it is no layer's that could be judged."""
-        sources = [((o := self._origin(t)) and o.parameter) or self._derived.get(t) for t in given]
-        if not any(sources) or not isinstance(result, Tensor):
-            return
-        is_custom = getattr(func, "namespace", "aten") != "aten"
-        if name in _GEMMS or name in _OTHER_GEMMS or is_custom:
-            self.multiplied.update(filter(None, sources))
-            return
-        whole = {s for s, t in zip(sources, given, strict=True) if t.numel() >= result.numel()}
-        if len(whole) == 1:
-            self._derived[result] = whole.pop() if "embedding" not in name else None
+    def _parameters_in(self, arguments: object) -> Iterator[Origin]:
+        matrices = (each for each in pytree.tensors_in(arguments) if each.squeeze().dim() > 1)
+        return filter(None, map(self._origins.behind, matrices))
 
-    def _origin(self, value: object) -> _Origin | None:
-        return self._origins.get(value) if isinstance(value, Tensor) else None
+    def _product(self, func: Any, name: str, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+        found = None
+        if name in _GEMMS:
+            found = self._visited(func, _GEMMS[name], list(args), kwargs, result)
+        elif name == "einsum" and (operands := self._as_matmul(*args)):
+            found = self._visited(torch.matmul, _GEMMS["matmul"], operands, {}, result)
+        if found is None:
+            self.seen.multiplied.update(o.parameter for o in self._parameters_in((args, kwargs)))
+        return result if found is None else found
 
-    def _follow(self, name: str, origin: _Origin, args: Any, result: Any) -> None:
-        matrix, rest = args[0], args[1:]
-        is_stack = name in ("__getitem__", "select", "unbind") and matrix.dim() == 3
-        if name in _KEEPING and result is not matrix:
-            self._origins[result] = origin
-        elif name in _TRANSPOSING and all(d % matrix.dim() >= matrix.dim() - 2 for d in rest):
-            self._origins[result] = origin._replace(transposed=not origin.transposed)
-        elif is_stack and name == "unbind" and rest in ((), (0,)):
-            for expert, each in enumerate(result):
-                self._origins[each] = origin._replace(expert=expert)
-        elif is_stack and rest and rest[:-1] in ((), (0,)) and isinstance(rest[-1], int | Tensor):
-            taken = int(rest[-1]) % len(matrix) if result.dim() == 2 else rest[-1]
-            self._origins[result] = origin._replace(expert=taken)
+    def _as_matmul(self, equation: object, *given: Any) -> list[Tensor] | None:
+        operands = pytree.tensors_in(given)
+        terms = re.split(",|->", str(equation).replace(" ", ""))
+        if len(operands) != 2 or len(terms) != 3:
+            return None
+        for place in (0, 1):
+            x, weight, result = terms[place], terms[1 - place], terms[2]
+            stack, inner, outer = x[: len(weight) - 2], x[-1:], result[-1:]
+            if (
+                x[:-1] == result[:-1]
+                and "." not in weight
+                and self._origins.behind(operands[1 - place])
+            ):
+                if weight == stack + inner + outer:
+                    return [operands[place], operands[1 - place]]
+                if weight == stack + outer + inner:
+                    return [operands[place], self._origins.transposed(operands[1 - place])]
+        return None
 
     def _visited(
         self, func: Any, places: _Places, args: list[Any], kwargs: Any, result: Tensor
-    ) -> Tensor:
-        if len(args) <= max(places.input, places.weight) or kwargs.keys() - {
-            "bias",
-            "offs",
-            "out_dtype",
-        }:
-            return result
+    ) -> Tensor | None:
+        """None where it is no layer's product that could be judged."""
+        has_others = kwargs.keys() - {"bias", "offs", "out_dtype"}
+        if len(args) <= max(places.input, places.weight) or has_others:
+            return None
         x, weight = args[places.input], args[places.weight]
-        if (origin := self._origin(x)) and x.dim() == 3 and weight.shape[-1] == 1:
-            # A weight times a column, as a batch of one token each.
+        origin = self._origins.of_a_weight(weight)
+        if not origin and places.bias is None and not kwargs and weight.dim() >= x.dim() > 1:
+            # A weight times columns, which may be a batch of one token each.
             def swapped(rows: Tensor, matrices: Tensor) -> Any:
                 return func(matrices.mT, rows.mT).mT
 
-            self._origins[matrices := x.mT] = origin._replace(transposed=not origin.transposed)
-            return self._visited(swapped, places, [weight.mT, matrices], {}, result.mT).mT
-        if not (origin := self._origin(weight)) or self._origin(x) or weight.dim() > 3:
-            return result
+            if not self._origins.of_a_weight(matrices := self._origins.transposed(x)):
+                return None
+            found = self._visited(swapped, places, [weight.mT, matrices], {}, result.mT)
+            return None if found is None else found.mT
+        if not origin or weight.dim() not in (2, 3):
+            return None
+        # Its owner has quantised both, so the input's cast is out of reach.
+        if origin.source is not None and lies_on_a_grid(rows_of(x)):
+            return None
         bias = kwargs.get("bias")
         if places.bias is not None and len(args) > places.bias:
             bias = args[places.bias]
         if bias is not None and bias.dim() != 1:
-            return result
+            return None
         product = _Product(func, places, args, kwargs, origin, bias)
         inputs, outputs = rows_of(x).detach(), rows_of(result)
-        for index, expert, rows in product.groups(len(inputs)):
+        groups = list(product.groups(len(inputs)))
+        for index, expert, rows in groups:
             changed = self.visitor(product.visit(index, expert, inputs[rows], outputs[rows]))
             if changed is not None:
                 outputs = outputs.index_copy(0, rows, changed)
                 result = outputs.reshape(result.shape)
-        return result
+        return result if groups else None
 
 
 class _Product(NamedTuple):
@@ -172,7 +181,7 @@ class _Product(NamedTuple):
     places: _Places
     args: list[Any]
     kwargs: dict[str, Any]
-    origin: _Origin
+    origin: Origin
     bias: Tensor | None
 
     @property
@@ -199,12 +208,13 @@ class _Product(NamedTuple):
             matrix = tensor if index is None else tensor[index]
             return matrix.t() if self.places.sum_first else matrix
 
-        parameter, owner, _, transposed = self.origin
+        parameter, owner, _, transposed, part, source = self.origin
+        is_transposed = self.places.sum_first != transposed
         weight = Weight(
-            parameter, self.weight, expert, self.places.sum_first != transposed, oriented
+            parameter, self.weight, expert, is_transposed, oriented, part=part, source=source
         )
         call = functools.partial(self._call, index)
-        return Visit(layer_name(parameter, expert), x, y, call, weight, self.bias, owner)
+        return Visit(layer_name(parameter, expert, part=part), x, y, call, weight, self.bias, owner)
 
     def _call(self, index: int | None, rows: Tensor) -> Tensor:
         args, kwargs, place = list(self.args), dict(self.kwargs), self.places.input

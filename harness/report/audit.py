@@ -92,9 +92,7 @@ def diagnosis_of(row: Row) -> Diagnosis | None:
 
 
 def is_ok(run: Run) -> bool:
-    rows = layer_rows(run)
-    is_unproven = any(row.outcome is Outcome.SKIPPED and audited(row).expected for row in rows)
-    return not (run.unexpected or is_unproven) and any(r.outcome is Outcome.PASSED for r in rows)
+    return not run.unexpected and any(row.outcome is Outcome.PASSED for row in layer_rows(run))
 
 
 def first_wrong(run: Run) -> str | None:

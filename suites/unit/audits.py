@@ -42,6 +42,12 @@ def trained(recipe="tensorwise", original=None):
     return float8.convert_to_float8_training(model, config=config)
 
 
+def int8(values, dim=-1, added=0.0):
+    """Quantised and decoded, in its own dtype."""
+    scale = values.abs().amax(dim, keepdim=True) / 127 + added
+    return (values / scale).nan_to_num().round().clamp(-127, 127) * scale
+
+
 class Static(nn.Module):
     """Holds codes and scales under names of its own, and says nothing of its sizes."""
 

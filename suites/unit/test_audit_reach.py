@@ -1,0 +1,143 @@
+"""Layers that are reached in unusual ways. One that ran is judged or fails, and no other does."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import quantcheck
+from quantcheck import reference
+from suites.unit.audits import LAYERS, PLANTED, call, failed, int8, mlp, recipes, served, static
+
+FORWARD = PLANTED, "forward"
+INT8 = "unquantised+int8-row"
+
+
+@pytest.fixture(autouse=True)
+def _for_inference():
+    with torch.no_grad():
+        yield
+
+
+def using(use, model):
+    """The model, with another way to get the planted layer's result."""
+
+    class Owner(nn.Sequential):
+        def forward(self, x):
+            return self[4](self[3](use(self[2], self[1](self[0](x)))))
+
+    return Owner(*model)
+
+
+def outcomes(report):
+    return dict(zip(report.layers.layer, report.layers.outcome, strict=True))
+
+
+def test_a_layer_that_is_called_through_its_forward():
+    model = using(lambda layer, x: layer.forward(x), served())
+    report = quantcheck.audit(model, call(), original=mlp())
+    assert report.ok, report
+    assert recipes(report) == dict.fromkeys(LAYERS, "w8a16_fp8")
+    assert all("forward" not in vars(each) for each in model)
+    model[2].weight.scale.mul_(1.02)
+    assert failed(quantcheck.audit(model, call(), original=mlp())) == {FORWARD: "gain"}
+
+
+PRODUCTS = {
+    "linear": F.linear,
+    "einsum": lambda x, weight: torch.einsum("...k,nk->...n", x, weight),
+    "weight first": lambda x, weight: (weight @ x.mT).mT,
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+@pytest.mark.parametrize(("gain", "causes"), [(1.0, {}), (1.02, {FORWARD: "gain"})])
+def test_a_weight_that_its_owner_quantises(product, gain, causes):
+    model = using(lambda layer, x: product(x, int8(layer.weight) * gain), mlp(torch.float32))
+    report = quantcheck.audit(model, call(torch.float32), recipe={PLANTED: INT8})
+    assert failed(report) == causes
+    assert recipes(report)[PLANTED] == INT8
+
+
+def in_an_extension(layer, x):
+    """NumPy stands for code that torch cannot see into."""
+    with torch._C.DisableTorchFunction():
+        return torch.from_numpy(x.numpy() @ layer.weight.numpy().T)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        in_an_extension,
+        lambda layer, x: F.linear(int8(x), int8(layer.weight)),
+        lambda layer, x: (x[..., None, :] * layer.weight).sum(dim=-1),
+        lambda layer, x: layer.double()(x.double()).float(),
+    ],
+)
+def test_a_layer_that_ran_and_cannot_be_judged_fails_and_an_unused_one_does_not(use):
+    model = using(use, [*mlp(torch.float32), nn.Linear(8, 8), nn.Linear(8, 8)])
+    before = copy.deepcopy(model.state_dict())
+    report = quantcheck.audit(model, call(torch.float32))
+    assert failed(report) == {FORWARD: "unjudged"}
+    assert not report.ok
+    assert [outcomes(report)[name] for name in "56"] == ["skipped"] * 2
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_codes_that_their_owner_decodes():
+    def use(layer, x):
+        return F.linear(x, (layer.codes.float() * layer.scales[1]).to(x.dtype))
+
+    model = using(use, static())
+    model[2].in_features, model[2].out_features = 256, 128
+    assert failed(quantcheck.audit(model, call())) == {FORWARD: "unjudged"}
+
+
+def test_the_weights_of_a_fused_kernel():
+    model = nn.Sequential(reference.LayerNormMLP(128, 128, device="cpu"), nn.Linear(128, 16))
+    with reference.autocast(recipe="fp8_current"):
+        report = quantcheck.audit(model, call(torch.float32))
+    assert failed(report) == {(f"0.fc{n}_weight", "forward"): "unjudged" for n in (1, 2)}
+
+
+def test_a_parameter_that_is_only_named_like_a_norm():
+    model = served()
+    model[2].weight_norm = nn.Parameter(torch.ones(1))
+    assert outcomes(quantcheck.audit(model, call())) == dict.fromkeys(LAYERS, "passed")
+    model[2].weight.scale.mul_(1.02)
+    assert failed(quantcheck.audit(model, call(), original=mlp())) == {FORWARD: "gain"}
+
+
+class Idle(nn.Module):
+    """Only its first expert gets a token, and its head shares the embedding's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(32, 16), nn.Linear(16, 32)
+        self.head.weight, self.norm = self.embedding.weight, nn.LayerNorm((8, 16))
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        self.w1 = nn.Parameter(torch.randn(2, 16, 16))
+        self.register_buffer("position_weights", torch.randn(32, 16))
+
+    def forward(self, tokens):
+        x = self.norm(self.embedding(tokens) + self.position_weights[tokens])
+        return self.experts[0](x) @ self.w1[0], self.experts[1](x[:0])
+
+
+def test_what_did_not_run_or_is_no_layer_does_not_fail():
+    report = quantcheck.audit(Idle(), (torch.arange(8),))
+    assert report.ok, report
+    passed = [name for name, outcome in outcomes(report).items() if outcome == "passed"]
+    assert passed == ["experts.0", "w1[0]"]
+
+
+def test_the_parts_of_one_parameter_are_layers():
+    original, (x,) = nn.MultiheadAttention(128, 2).eval(), call(torch.float32, tokens=4)
+    model = copy.deepcopy(original)
+    assert quantcheck.audit(model, (x, -x, 2 * x), original=original).ok
+    model.in_proj_weight[128:256] *= 1.02
+    report = quantcheck.audit(model, (x, -x, 2 * x), original=original)
+    assert failed(report) == {("in_proj_weight[128:256,0:128]", "forward"): "gain"}
+    assert len(report.layers) == 4
