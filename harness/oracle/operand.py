@@ -199,18 +199,22 @@ class Operand:
             return Quantization(cast, freedoms, scaled, decode, scales.stored)
         # Libraries add a zero point before or after rounding, so a tie may go either way.
         scales = scales._replace(exact=torch.zeros_like(scales.exact))
+        points = self._zero_points(matrix, scales, freedoms)
+        scaled, shift = self._scaled(matrix, scales, freedoms, self.spread), self.spread(points)
+        if freedoms.shifts_first:
+            scaled = _rounded(_worked(scaled + shift, cast, freedoms), cast) - shift
+        scaled = self._saturated(scaled, cast.min - shift, cast.max - shift)
+        return Quantization(cast, freedoms, scaled, decode, scales.stored, shift)
+
+    def _zero_points(self, matrix: Tensor, scales: Scales, freedoms: Freedoms) -> Tensor:
+        cast = self.cast
         dividing = (
             replace(freedoms, narrowed="all") if freedoms.narrowed == "reciprocal" else freedoms
         )
         below = self._scaled(_block_depth(matrix, cast), scales, dividing, lambda each: each)
         points = cast.min + below
         points = single(points) if freedoms.wide_point else _worked(points, cast, freedoms)
-        points = points.nan_to_num(0.0).round().clamp(cast.min, cast.max)
-        scaled, shift = self._scaled(matrix, scales, freedoms, self.spread), self.spread(points)
-        if freedoms.shifts_first:
-            scaled = _rounded(_worked(scaled + shift, cast, freedoms), cast) - shift
-        scaled = self._saturated(scaled, cast.min - shift, cast.max - shift)
-        return Quantization(cast, freedoms, scaled, decode, scales.stored, shift)
+        return points.nan_to_num(0.0).round().clamp(cast.min, cast.max)
 
     def _scaled(
         self, values: Tensor, scales: Scales, freedoms: Freedoms, spread: Callable[[Tensor], Tensor]
