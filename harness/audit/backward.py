@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,18 +19,22 @@ from quantcheck.harness.audit.casts import (
     TENSOR,
     Pair,
     built_in,
+    kind_of,
     pair_of,
     transposed,
 )
+from quantcheck.harness.audit.estimators import estimated, is_incidental
 from quantcheck.harness.audit.gemms import (
     Found,
     PathWatcher,
     identified,
     not_as_wanted,
     unexplained,
+    with_convention,
 )
 from quantcheck.harness.audit.layers import Visit
 from quantcheck.harness.audit.products import Decoded, Probed, Product, Side, unwatched
+from quantcheck.harness.audit.quirks import has_odd_points, subtracts_late
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.search import Evidence, Fit
 from quantcheck.harness.oracle.verdict import Verdict
@@ -38,10 +43,15 @@ from quantcheck.harness.spec.errors import describe
 from quantcheck.harness.spec.recipes import UNQUANTISED
 
 _NO_GRADIENT = "it gives no such gradient"
+_ESTIMATED = "a straight-through estimator"
 _SPARSE = 1 / 16
 
 
 class _NoGradientError(Exception):
+    pass
+
+
+class _ZeroGradientError(_NoGradientError):
     pass
 
 
@@ -57,8 +67,9 @@ class Backward:
             self._x = _filled(real_rows(x), tokens)
         else:
             self._x = next(probes.probes((tokens, x.shape[1]), x.new_ones(1, 1)))[1]
+        self._x = calls.visit.reachable(self._x) if calls.visit.reachable else self._x
         is_usable = len(grad_output) and grad_output.isfinite().all() and grad_output.any()
-        self._real = _filled(grad_output.to(x), tokens) if is_usable else None
+        self._real = _filled(grad_output.to(calls.visit.output), tokens) if is_usable else None
 
     def judge(self) -> Iterator[Found]:
         visit, wanted, held = self._calls.visit, self._calls.wanted, self._calls.visit.weight.held
@@ -67,19 +78,37 @@ class Backward:
             expected = wanted.name if wanted and wanted.has(gemm) else None
             result = Judged(visit.name, gemm, audited, expected=expected)
             try:
-                yield self._judged(result)
+                found = self._judged(result)
             except _NoGradientError as error:
-                diagnosis = Diagnosis(cause="no_gradient", detail=str(error))
-                verdict = Verdict(None, None, str(error)) if expected else None
+                incidental = self._is_incidental(gemm)
+                is_wrong = expected or (isinstance(error, _ZeroGradientError) and not incidental)
                 yield Found(
-                    replace(result, verdict=verdict, diagnosis=diagnosis, notes=[str(error)])
+                    replace(
+                        result,
+                        verdict=Verdict(None, None, str(error)) if is_wrong else None,
+                        diagnosis=Diagnosis(cause="no_gradient", detail=str(error)),
+                        notes=[str(error)],
+                        is_incidental=incidental,
+                    )
                 )
+            else:
+                incidental = found.result.has_failed and self._is_incidental(gemm)
+                yield found._replace(result=replace(found.result, is_incidental=incidental))
+
+    def _is_incidental(self, gemm: str) -> bool:
+        visit = self._calls.visit
+        with _recording():
+            x = self._x.to(visit.input.dtype, copy=True).requires_grad_()
+            weight = visit.weight.held
+            return is_incidental(
+                visit.call(x), x if gemm == GRAD_INPUT or weight is None else weight
+            )
 
     def _evidence(self, gemm: str, second: Tensor, path: PathWatcher) -> Callable[[Side], Evidence]:
         """It takes the second operand, in one form or another."""
         visit, tokens = self._calls.visit, len(self._x)
         width, multiply = visit.output.shape[1], functools.partial(_gradient, visit, self._x, gemm)
-        like = self._x.new_full((1, 1), 2.0**-6) if self._real is None else self._real
+        like = visit.output.new_full((1, 1), 2.0**-6) if self._real is None else self._real
         shape = (tokens, width) if gemm == GRAD_INPUT else (width, tokens)
         first, *others = probes.probes(shape, like)
         real = [] if self._real is None else [(REAL, like if gemm == GRAD_INPUT else like.t())]
@@ -88,7 +117,7 @@ class Backward:
             y, side = multiply(a) if results else path.watched(multiply, a), Side(a)
             # Rounding with no straight-through estimator leaves one only where a scale was taken.
             if not results and y.count_nonzero() < _SPARSE * len(y) * second.any(dim=0).sum():
-                raise _NoGradientError(_NO_GRADIENT)
+                raise _ZeroGradientError(_NO_GRADIENT)
             results.append((label, side, y[side.rows]))
             del y  # it may have a weight's size
         scales, arithmetic = [*visit.scales, *state.numbers_in(visit.owner)], self._calls.arithmetic
@@ -111,16 +140,21 @@ class Backward:
         # What is wrong in the forward GEMM is in these too, and no search would end that.
         is_hopeless = self._forward.pair is None and search.usual
         find = search.as_usual if is_hopeless else search.fit
-        first = fit = find(evidence, allowed or anything, () if allowed else self._also(gemm))
+        also = () if allowed else self._also(gemm)
+        known = search.as_before(evidence, allowed or anything, also)
+        if not (known or allowed) and (own := self._by_the_forward_copy(against, evidence)):
+            evidence, known = own
+        first = fit = known or find(evidence, allowed or anything, also)
         if fit.verdict.problem and allowed:
             fit = find(evidence, anything, self._also(gemm))
-        if fit.verdict.problem and gemm == GRAD_INPUT:
-            evidence, fit = self._with_the_weight_shown(against) or (evidence, fit)
+            if fit.verdict.problem:
+                evidence, fit = self._by_the_forward_copy(against, evidence) or (evidence, fit)
         if fit.verdict.problem:
             usual = [evidence.fit(pair) for pair in search.usual[:1] if not allowed]
             return Found(self._diagnosed(result, evidence, next(iter(usual), first)))
         fit = fit._replace(pair=fit.pair.delayed()) if calls.is_delayed else fit
         result = identified(result, fit, self._forward.result.audited.recipe)
+        result = with_convention(result, _ESTIMATED * bool(evidence.products[0].estimated))
         result = replace(result, path=path.path_of(fit.pair))
         if real := next((each for each in evidence.products if each.label == REAL), None):
             result = replace(result, audited=costs.with_costs(result.audited, real, fit.pair))
@@ -138,17 +172,42 @@ class Backward:
         cast = forward.b if gemm == GRAD_INPUT else forward.a
         return pairs + [Pair(UNQUANTISED, transposed(cast))] * (cast.block != TENSOR)
 
-    def _with_the_weight_shown(
-        self, against: Callable[[Side], Evidence]
+    def _by_the_forward_copy(
+        self, against: Callable[[Side], Evidence], plain: Evidence
     ) -> tuple[Evidence, Fit] | None:
-        """Where the forward pass's own had to be read out."""
+        """An unquantised gradient times the operand as the forward pass has quantised it."""
         _, forward, pair = self._forward
-        if not forward or not pair or not isinstance(shown := forward.products[0].b, Probed):
+        if not forward or not pair or not pair.quantizes:
             return None
-        with unwatched():
-            evidence = against(Decoded(shown.whole(pair.a).t()))
-        fit = evidence.fit(Pair(UNQUANTISED, transposed(pair.b)))
-        return None if fit.verdict.problem else (evidence, fit)
+        assert self._calls.master is not None
+        is_of_input, calls = plain.gemm == GRAD_INPUT, self._calls
+        own, other = pair if is_of_input else pair[::-1]
+        operand = self._x if is_of_input else self._calls.master
+
+        def copies() -> Iterator[Evidence]:
+            if not (is_of_input and isinstance(forward.products[0].b, Probed)):
+                yield plain
+            if is_of_input and calls.has_probes:  # only that shows how each block broke its ties
+                shown = calls.by_read_out.products[0].b
+                assert isinstance(shown, Probed)
+                with unwatched():
+                    decoded = Decoded(shown.whole(pair.a).t())
+                yield against(decoded)
+
+        # What passes in the forward GEMM need not be exactly its convention.
+        odd = (c for c in calls.catalogue[0] if has_odd_points(c) and not subtracts_late(c))
+        casts = [other, *(c for c in odd if kind_of(c) == kind_of(other) and not is_of_input)]
+        for copy in copies():
+            changed = [
+                replace(each, estimated=estimated(operand, each.a.rows, own))
+                for each in copy.products
+            ]
+            for cast, products in itertools.product(casts, (copy.products, changed)):
+                evidence = replace(copy, products=products)
+                fit = evidence.fit(Pair(UNQUANTISED, transposed(cast)))
+                if not fit.verdict.problem:
+                    return evidence, fit
+        return None
 
     def _diagnosed(self, result: Judged, evidence: Evidence, base: Fit) -> Judged:
         diagnosis = causes.of_the_result(evidence.failing(base.pair), base.pair)
@@ -174,7 +233,11 @@ def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
             raise _NoGradientError(f"its backward pass raises {describe(error)}") from None
     if found is None:
         raise _NoGradientError(_NO_GRADIENT)
-    return found if gemm == GRAD_INPUT else visit.weight.as_matrix(found)
+    return (
+        found
+        if gemm == GRAD_INPUT
+        else visit.weight.gradient_changed(visit.weight.as_matrix(found))
+    )
 
 
 def real_rows(matrix: Tensor) -> Tensor:

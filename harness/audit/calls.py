@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.audit import probes, state
-from quantcheck.harness.audit.casts import FORWARD, ROW, transposed
+from quantcheck.harness.audit.casts import FORWARD, KINDS, ROW, kind_of, transposed
 from quantcheck.harness.audit.gemms import Context, PathWatcher
 from quantcheck.harness.audit.layers import Visit
 from quantcheck.harness.audit.original import oriented
-from quantcheck.harness.audit.products import Decoded, Product, Side, unwatched
+from quantcheck.harness.audit.products import Decoded, Probed, Product, Side, unwatched
+from quantcheck.harness.audit.quirks import is_rare
 from quantcheck.harness.audit.search import Evidence
 from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.errors import describe
-from quantcheck.harness.spec.formats import BFLOAT16
 from quantcheck.harness.spec.recipes import Cast, ScaleRule
 
 REAL = "real"
@@ -24,12 +24,14 @@ _AIMED = 6  # rows of the weight, beside the usual sample
 class Calls:
     def __init__(self, context: Context, visit: Visit, *, probing: bool) -> None:
         self.context, self.visit, self.path = context, visit, PathWatcher(context)
-        self.arithmetic = context.arithmetic(dtype := visit.output.dtype)
+        dtype = visit.output.dtype
+        self.arithmetic = context.arithmetic(visit.result_dtype or dtype)
         self.wanted = context.recipes.of(visit.name)
         self.allowed = context.allowed(self.wanted, FORWARD, self.arithmetic.output)
-        self.input = x = visit.input.to(dtype)  # as autocast does
-        bias = context.original.bias(visit) if context.original else visit.bias
-        self._bias = None if bias is None else bias.detach().to(dtype).cpu().double()
+        # As autocast does.
+        self.input = x = visit.input if visit.reachable else visit.input.to(dtype)
+        bias, rounded = bias_of(context, visit), visit.bias_dtype or dtype
+        self._bias = None if bias is None else bias.detach().to(rounded).cpu().double()
         self.notes: list[str] = []
         self.master = self.reference = reference_of(context, visit)
         self.has_original = bool(context.original and not context.original.lacks(visit))
@@ -45,14 +47,6 @@ class Calls:
             self.notes.append("its real input is not finite" if len(x) else "it got no token")
         is_needed = probing or not self.has_real or self.reference is None
         self.has_probes = is_needed and self._probe()
-        results = [y for _, y in self._results.values()]
-        if (
-            dtype == torch.float32
-            and results
-            and all(torch.equal(y, y.bfloat16().float()) for y in results)
-            and results[0].any()
-        ):
-            self.arithmetic = self.arithmetic._replace(output=BFLOAT16)  # it works in that inside
 
     def forget_its_master(self) -> None:
         """Which has turned out to be quantised already."""
@@ -71,11 +65,23 @@ class Calls:
     def catalogue(self) -> tuple[list[Cast], list[Cast]]:
         """What its input and its weight may be."""
         casts = self.context.catalogue(self.arithmetic.output)
+        if not any(isinstance(each, int) for each in self._numbers):
+            casts = [cast for cast in casts if not (cast.zero_point and cast.static_scale)]
         weights = [cast for cast in casts if self.is_delayed or cast.rule is not ScaleRule.STATIC]
+        by_rows = (cast for cast in casts if cast.block == ROW and not is_rare(cast))
         # A library may take the rows of what is stored for the output features.
-        if self.visit.weight.stored_transposed:
-            weights += [transposed(cast) for cast in casts if cast.block == ROW]
+        is_flipped = self.visit.weight.stored_transposed
+        weights += [c for c in map(transposed, by_rows) if is_flipped or kind_of(c) in KINDS]
         return [cast for cast in casts if cast.block[0] <= 1], weights
+
+    @functools.cached_property
+    def scales(self) -> list[Tensor]:
+        """Those that it holds for blocks. A bare product's owner may hold many layers'."""
+        return [] if self.visit.weight.oriented else state.scales_in(self.visit.owner)
+
+    @functools.cached_property
+    def _numbers(self) -> list[float]:
+        return [*self.visit.scales, *state.numbers_in(self.visit.owner)]
 
     @functools.cached_property
     def by_reference(self) -> Evidence:
@@ -91,8 +97,11 @@ class Calls:
 
     @functools.cached_property
     def by_read_out(self) -> Evidence:
+        visit, dtype = self.visit, self.arithmetic.output
+        if visit.decoded_weight is not None:
+            return self._evidence(Probed(visit.decoded_weight, None, None, dtype))
         return self._evidence(
-            probes.read_out(self._multiply, self._like, self._bias, self.arithmetic.output)
+            probes.read_out(self._multiply, self._like, self._bias, dtype, visit.tokens)
         )
 
     def _probe(self) -> bool:
@@ -100,7 +109,9 @@ class Calls:
         try:
             if self.has_real and self._bias is not None:
                 self._like = probes.above_the_bias(self.input, self.visit.output, self._bias)
-            for label, x in probes.probes((probes.TOKENS, self._like.shape[1]), self._like):
+            shape = self.visit.tokens or probes.TOKENS, self._like.shape[1]
+            for label, x in probes.probes(shape, self._like):
+                x = self.visit.reachable(x) if self.visit.reachable else x
                 y = self._multiply(x) if found else self.path.watched(self._multiply, x)
                 found[label] = Side(x), y
         except Exception as error:  # it may take only the shapes of its model
@@ -113,8 +124,9 @@ class Calls:
     def _evidence(self, b: Side) -> Evidence:
         results = self._results.items()
         products = [Product(name, a, b, y, self._bias, self.arithmetic) for name, (a, y) in results]
-        scales = [*self.visit.scales, *state.numbers_in(self.visit.owner)]
-        return Evidence(FORWARD, products, scales, self._multiply if self.has_probes else None)
+        return Evidence(
+            FORWARD, products, self._numbers, self._multiply if self.has_probes else None
+        )
 
 
 def _multiplied(visit: Visit, rows: Tensor) -> Tensor:
@@ -136,12 +148,16 @@ def reference_of(context: Context, visit: Visit) -> Tensor | None:
         found = [each.to(y.device, dtype) for each in found]
         if len(found) > 1:
             found.sort(key=lambda each: norm(y[:64].float() - x[:64].float() @ each.float().t()))
-    return found[0]
+    return weight.changed(found[0])
+
+
+def bias_of(context: Context, visit: Visit) -> Tensor | None:
+    return context.original.bias(visit) if context.original else visit.bias
 
 
 def unquantised_output(context: Context, visit: Visit) -> Tensor | None:
     if (weight := reference_of(context, visit)) is None:
         return None
-    bias, y = context.original.bias(visit) if context.original else visit.bias, visit.output
+    bias, y = bias_of(context, visit), visit.output
     bias = None if bias is None else bias.detach().to(y)
     return torch.nn.functional.linear(visit.input.to(y), weight.to(y), bias)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
 
+from quantcheck.harness.audit.quirks import Quirky, quirky, with_a_constant
 from quantcheck.harness.spec.formats import (
     E2M1,
     E2M3,
@@ -47,7 +48,7 @@ ROLES = MappingProxyType(
 )
 PLAIN = "unquantised"
 OWN_SCALE = math.inf  # in the place of a static scale: whichever the layer holds
-TENSOR, ROW = (WHOLE, WHOLE), (1, WHOLE)
+TENSOR, ROW, COLUMN = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1)
 _OF_THE_KIND = ("format", "scale", "block", "zero_point", "stochastic", "decode")
 _FNUZ = {E4M3: E4M3_FNUZ, E5M2: E5M2_FNUZ}
 _FP8_BLOCKS = (TENSOR, ROW, (1, 128), (128, 128), (1, 64), (64, 64))
@@ -86,9 +87,9 @@ def kind_of(cast: Cast) -> str:
         return PLAIN
     name = cast.format.name.removesuffix("fnuz")
     if cast.rule in GIVEN_RULES:
-        return f"{name}-static"
+        return f"{name}-static" + "-zero_point" * cast.zero_point
     across, along = cast.block
-    blocks = {(1, along): str(along), TENSOR: "tensor", ROW: "row", ROW[::-1]: "column"}
+    blocks = {(1, along): str(along), TENSOR: "tensor", ROW: "row", COLUMN: "column"}
     rule = ScaleRule.NVFP4 if cast.rule.two_level else cast.rule
     if cast.amax_bits == 1 and cast.format is E4M3:  # the same scales, but for one tie
         rule = ScaleRule.MX_CEIL
@@ -117,6 +118,7 @@ def conventions_of(casts: Mapping[str, Cast]) -> str:
             usual = ("range",) * (cast.zero_point and cast.range == whole_range(cast.format))
             words = [f"{k}={v!r}" for k, v in keys.items() if k not in (*_OF_THE_KIND, *usual)]
             words += ["fnuz"] * cast.format.is_fnuz
+            words += cast.words if isinstance(cast, Quirky) else ()
             found.setdefault(", ".join(words), []).append(role)
     return "; ".join(
         f"{words} for {' and '.join(roles)}" for words, roles in found.items() if words
@@ -165,12 +167,16 @@ def _kinds() -> Iterator[Cast]:
     yield from (Cast(E2M1, ScaleRule.NVFP4, (rows, 16)) for rows in (1, 16))
     for fmt in (INT8, INT4):
         yield Cast(fmt, ScaleRule.STATIC, static_scale=OWN_SCALE)
+        yield Cast(
+            fmt, ScaleRule.STATIC, static_scale=OWN_SCALE, zero_point=True, range=whole_range(fmt)
+        )
         for block in _GROUPS:
             yield Cast(fmt, ScaleRule.AMAX, block)
             yield Cast(fmt, ScaleRule.AMAX, block, zero_point=True, range=whole_range(fmt))
 
 
 def _rare_kinds() -> Iterator[Cast]:
+    yield from (Cast(fmt, ScaleRule.AMAX, COLUMN) for fmt in (E4M3, E5M2, INT8, INT4))
     for bits, block in itertools.product((2, 3, 5, 6), _GROUPS):
         sizes = {"mantissa_bits": bits - 2, "min_exponent": bits - 2, "max": 2.0 ** (bits - 1) - 1}
         fmt = replace(INT8, name=f"int{bits}", bits=bits, **sizes)  # type: ignore[arg-type]
@@ -209,17 +215,38 @@ def variants(cast: Cast, dtype: Format, *, fnuz: bool = False) -> tuple[Cast, ..
         found += [replace(c, format=_FNUZ[c.format], limit=n) for c in found for n in limits]
     if dtype is not FLOAT32 and not cast.rule.power_of_two:
         found += [replace(each, scale_dtype=dtype, scales_like_input=True) for each in found]
+    if cast.rule is ScaleRule.AMAX:
+        usual = [each for each in found if not each.scale_floor]
+        found += map(with_a_constant, usual)
+        lopsided = (c for c in usual if c.range and not (c.zero_point or c.amax_to))
+        found += [quirky(each, fills_its_range=True) for each in lopsided]
+    if cast.zero_point and dtype is not FLOAT32:
+        usual = [each for each in found if not (isinstance(each, Quirky) or each.scale_floor)]
+        narrow = [
+            quirky(c, narrow_point=True)
+            for c in usual
+            if c.scales_like_input and not c.static_scale
+        ]
+        found += narrow + [quirky(c, subtracts_late=True) for c in narrow or usual]
     return tuple(found)
 
 
-def with_scales(cast: Cast, scales: Sequence[float]) -> list[Cast]:
-    """With each decode factor that one of the layer's numbers may stand for."""
+def with_scales(cast: Cast, numbers: Sequence[float]) -> list[Cast]:
+    """With each decode factor, and each zero point, that the layer's numbers may stand for."""
     if cast.static_scale != OWN_SCALE:
         return [cast]
     top = cast.target * (cast.rule.stored_as.max if cast.rule.two_level else 1)
+    scales = [each for each in numbers if isinstance(each, float)]
     factors = dict.fromkeys(f for scale in (*scales, 1.0) for f in (scale, 1 / scale, scale / top))
     usable = (each for each in factors if 2.0**FLOAT32.min_exponent < each < FLOAT32.max)
-    return [replace(cast, static_scale=factor) for factor in usable]
+    found = [replace(cast, static_scale=factor) for factor in usable]
+    if not cast.zero_point:
+        return found
+    # A library's codes may be unsigned, and it may add the point that another subtracts.
+    held = (each for each in numbers if isinstance(each, int))
+    points = dict.fromkeys(p for each in held for p in (each, each + int(cast.min), -each))
+    inside = [each for each in points if cast.min <= each <= cast.max] or [0]
+    return [quirky(each, point=point) for each in found for point in inside]
 
 
 def transposed(cast: Cast) -> Cast:

@@ -62,10 +62,15 @@ def of_the_result(product: Product, pair: Pair) -> Diagnosis | None:
     return None
 
 
-def gain_of(product: Product, pair: Pair) -> float:
+def gain_of(product: Product, pair: Pair) -> tuple[float, bool]:
+    """And whether the bias has it too."""
     with unwatched():
-        legal = product.expectation(pair).legal()
-        return float((product.got * legal).sum() / legal.square().sum()) or 1.0
+        legal, found = product.expectation(pair).legal(), []
+        for has_bias, offset in ((True, 0.0), (False, product.added)):
+            seen, expected = product.got - offset, legal - offset
+            gain = float((seen * expected).sum() / expected.square().sum()) or 1.0
+            found.append((norm(seen - gain * expected), gain, has_bias))
+    return min(found)[1:]
 
 
 class Flaws:

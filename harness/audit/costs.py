@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.audit.casts import TENSOR, Pair
-from quantcheck.harness.audit.products import Probed, Product, unwatched
-from quantcheck.harness.oracle.operand import Operand
+from quantcheck.harness.audit.products import Probed, Product, Side, unwatched
+from quantcheck.harness.oracle.operand import Operand, block_amax
 from quantcheck.harness.oracle.rounding import spacing
 from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.results.records import Audited
@@ -41,23 +41,23 @@ def lost_shares(operand: Operand) -> tuple[float, float]:
     return float(beyond.double().mean()), float(vanished.double().mean())
 
 
-def staleness_problem(real: Product, cast: Cast) -> tuple[float, str, bool] | None:
+def staleness_problem(real: Side, cast: Cast) -> tuple[float, str, bool] | None:
     """How many times too far the scale is from suiting the data, how, and if it is too wide."""
     if not cast.static_scale or cast.rule is ScaleRule.DELAYED:  # which catches up by itself
         return None
     with unwatched():
-        operand = real.a.operand(cast)
+        operand = real.operand(cast)
         if not operand.cast.static_scale:
             return None
         rule = cast.rule if cast.rule.two_level else ScaleRule.AMAX
         block = cast.block if cast.rule.two_level else TENSOR
-        fresh = real.a.operand(replace(cast, rule=rule, block=block, static_scale=None))
+        fresh = real.operand(replace(cast, rule=rule, block=block, static_scale=None))
         ratio, times = _staleness(operand), _error(operand) / (_error(fresh) or 1.0)
     # A few tokens may well be quiet ones.
-    if max(ratio, times) < STALE or (ratio < 1 and len(real.a.matrix) < _TELLING_TOKENS):
+    if max(ratio, times) < STALE or (ratio < 1 and len(real.matrix) < _TELLING_TOKENS):
         return None
     words = (
-        f"its static scale is stale: this input's amax is {ratio:.3g} times what the scale is for, "
+        f"the real amax is {ratio:.3g} times what the scale is for, "
         f"and its error is {times:.3g} times that with a fresh scale"
     )
     return max(ratio, times), words, ratio < 1
@@ -66,6 +66,8 @@ def staleness_problem(real: Product, cast: Cast) -> tuple[float, str, bool] | No
 def _staleness(operand: Operand) -> float:
     cast = operand.cast
     assert cast.static_scale
+    if cast.zero_point:
+        return float(block_amax(operand.unquantised, cast)) / (cast.static_scale * cast.target)
     reach = cast.static_scale * cast.max * (cast.rule.stored_as.max if cast.rule.two_level else 1)
     return float(operand.unquantised.abs().max()) / reach
 

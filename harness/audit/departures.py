@@ -1,12 +1,13 @@
 """How a quantised weight differs from its original, where it is not that one's nearest rounding."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from quantcheck.harness.audit.calibration import Errors, with_factors
 from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
 from quantcheck.harness.oracle.rounding import spacing
 from quantcheck.harness.oracle.verdict import norm
@@ -17,7 +18,7 @@ UNRELATED = "unrelated"
 SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales", "truncation")
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
 _NEARLY_HALF, _NEARLY_ALL = 0.499, 0.95
-_LOST = 0.5  # a row whose error is this share of its norm has been calibrated to nothing
+_LOST = 0.5  # a row that keeps only this share of the original's has been calibrated to nothing
 MOST_DISTANCE = 3.0  # of a calibrated weight from its original, in units of the nearest's
 
 
@@ -26,6 +27,7 @@ class Departure(NamedTuple):
     words: str
     distance: float | None = None  # in units of the error of rounding to nearest
     may_be_calibrated: bool = False
+    shrinkage: float = 0.0  # above 1, more than a choice of codes explains
 
 
 class Rows(NamedTuple):
@@ -35,27 +37,28 @@ class Rows(NamedTuple):
     values: Tensor
     original: Tensor
     doubt: float = 0.0  # the norm of what `values` may be off by
+    is_exact: bool = True  # `original`, which factors that were rounded since have not changed
 
 
 def departure(
     rows: Rows,
     forms: Iterable[Operand],
     likest: Callable[[Tensor], tuple[int, float]],
-    *,
-    rescaled: bool,
+    factors: Sequence[Tensor],
 ) -> Departure | None:
     """None where it is a nearest rounding, as far as its doubt lets one tell.
 
     `forms` quantise the original's rows in each convention. `likest` finds a row in all of it.
 
-    A model is `rescaled` if a method has moved factors between its layers, as AWQ does.
+    `factors` are those that a method has moved out of the model's norms, as AWQ does.
     """
-    start, values, original, doubt = rows
+    start, values, original, doubt, is_exact = rows
     if not values.isfinite().all():
         count = int((~values.isfinite()).sum())
         return Departure("nan", f"{count} of its weight's values are not finite")
-    if rescaled:
-        original = original * _gains(values, original)
+    has_its_scales, is_exact = True, is_exact and not factors
+    if factors:
+        original, has_its_scales = with_factors(values, original, factors)
         forms = [Operand(original, each.cast) for each in itertools.islice(forms, 1)]
     telling = original.any(dim=1) & values.any(dim=1)
     alike = torch.cosine_similarity(values, original, dim=1, eps=0).where(telling, 1.0)
@@ -65,25 +68,40 @@ def departure(
             words = f"its weight's rows are permuted: row {start + row} is the original's {other}"
             return Departure("permuted", words)
         return Departure(UNRELATED, f"its weight's row {start + row} is none of the original's")
-    noise, cast = None, None
+    noise, cast, nearest = None, None, None
     for operand in forms:
         for form in operand.distinct():
             noise, cast = noise or norm(form.values - original), cast or operand.cast
-            if not rescaled and (found := _with_other_scales(rows, operand, form, noise)):
+            nearest = form.values if nearest is None else nearest
+            if is_exact and (found := _with_other_scales(rows, operand, form, noise)):
                 return found._replace(distance=norm(values - original) / noise)
             gain = float((rows.values * form.values).sum() / form.values.square().sum())
             if abs(gain - 1) <= _SAME_GAIN and norm(rows.values - gain * form.values) < doubt:
                 return None
     distance = norm(values - original) / noise if noise else None
-    worst = ((values - original).norm(dim=1) / original.norm(dim=1)).nan_to_num(0.0, 0.0).max()
-    is_near = distance is not None and distance <= MOST_DISTANCE and bool(worst < _LOST)
+    kept = ((values * original).sum(dim=1) / original.square().sum(dim=1)).nan_to_num(1.0).min()
+    is_near = distance is not None and distance <= MOST_DISTANCE and bool(kept > _LOST)
     far = f", and {distance:.3g} times as far from it as the nearest" if distance else ""
     if noise and (way := _one_way(values - original, original, doubt)):
         return Departure("truncation", f"its weight is rounded {way}, and not to nearest", distance)
-    if cast and (clipping := _clipping(values, original, cast)):
-        return Departure("scales", clipping + far, distance, is_near)
     words = f"its weight is not the nearest rounding of the original{far}"
-    return Departure("not_nearest", words, distance, is_near)
+    found = Departure("not_nearest", words, distance, is_near)
+    if cast and (clipping := _clipping(values, original, cast)):
+        found = Departure("scales", clipping + far, distance, is_near)
+    if cast and nearest is not None and has_its_scales:
+        return _with_its_gains(found, Errors(values, original, nearest, cast))
+    return found
+
+
+def _with_its_gains(found: Departure, errors: Errors) -> Departure:
+    gain = errors.gain
+    if words := errors.of_other_scales():
+        return Departure("scales", words, found.distance)
+    if not gain.lowest <= gain.value <= gain.highest:
+        is_fitted = found.may_be_calibrated and gain.if_fitted <= gain.value < 1
+        words = f"its weight has a gain of {gain.value:.3g}"
+        found = Departure("gain", words, found.distance, is_fitted)
+    return found._replace(shrinkage=gain.shrinkage)
 
 
 def likest_row(matrix: Tensor, row: Tensor) -> tuple[int, float]:
@@ -142,12 +160,3 @@ def _clipping(values: Tensor, original: Tensor, cast: Cast) -> str | None:
         f"its weight's scales are not from its own values: {clipped.double().mean():.0%} of its "
         f"blocks are clipped, one to {kept.min():.2g} of its amax"
     )
-
-
-def _gains(values: Tensor, original: Tensor) -> Tensor:
-    """A factor for each row times one for each column."""
-    gains = torch.ones_like(values)
-    for dim in (0, 1) * 3:
-        sizes = (each.norm(dim=dim, keepdim=True) for each in (values / gains, original))
-        gains = gains * (next(sizes) / next(sizes)).nan_to_num(1.0, 1.0).clamp(min=2.0**-40)
-    return gains

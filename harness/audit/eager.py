@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from quantcheck.harness.audit import passes
 from quantcheck.harness.audit.backward import Backward, real_rows
-from quantcheck.harness.audit.calls import Calls, unquantised_output
+from quantcheck.harness.audit.calls import unquantised_output
 from quantcheck.harness.audit.casts import FORWARD, Pair
-from quantcheck.harness.audit.forward import judge_forward
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import Visit, Weight, is_master, linear_modules, matrices_of
 from quantcheck.harness.audit.products import FORMATS, Arithmetic, Side
 from quantcheck.harness.audit.results import Judged
+from quantcheck.harness.audit.visits import judge_call
 from quantcheck.harness.audit.watcher import Sightings
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.spec.errors import describe
@@ -127,18 +127,26 @@ class EagerAudit:
         if known and (key[2] >= _JUDGED_VISITS or not len(visit.input)):
             self._count(visit)
             return None
-        calls = Calls(self._context, visit, probing=known is None)
-        found = [forward := judge_forward(calls)]
+        forward, viewed = judge_call(self._context, visit, is_first=known is None)
+        found, calls = [forward], viewed.calls
         gradient, held = self._gradients.get(key), visit.weight.held
         # Where something has cut the graph, only probes are left.
         is_trained = self._trained and held is not None and held.requires_grad and is_master(held)
         if gradient is None and is_trained and calls.wanted and calls.wanted.recipe.trainable:
             gradient = visit.output.new_zeros(0, visit.output.shape[1])
         if gradient is not None and forward.result.verdict:
-            found += Backward(calls, forward, gradient).judge()
+            found += Backward(calls, viewed.found, gradient).judge()
         for result, evidence, pair in found:
-            self._add(result)
-            if self._keeps and visit.is_the_modules and evidence and pair:
+            self._add(
+                replace(result, audited=replace(result.audited, flops=forward.result.audited.flops))
+            )
+            if (
+                self._keeps
+                and calls.visit.is_the_modules
+                and evidence
+                and pair
+                and not evidence.products[0].estimated
+            ):
                 evidence.forget()
                 first = evidence.products[0]
                 settled = Settled(pair, first.b, first.bias, first.arithmetic, visit.weight)

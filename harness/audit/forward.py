@@ -10,7 +10,7 @@ from quantcheck.harness.audit.casts import FORWARD, TENSOR, Casts
 from quantcheck.harness.audit.departures import SURE_CAUSES
 from quantcheck.harness.audit.gemms import Found, identified, not_as_wanted, unexplained
 from quantcheck.harness.audit.grids import lies_on_a_grid
-from quantcheck.harness.audit.products import unwatched
+from quantcheck.harness.audit.products import Side, unwatched
 from quantcheck.harness.audit.read_out import READ_OUT, by_read_out
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.search import Fit
@@ -72,13 +72,19 @@ def _with_costs(calls: Calls, result: Judged, found: Found) -> Judged:
     real = next(each for each in evidence.products if each.label == REAL)
     result = replace(result, audited=costs.with_costs(result.audited, real, found.pair))
     is_right = not result.has_failed or result.if_calibrated
-    if not (found.pair and is_right and (stale := costs.staleness_problem(real, found.pair.a))):
+    if not (found.pair and is_right):
+        return result
+    role, stale = "input", costs.staleness_problem(real.a, found.pair.a)
+    if not stale and (cast := calls.visit.output_cast):
+        role, stale = "output", costs.staleness_problem(Side(calls.visit.output), cast)
+    if not stale:
         return result
     times, words, is_too_wide = stale
+    words = f"its {role}'s static scale is stale: {words}"
     return replace(
         result,
         verdict=Verdict(times, costs.STALE, f"[{REAL}] {words}"),
-        diagnosis=Diagnosis(cause="stale_scale", operands=["input"], detail=words),
+        diagnosis=Diagnosis(cause="stale_scale", operands=[role], detail=words),
         if_calibrated=None,
         if_louder=result if is_too_wide else None,
     )
@@ -114,7 +120,8 @@ def _diagnosed(calls: Calls, result: Judged, nearest: Fit) -> Found:
     bases = [*map(evidence.fit, usual[:1]), nearest]
     for base in bases:
         if diagnosis := causes.of_the_result(evidence.failing(base.pair), base.pair):
-            base = _behind_its_gain(calls, base, diagnosis)
+            if diagnosis.cause == "gain" and base.template not in usual:
+                base = _behind_its_gain(calls, base)
             return Found(replace(identified(result, base), diagnosis=diagnosis))
     found = Found(unexplained(result, bases[0].verdict))
     if calls.has_probes:
@@ -127,14 +134,14 @@ def _diagnosed(calls: Calls, result: Judged, nearest: Fit) -> Found:
     return found
 
 
-def _behind_its_gain(calls: Calls, base: Fit, diagnosis: Diagnosis) -> Fit:
-    """Beside a gain, a fine cast is as near as none."""
-    if diagnosis.cause != "gain" or base.pair.quantizes:
-        return base
+def _behind_its_gain(calls: Calls, base: Fit) -> Fit:
+    """Beside a gain, one fine cast is as near as another, or as none."""
     first = calls.by_reference.products[0]
-    gain = causes.gain_of(first, base.pair)
+    gain, has_bias = causes.gain_of(first, base.pair)
+    bias = 0.0 if has_bias or first.bias is None else first.bias.float().to(first.result.device)
     products = [
-        replace(each, result=each.result.float() / gain) for each in calls.by_reference.products
+        replace(each, result=(each.result.float() - bias) / gain + bias)
+        for each in calls.by_reference.products
     ]
     evidence = replace(calls.by_reference, products=products, multiply=None)
     return base._replace(pair=calls.context.searches[_GAIN].fit(evidence, calls.catalogue).pair)

@@ -52,6 +52,7 @@ class Context:
     searches: dict[str, Search] = field(default_factory=lambda: defaultdict(Search))
     flaws: causes.Flaws = field(default_factory=causes.Flaws)
     grids: Counter[Cast] = field(default_factory=Counter)  # of the weights that were read out
+    views: Counter[str] = field(default_factory=Counter)  # that have fitted, by their keys
 
     def arithmetic(self, dtype: torch.dtype) -> Arithmetic:
         cuts = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -74,6 +75,11 @@ def identified(result: Judged, fit: Fit, forward: str = "") -> Judged:
     name = name_of(fit.pair, result.gemm, forward)
     audited = Audited(recipe=name, conventions=conventions_of(casts), flops=result.audited.flops)
     return replace(result, audited=audited, verdict=fit.verdict)
+
+
+def with_convention(result: Judged, words: str) -> Judged:
+    conventions = "; ".join(filter(None, (result.audited.conventions, words)))
+    return replace(result, audited=replace(result.audited, conventions=conventions))
 
 
 def unexplained(result: Judged, verdict: Verdict) -> Judged:

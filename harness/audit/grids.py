@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.casts import KINDS, ROW, TENSOR
+from quantcheck.harness.audit.casts import COLUMN, KINDS, ROW, TENSOR
 from quantcheck.harness.audit.products import FORMATS, half_a_step, unwatched
 from quantcheck.harness.oracle.operand import Operand, block_max
 from quantcheck.harness.oracle.rounding import binade, decode, round_nearest, spacing
@@ -43,11 +43,17 @@ class Grid(NamedTuple):
 
 
 def grid_of(
-    values: Tensor, error: Tensor, amax: float, dtype: Format, first: Sequence[Cast] = ()
+    values: Tensor,
+    error: Tensor,
+    amax: Tensor,
+    dtype: Format,
+    first: Sequence[Cast] = (),
+    held: Sequence[tuple[int, int]] = (),
 ) -> Grid | None:
-    """The coarsest that fits. `amax` is the whole tensor's.
+    """The coarsest that fits. `amax` has that of each whole column.
 
     Scales that are powers of two give one grid in blocks of any size, so `first` decides there.
+    A few rows of one size fit a coarser grid too, so blocks come first whose scales are `held`.
     """
     measured = (cast for cast in KINDS.values() if cast.rule not in (*GIVEN_RULES, ScaleRule.NONE))
     offsets = (
@@ -64,6 +70,8 @@ def grid_of(
         return (
             cast.format.bits,
             has_offset,
+            not is_free and cast.block not in held,
+            cast.block == COLUMN,
             cast.zero_point,
             not is_free,
             cast.format.mantissa_bits,
@@ -95,19 +103,21 @@ def lies_on_a_grid(matrix: Tensor) -> bool:
         ):
             return False
         error = values.abs() * half_a_step(dtype := FORMATS[matrix.dtype])
-        grid = grid_of(values, error, float(matrix.detach().abs().max()), dtype)
+        grid = grid_of(
+            values, error, matrix.detach().flatten(1).abs().amax(dim=0).cpu().double(), dtype
+        )
         return grid is not None and grid.is_telling
 
 
 def _grid(
-    values: Tensor, error: Tensor, amax: float, dtype: Format, cast: Cast, has_offset: bool
+    values: Tensor, error: Tensor, amax: Tensor, dtype: Format, cast: Cast, has_offset: bool
 ) -> Grid | None:
     if cast.block == TENSOR and cast.zero_point:
         return None
     spread = Operand(values, cast).spread
     lift = values.abs().max()  # `block_max` pads with zeros
     high, low = (sign * (block_max(sign * values + lift, cast) - lift) for sign in (1, -1))
-    high = torch.full_like(high, amax) if cast.block == TENSOR else high
+    high = block_max(amax[None], cast) if cast.block in (TENSOR, COLUMN) else high
     # A scale that is measured from a rounded value is off by as much.
     reach = 2 * spread(torch.maximum(high, -low)) if has_offset else values.abs()
     doubt, shifted = error + 3 * half_a_step(dtype) * reach, values - spread(low) * has_offset

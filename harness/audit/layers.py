@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.compat import pytree
+from quantcheck.harness.spec.recipes import Cast
 
 ROOT = "model"  # the name of a model that is a layer itself
 _NO_GEMM = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
@@ -45,6 +47,9 @@ class Weight:
     alias: str = ""  # another name that it may have in the original
     part: Part | None = None  # of that parameter, or of the expert
     source: Tensor | None = None  # from which its owner has computed `held`
+    # What the layer does to the matrix before it quantises it, and what that does to a gradient.
+    changed: Callable[[Tensor], Tensor] = lambda matrix: matrix
+    gradient_changed: Callable[[Tensor], Tensor] = lambda matrix: matrix
 
     @property
     def master(self) -> Tensor | None:
@@ -75,6 +80,13 @@ class Visit:
     came_quantised: bool = False  # its input, which has been decoded
     scales: Sequence[float] = ()  # the numbers that its owner held before the call
     is_the_modules: bool = False  # its input and its output are those of a module's call
+    output_cast: Cast | None = None  # which a hook applies afterwards
+    # These are set by a view of the call.
+    tokens: int | None = None  # the only number with which it computes the same
+    result_dtype: torch.dtype | None = None  # where these two are narrower than its output's
+    bias_dtype: torch.dtype | None = None
+    reachable: Callable[[Tensor], Tensor] | None = None  # the rows that `call` makes of the given
+    decoded_weight: Tensor | None = None  # in the place of the one that its outputs show
 
 
 def is_master(tensor: Tensor) -> bool:

@@ -25,7 +25,9 @@ from quantcheck.harness.audit.layers import (
     says_it_is_linear,
     wrapped_by,
 )
+from quantcheck.harness.audit.outputs import cast_between
 from quantcheck.harness.compat import pytree
+from quantcheck.harness.spec.recipes import Cast
 
 _ALIKE = 0.87  # the cosine of a product that is off by half of its norm
 # Not in a closure, since the whole model would then count among what the module holds.
@@ -44,6 +46,7 @@ class ModuleLayer:
         self._before_hooks: Any = None
         self._inner_calls = 0
         self._forward = module.forward
+        self._output_cast: Cast | None = None
 
     def hook(self, stack: contextlib.ExitStack) -> None:
         module = self._module
@@ -85,7 +88,7 @@ class ModuleLayer:
             return
         self._watcher.is_busy = True
         x, before = given[0], state.saved(module)
-        call = functools.partial(self._call, function, before, x.dim(), args, kwargs)
+        call = functools.partial(self._call, function, before, x.shape, args, kwargs)
         if self._is_linear is None:
             with torch.no_grad(), state.random_state_kept(x.device):
                 self._is_linear = self._behaves_linearly(call, rows_of(x))
@@ -107,6 +110,7 @@ class ModuleLayer:
             return None
         try:
             x, call, came_quantised, scales = pending
+            self._output_cast = self._cast_by_hooks(output)
             y = self._product_in(output)
             if y is None or y.numel() // y.shape[-1] != len(x):
                 return None
@@ -114,7 +118,9 @@ class ModuleLayer:
             adds_bias = len(pytree.tensors_in(output)) == 1  # or it returns that too
             weight, bias = self._weight(x.shape[1], y.shape[-1]), self._bias(y.shape[-1])
             seen = self._name, x, rows_of(y), call, weight, bias if adds_bias else None, module
-            visit = Visit(*seen, adds_bias, came_quantised, scales, is_the_modules=True)
+            visit = Visit(
+                *seen, adds_bias, came_quantised, scales, not self._output_cast, self._output_cast
+            )
             try:
                 changed = self._watcher.visitor(visit)
             finally:
@@ -129,24 +135,31 @@ class ModuleLayer:
         self,
         function: Callable[..., Any],
         before: Any,
-        dims: int,
+        shape: torch.Size,
         args: Any,
         kwargs: Any,
         rows: Tensor,
     ) -> Tensor:
         before.restore()
-        x = rows.reshape((1,) * (dims - 2) + rows.shape)
+        is_real = rows.numel() == shape.numel()  # a layer may choose its kernel by any axis
+        x = rows.reshape(shape if is_real else (1,) * (len(shape) - 2) + rows.shape)
         args, kwargs = pytree.map_tensors(lambda _: x, (args, kwargs))
         y = self._product_in(function(*args, **kwargs))
         if y is None:
             raise TypeError(f"{self._name} returned no tensor")
         return rows_of(y)
 
+    def _cast_by_hooks(self, output: Any) -> Cast | None:
+        before = self._before_hooks
+        if before is output or not all(type(t) is Tensor and t.numel() for t in (before, output)):
+            return None
+        return cast_between(rows_of(before), rows_of(output), state.numbers_in(self._module))
+
     def _product_in(self, output: Any) -> Tensor | None:
         """A hook that quantises the output does so for the next layer."""
         if isinstance(output, tuple | list) and output and has_sizes(self._module):
             output = output[0]  # beside the bias, as Megatron's and vLLM's layers return it
-        if isinstance(output, Tensor) and is_coded(output):
+        if isinstance(output, Tensor) and (is_coded(output) or self._output_cast):
             output = self._before_hooks
         return output if isinstance(output, Tensor) and output.is_floating_point() else None
 

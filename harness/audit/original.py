@@ -1,7 +1,7 @@
 """The model before it was quantised."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +39,10 @@ class Original:
         tables = {n: each for n, each in tables.items() if each or not lies_on_a_grid(own[n])}
         if tables and not any(tables.values()):
             raise UsageError(f"{MISMATCH}: its {next(iter(tables))} has other values")
-        norms = [each for name, each in same.items() if own[name].dim() == 1 and "weight" in name]
-        self.rescaled = is_rescaled(norms)
+        norms = {n: each for n, each in same.items() if own[n].dim() == 1 and "weight" in n}
+        with dispatch.unwatched():
+            changed = ((own[n], self._tensors[n]) for n, is_same in norms.items() if not is_same)
+            self.factors = moved_factors(changed) if is_rescaled([*norms.values()]) else []
         # As where GPT-2's layers have been made into `nn.Linear`.
         self._may_be_transposed = any(
             tensor.dim() == 2 and module.in_features == len(tensor) != module.out_features
@@ -79,7 +81,7 @@ class Original:
             return visit.bias
         if visit.bias is None:
             return bias if visit.adds_bias else None
-        return visit.bias if self.rescaled else bias
+        return visit.bias if self.factors else bias
 
     def lacks(self, visit: Visit) -> bool:
         return self._name_of(visit) not in self._tensors
@@ -101,6 +103,12 @@ def is_rescaled(norms_are_same: Sequence[bool]) -> bool:
     """By a method that moves factors between layers and norms, some in each block."""
     changed = len(norms_are_same) - sum(norms_are_same)
     return changed > max(len(norms_are_same) / 4, 1)
+
+
+def moved_factors(norms: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """By which each norm's weight is smaller than its original, and so the next layer's larger."""
+    pairs = ([each.detach().cpu().double() for each in pair] for pair in norms)
+    return [theirs / ours if ours.shape == theirs.shape else ours for ours, theirs in pairs]
 
 
 def is_unchanged(tensor: Tensor, original: Tensor, rows: int | None = 256) -> bool:

@@ -81,7 +81,9 @@ def above_the_bias(x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
         return (x.float() * max(gain, 1.0)).to(x)
 
 
-def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None, dtype: Format) -> Probed:
+def read_out(
+    multiply: Multiply, like: Tensor, bias: Tensor | None, dtype: Format, tokens: int | None
+) -> Probed:
     """The weight that a layer really multiplies by. A large input drowns its bias."""
     width = like.shape[1]
     one = min(
@@ -89,11 +91,11 @@ def read_out(multiply: Multiply, like: Tensor, bias: Tensor | None, dtype: Forma
         2.0**10 if FORMATS[like.dtype].has_wide_range else 2.0**7,
     )
     outputs = []
-    for start in range(0, width, _CHUNK):
-        count = min(_CHUNK, width - start)
-        tokens = torch.arange(-(-count // TOKENS) * TOKENS)
-        x = like.new_zeros(len(tokens), width)
-        x[tokens, start + tokens % count] = one
+    for start in range(0, width, tokens or _CHUNK):
+        count = min(tokens or _CHUNK, width - start)
+        rows = torch.arange(tokens or -(-count // TOKENS) * TOKENS)
+        x = like.new_zeros(len(rows), width)
+        x[rows, start + rows % count] = one
         outputs.append(multiply(x)[:count])
     return Probed(torch.cat(outputs).t(), bias, one, dtype)
 
@@ -108,7 +110,7 @@ def block_length(multiply: Multiply, product: Product, pair: Pair) -> tuple[int,
     a, like = pair.a, product.a.matrix
     starts = [start for start in _BLOCKS if start + _RUN <= like.shape[1]]
     is_blind = a.rule.power_of_two and a.format is E4M3 and a.block[0] == 1
-    if not (starts and is_blind) or a.hadamard:
+    if not (starts and is_blind) or a.hadamard or len(like) < len(starts):
         return None
     with unwatched():
         values = next(product.operands(pair)[1].legal()).values[: len(like)]

@@ -6,13 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantcheck.harness.audit.casts import TENSOR, Pair
 from quantcheck.harness.audit.departures import Rows
+from quantcheck.harness.audit.quirks import fills_its_range, operand_of, subtracts_late
 from quantcheck.harness.compat import dispatch
 from quantcheck.harness.oracle.accumulation import AccumulationError
 from quantcheck.harness.oracle.gemm import GemmExpectation
@@ -31,6 +32,7 @@ FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOA
 FAR_APART = "far_apart_rows"
 _KEPT = 6  # operands of one side, each with all its legal forms
 _FORMS = 3  # pairs of the operands' legal forms that are judged, beside the first
+_THROUGH_A_SCALE = 3  # roundings of a gradient: times a scale, its reciprocal, and times that
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 48, 16, 2**16  # of one operand's sample
 
 
@@ -38,6 +40,13 @@ class Arithmetic(NamedTuple):
     generation: Generation
     output: Format
     tf32: bool = False  # float32 operands are cut to 10 bits
+
+
+class Estimated(NamedTuple):
+    """The places where a straight-through estimator may change a gradient, in a sample's rows."""
+
+    clipped: Tensor  # it may be zero there
+    extremes: Tensor  # it may have the scale's gradient added
 
 
 @contextlib.contextmanager
@@ -117,12 +126,14 @@ class Side:
         if not cast.hadamard and (
             across <= 1 and self._holds_extremes if is_whole else across == 1
         ):
-            return Operand(self.sample, cast)
-        if cast.hadamard or cast.zero_point:
-            return _Rows(Operand(self.matrix.cpu().t(), cast, columnwise=True), self.rows)
+            return operand_of(self.sample, cast)
+        if cast.static_scale and not cast.rule.two_level:
+            return operand_of(self.sample, cast)
+        if cast.hadamard or cast.zero_point or fills_its_range(cast):
+            return _Rows(operand_of(self.matrix.cpu().t(), cast, columnwise=True), self.rows)
         amax = block_max(self.matrix.abs(), cast).cpu().double()
         measured = amax[self.rows // (across or len(self.matrix))], amax.max()
-        return Operand(self.sample, replace(cast, block=(1, along)), measured=measured)
+        return operand_of(self.sample, replace(cast, block=(1, along)), measured=measured)
 
 
 class Decoded(Side):
@@ -136,8 +147,10 @@ class Decoded(Side):
 class Probed(Side):
     """A weight, as the layer's outputs show it for inputs that hold `one` among zeros."""
 
-    def __init__(self, outputs: Tensor, bias: Tensor | None, one: float, dtype: Format) -> None:
-        """`outputs` has a row for each output feature."""
+    def __init__(
+        self, outputs: Tensor, bias: Tensor | None, one: float | None, dtype: Format
+    ) -> None:
+        """`outputs` has a row for each output feature. Without `one`, they are the weight."""
         super().__init__(outputs)
         self._bias = torch.zeros(len(outputs), 1) if bias is None else bias[:, None]
         # It was rounded as a weight and as a product, and perhaps once more as a sum.
@@ -151,8 +164,8 @@ class Probed(Side):
     def whole(self, other: Cast) -> Tensor:
         return (self.matrix - self._bias.to(self.matrix)) / self._passed(other)
 
-    def run(self, length: int, other: Cast, original: Tensor | None) -> tuple[Rows, Tensor, float]:
-        """The rows around the one furthest from the original's, their errors, and the amax."""
+    def run(self, length: int, other: Cast, original: Tensor | None) -> tuple[Rows, Tensor, Tensor]:
+        """The rows around the one furthest from the original's, their errors, and the amaxes."""
         whole, start = self.whole(other), 0
         if original is not None:
             sizes = (each.norm(dim=1, dtype=torch.float32) for each in (whole - original, original))
@@ -161,10 +174,16 @@ class Probed(Side):
         shown = self.matrix[run].cpu().double()
         values, error = (shown - self._bias[run]) / passed, shown.abs() * (self._rounding / passed)
         rows = values if original is None else original[run].cpu().double()
-        return Rows(first, values, rows, norm(error) / 3), error, float(whole.abs().max())
+        return (
+            Rows(first, values, rows, norm(error) / 3),
+            error,
+            whole.abs().amax(dim=0).cpu().double(),
+        )
 
     def _passed(self, cast: Cast) -> float:
         """The input's cast may clip `one`."""
+        if self._one is None:
+            return 1.0
         row = torch.zeros(1, 16, dtype=torch.float64)
         row[0, 0] = self._one
         return float(next(Side(row).operand(cast).legal()).values[0, 0]) or self._one
@@ -189,6 +208,8 @@ class _Expectation(GemmExpectation):
     a_error: Tensor | None = None  # bounds, for operands that are not known exactly
     b_error: Tensor | None = None
     shared_error: float = 0.0  # relative to the whole sum, as where a scale was rounded
+    more_roundings: int = 0  # of the result
+    free: Tensor | None = None  # the places where any result is right
 
     def _is_near_enough(self, distance: float, limits: Limits) -> bool:
         return True
@@ -208,7 +229,22 @@ class _Expectation(GemmExpectation):
 
     def _distance(self, a: Quantization, b: Quantization) -> float:
         assert self.got is not None
-        return _misfit(self.got, a.values @ b.values.t())
+        product = a.values @ b.values.t()
+        return _misfit(self._beside(self.got, product), product)
+
+    def _beside(self, got: Tensor, legal: Tensor) -> Tensor:
+        return got if self.free is None else got.where(~self.free, legal)
+
+    def _candidates(self, got: Tensor) -> Iterator[Any]:
+        if self.free is None:
+            return super()._candidates(got)
+        return (
+            each._replace(distance=norm(self._beside(got, each.legal) - each.legal))
+            for each in super()._candidates(self._beside(got, self.legal()))
+        )
+
+    def _verdict(self, got: Tensor, limits: Limits) -> Verdict:
+        return super()._verdict(self._beside(got, limits.legal), limits)
 
     def _with_merged_scales(
         self, a: Quantization, b: Quantization
@@ -220,9 +256,15 @@ class _Expectation(GemmExpectation):
             yield replace(a, decode=torch.ones_like(a.decode)), replace(b, decode=merged)
 
     def _error(self, a: Quantization, b: Quantization) -> AccumulationError:
-        worst, typical = exact = super()._error(a, b)
+        worst, typical = super()._error(a, b)
+        rounded = [a.values @ b.values.t()] * self.more_roundings if self.more_roundings else []
+        if subtracts_late(a.cast):
+            rounded += [each @ b.values.t() for each in a.terms(a.values)]
+        if rounded:  # each is off by up to half a step, evenly
+            errors = torch.stack(rounded).abs() * half_a_step(self.output)
+            worst, typical = worst + errors.sum(dim=0), typical + errors.norm(dim=0) / 3**0.5
         if self.a_error is None and self.b_error is None:
-            return exact
+            return AccumulationError(worst, typical)
         first, second = (each.values.abs().nan_to_num(0.0, 0.0) for each in (a, b))
         for x, y in ((self.a_error, second), (first, self.b_error)):
             if x is not None and y is not None:
@@ -241,6 +283,7 @@ class Product:
     result: Tensor
     bias: Tensor | None  # in float64, on the CPU
     arithmetic: Arithmetic
+    estimated: Estimated | None = None
 
     @functools.cached_property
     def got(self) -> Tensor:
@@ -264,7 +307,7 @@ class Product:
 
     def expectation(
         self, pair: Pair, alter: Callable[[Operand, Operand], tuple[Operand, Operand]] | None = None
-    ) -> GemmExpectation:
+    ) -> _Expectation:
         generation, output, tf32 = self.arithmetic
         a, b = self.operands(pair)
         a, b = alter(a, b) if alter else (a, b)
@@ -279,13 +322,19 @@ class Product:
             shared = 2.0**-FLOAT16.mantissa_bits
             cut = (each.unquantised.abs() * 2.0**-FLOAT16.mantissa_bits for each in (a, b))
             errors = [x if e is None else x + e for x, e in zip(cut, errors, strict=True)]
-        return _Expectation(*exact, self.got - self.added, errors[0], errors[1], shared)
+        more = _THROUGH_A_SCALE if self.estimated else 0
+        return _Expectation(*exact, self.got - self.added, errors[0], errors[1], shared, more)
 
     def verdict(self, pair: Pair) -> Verdict:
         if not self.suits(pair):
             return Verdict(0.0, 1.0)
         with unwatched():
-            verdict = self.expectation(pair).judge([self.got])
+            expectation = self.expectation(pair)
+            if self.estimated:
+                clipped, extremes = (each[:, self.b.rows] for each in self.estimated)
+                free = (clipped & (self.got == 0)) | (extremes & self.got.isfinite())
+                expectation = replace(expectation, free=free)
+            verdict = expectation.judge([self.got])
         return replace(verdict, problem=verdict.problem and f"[{self.label}] {verdict.problem}")
 
     def misfit(self, pair: Pair) -> float:

@@ -11,8 +11,10 @@ import torch
 from quantcheck.harness.audit import causes
 from quantcheck.harness.audit.calls import Calls
 from quantcheck.harness.audit.casts import (
+    COLUMN,
     FORWARD,
     KINDS,
+    ROW,
     SOUGHT,
     Pair,
     built_in,
@@ -21,10 +23,17 @@ from quantcheck.harness.audit.casts import (
     variants,
 )
 from quantcheck.harness.audit.departures import Departure, Rows, departure, likest_row
-from quantcheck.harness.audit.gemms import Found, identified, not_as_wanted, unexplained
+from quantcheck.harness.audit.gemms import (
+    Found,
+    identified,
+    not_as_wanted,
+    unexplained,
+    with_convention,
+)
 from quantcheck.harness.audit.grids import Grid, grid_of
 from quantcheck.harness.audit.layers import is_master, matrices_of
 from quantcheck.harness.audit.products import Probed, Side, unwatched
+from quantcheck.harness.audit.quirks import is_rare
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.search import Fit
 from quantcheck.harness.oracle.verdict import Verdict
@@ -82,7 +91,10 @@ def _weight(calls: Calls, input_cast: Cast) -> tuple[Rows, Grid | None, Cast | N
     named = (r.weight for r in RECIPES.values() if built_in(Pair(input_cast, r.weight), FORWARD))
     likely = [*(calls.allowed[1] if calls.allowed else ()), *named, *context.grids]
     has_codes = not all(map(is_master, matrices_of(calls.visit.owner).values()))
-    grid = grid_of(rows.values, error, amax, calls.arithmetic.output, likely)
+    counts = {each.numel() for each in calls.scales}
+    lines = zip((ROW, COLUMN), weight.matrix.shape, strict=True)
+    held = [block for block, count in lines if count in counts]
+    grid = grid_of(rows.values, error, amax, calls.arithmetic.output, likely, held)
     if grid and (grid.is_telling or (has_codes and calls.reference is None)):
         context.grids[grid.cast] += 1
         return rows, grid, grid.cast
@@ -98,22 +110,26 @@ def _with_its_weight(
     calls: Calls, result: Judged, rows: Rows, grid: Grid | None, cast: Cast, failure: Verdict | None
 ) -> Judged:
     if grid and grid.has_offset:
-        result = _with_convention(result, _OFFSET)
+        result = with_convention(result, _OFFSET)
     if calls.reference is None:
         return replace(result, notes=[*result.notes, _NO_ORIGINAL])
     if grid and grid.has_offset and grid.is_nearest_to(rows.original, rows.values):
         return result
     if (found := _departure(calls, rows, cast)) is None:
-        return _with_convention(result, _ROUNDS_MORE) if kind_of(cast) in SOUGHT else result
-    # A layer that quantises its own master weight as it runs has had no calibration.
+        return with_convention(result, _ROUNDS_MORE) if kind_of(cast) in SOUGHT else result
+    # A layer that takes its scales from its master weight as it runs has had no calibration.
+    has_a_past = calls.has_original or any(
+        len(each) == len(calls.reference) for each in calls.scales
+    )
     is_known = grid is not None or cast in calls.context.grids
-    may_be_calibrated = found.may_be_calibrated and calls.has_original and is_known
+    may_be_calibrated = found.may_be_calibrated and has_a_past and is_known
     return replace(
         result,
         audited=replace(result.audited, distance=found.distance),
         verdict=failure or Verdict(None, None, found.words),
         diagnosis=Diagnosis(cause=found.cause, operands=["weight"], detail=found.words),
         if_calibrated=result.verdict if may_be_calibrated else None,
+        shrinkage=found.shrinkage,
     )
 
 
@@ -124,11 +140,7 @@ def _departure(calls: Calls, rows: Rows, cast: Cast | None) -> Departure | None:
     casts = list(variants(KINDS.get(kind_of(cast), cast), calls.arithmetic.output) if cast else ())
     if calls.allowed and calls.wanted and calls.wanted.is_declared:
         casts = calls.allowed[1]
-    forms = (side.operand(each) for each in casts if not each.static_scale)
-    rescaled = bool(original and original.rescaled)
-    return departure(rows, forms, functools.partial(likest_row, reference), rescaled=rescaled)
-
-
-def _with_convention(result: Judged, words: str) -> Judged:
-    conventions = "; ".join(filter(None, (result.audited.conventions, words)))
-    return replace(result, audited=replace(result.audited, conventions=conventions))
+    forms = (side.operand(each) for each in casts if not (each.static_scale or is_rare(each)))
+    rows = rows._replace(is_exact=not calls.visit.reachable)
+    factors = original.factors if original else ()
+    return departure(rows, forms, functools.partial(likest_row, reference), factors)

@@ -1,5 +1,6 @@
 """What an audit has found in one GEMM of one layer, and the row that is stored for it."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +19,7 @@ from quantcheck.harness.results.records import (
 from quantcheck.harness.spec.axes import NO_FALLBACK, STATIC, Cell
 
 CALIBRATED = "its weight is not the original's nearest rounding, and is taken to be calibrated"
-_STRAY = "its gradient fits no recipe, which would fail in training mode"
+_STRAY = "nobody wrote its gradient, and autograd's would fail in training mode"
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ class Judged:
     path: str | None = None
     # What holds in place of its problem, if the model turns out to be calibrated.
     if_calibrated: Verdict | None = None
+    shrinkage: float = 0.0  # of such a weight. Above 1, a choice of codes does not explain it
     if_louder: "Judged | None" = None  # and in its own place, if another call fills its scale
     mode: str | None = None  # where that is not the audit's
+    is_incidental: bool = False  # a gradient that nobody wrote, and that is missing or wrong
     has_run: bool = False  # so that it fails if it has no verdict
 
     @property
@@ -119,9 +122,10 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
     ]
     if 2 * sum(each.if_calibrated is not None for each in quantised) <= max(len(quantised), 2):
         return results
+    usual = statistics.median(r.shrinkage for r in quantised if r.if_calibrated)
     return [
         replace(each, verdict=each.if_calibrated, diagnosis=None, notes=[*each.notes, CALIBRATED])
-        if each.if_calibrated
+        if each.if_calibrated and each.shrinkage <= 1 + max(usual, 0.0)
         else each
         for each in results
     ]
@@ -129,11 +133,10 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
 
 def without_stray_gradients(results: Sequence[Judged]) -> list[Judged]:
     """For a model in evaluation mode. Autograd runs through code that was written for inference
-    too, and what it then gives in most layers is nobody's gradient.
+    too, and such code is in most of the quantised layers.
     """
-    gradients = [r for r in results if r.gemm != FORWARD and r.verdict and not r.expected]
-    wrong = {id(each) for each in gradients if each.has_failed}
-    layers = {each.layer for each in gradients if id(each) in wrong}
+    stray = [each for each in results if each.is_incidental and not each.expected]
+    layers, wrong = {r.layer for r in stray}, {id(r) for r in stray if r.has_failed}
     quantised = {r.layer for r in results if r.gemm == FORWARD and r.audited.recipe != PLAIN}
     if 2 * len(layers) <= len(quantised | layers):
         return list(results)

@@ -2,15 +2,32 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from quantcheck.harness.audit import probes
-from quantcheck.harness.audit.casts import Casts, Pair, built_in, kind_of, with_scales
+from quantcheck.harness.audit.casts import (
+    FORWARD,
+    ROW,
+    TENSOR,
+    Casts,
+    Pair,
+    built_in,
+    kind_of,
+    with_scales,
+)
 from quantcheck.harness.audit.products import FAR_APART, Probed, Product, unwatched
+from quantcheck.harness.audit.quirks import (
+    adds,
+    as_listed,
+    fills_its_range,
+    has_odd_points,
+    is_rare,
+    with_each_constant,
+)
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.spec.recipes import RECIPES, UNQUANTISED, Cast
 
@@ -50,16 +67,21 @@ class Evidence:
     def fit(self, template: Pair) -> Fit:
         return Fit(template, pair := self.scaled(template), self._verdict(pair))
 
+    def misfit(self, template: Pair) -> float:
+        pair = self.scaled(template)
+        return sum(each.least_misfit(pair) for each in self.products if each.label != FAR_APART)
+
     def ranked(self, templates: Sequence[Pair]) -> list[Pair]:
         """By all products. Of those that are as near, a built-in and a plain one come first."""
-        products = [each for each in self.products if each.label != FAR_APART]
-        pairs = {each: self.scaled(each) for each in templates}
-        misfits = {t: sum(p.least_misfit(pairs[t]) for p in products) for t in pairs}
+        misfits = {each: self.misfit(each) for each in templates}
         near = _AS_NEAR * min(misfits.values())
 
         def rank(pair: Pair) -> tuple[float, int, int]:
             extras = (
-                c.scales_like_input + bool(c.static_scale or c.scale_floor) + c.stochastic
+                c.scales_like_input
+                + bool(c.static_scale or c.scale_floor)
+                + c.stochastic
+                + bool(c.static_scale and c.zero_point)
                 for c in pair
             )
             places = (list(RECIPES).index(each.name) for each in built_in(pair, self.gemm))
@@ -111,13 +133,13 @@ class Search:
     def as_usual(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit:
         """As `fit`, but without a search where the commonest pair is among those casts."""
         usual = self.usual[0]
-        if usual.a not in casts[0] or usual.b not in casts[1]:
+        if not _is_among(usual, casts):
             return self.fit(evidence, casts, also)
         return self.as_before(evidence, casts, also) or evidence.fit(usual)
 
     def as_before(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit | None:
         a, b = casts
-        known = [pair for pair in self.usual if (pair.a in a and pair.b in b) or pair in also]
+        known = [pair for pair in self.usual if _is_among(pair, casts) or pair in also]
         if UNQUANTISED in a and UNQUANTISED in b and _PLAIN not in known:
             known.append(_PLAIN)  # every model has such layers
         if len(known) > 1:
@@ -130,7 +152,8 @@ class Search:
         if known := self._as_it_failed_before(evidence, casts):
             return known
         # Operands that are rotated only make sense together.
-        first, second = casts if casts[0][0].hadamard else _likeliest(evidence, *casts)
+        common = ([cast for cast in each if not is_rare(cast)] for each in casts)
+        first, second = casts if casts[0][0].hadamard else _likeliest(evidence, *common)
         pairs = evidence.ranked([*itertools.starmap(Pair, itertools.product(first, second)), *also])
         evidence.forget()
         nearest = evidence.fit(pairs[0])
@@ -138,7 +161,9 @@ class Search:
             return nearest
         is_hopeless = _is_hopeless(nearest.verdict, evidence.products[0])
         others = [] if is_hopeless else _some(pairs[1:], _JUDGED, lambda pair: pair)
-        if fit := next((fit for fit in map(evidence.fit, others) if self._passes(fit)), None):
+        rare = _with_rare_conventions(evidence, casts, pairs) if evidence.gemm == FORWARD else ()
+        fits = map(evidence.fit, itertools.chain(others, rare))
+        if fit := next(filter(self._passes, fits), None):
             return fit
         self._failures.append((nearest.template, evidence.products[0].misfit(nearest.pair)))
         return nearest
@@ -148,7 +173,7 @@ class Search:
         if len(self._failures) < max(_PATIENCE, self.count):
             return None
         for template, before in self._failures[::-1]:
-            if template.a in casts[0] and template.b in casts[1]:
+            if _is_among(template, casts):
                 misfit = evidence.products[0].misfit(evidence.scaled(template))
                 if before / _SIMILAR <= misfit <= before * _SIMILAR:
                     return evidence.fit(template)
@@ -158,6 +183,41 @@ class Search:
         if not fit.verdict.problem:
             self._fitted[fit.template] += 1
         return not fit.verdict.problem
+
+
+def _is_among(pair: Pair, casts: Casts) -> bool:
+    return all(as_listed(cast) in listed for cast, listed in zip(pair, casts, strict=True))
+
+
+def _with_rare_conventions(evidence: Evidence, casts: Casts, near: list[Pair]) -> Iterator[Pair]:
+    """They are too many for the whole search, so they are sought around the `near` pairs."""
+    kinds = [{kind_of(pair[side]) for pair in near} for side in (0, 1)]
+    late = [cast for cast in casts[0] if has_odd_points(cast) and kind_of(cast) in kinds[0]]
+    weights = list(dict.fromkeys(pair.b for pair in near))
+    full = (cast for cast in casts[1] if fills_its_range(cast) and cast.block[0] <= 1)
+    pairs = [*(Pair(a, b) for a in late for b in weights), *(Pair(near[0].a, b) for b in full)]
+    rough = sorted(pairs, key=lambda pair: evidence.products[0].misfit(evidence.scaled(pair)))
+    yield from evidence.ranked(rough[: 2 * _JUDGED])[:_JUDGED] if pairs else ()
+    best = near[0]
+    for turn, side in enumerate((1, 0, 1, 0)):
+        # Beside a fine scale, a constant changes so many codes that its kind is not near.
+        fine = (c for c in casts[side] if c.format.bits == 8 and c.block in (TENSOR, ROW))
+        sought = kinds[side] | {kind_of(each) for each in fine if not each.zero_point}
+        listed = (cast for cast in casts[side] if adds(cast) and kind_of(cast) in sought)
+        scaled = evidence.scaled(best)
+        misfits = {
+            cast: evidence.products[0].misfit(scaled.with_side(side, cast))
+            for each in listed
+            for cast in with_each_constant(each)
+        }
+        if misfits and min(misfits.values()) <= evidence.products[0].misfit(scaled) * _AS_NEAR:
+            nearest = sorted(misfits, key=misfits.__getitem__)[:_JUDGED]
+            pairs = [best, *(best.with_side(side, cast) for cast in nearest)]
+            best = min(pairs, key=evidence.misfit)
+        if turn and any(map(adds, best)):
+            yield best
+        elif turn:
+            return
 
 
 def _is_hopeless(verdict: Verdict, first: Product) -> bool:

@@ -16,6 +16,7 @@ from quantcheck.harness.execution.module.saved_state import Saved
 MOST_COPIED = 2**25  # parameters
 _LARGE = 2**12
 _FEW = 4  # values of a tensor that may hold static scales
+_POINT = re.compile("zero|zp|point|offset|shift", re.IGNORECASE)
 _HISTORY = re.compile("history|delayed", re.IGNORECASE)
 
 
@@ -65,10 +66,31 @@ def fingerprints(model: nn.Module) -> dict[str, float]:
 
 
 def numbers_in(module: nn.Module) -> list[float]:
-    """Those that may be static scales, or the amaxes that they come from."""
+    """Floats that may be static scales or their amaxes, and integers that may be zero points."""
     with dispatch.unwatched():
-        found = dict.fromkeys(number for item in _own(module) for number in _numbers(item))
-    return [number for number in found if 0 < number < math.inf]
+        found = [each for item in _own(module) for each in _numbers(item)]
+    scales = (float(n) for _, n in found if isinstance(n, float) and 0 < n < math.inf)
+    points = (int(n) for path, n in found if _POINT.search(path) and float(n).is_integer())
+    return [*dict.fromkeys(scales), *dict.fromkeys(points)]
+
+
+def vectors_in(module: nn.Module, length: int) -> dict[str, Tensor]:
+    """Rows of positive factors that are not all the same, by their paths."""
+    with dispatch.unwatched():
+        return {
+            path: each.flatten()
+            for path, each in _tensors(module)
+            if each.shape[-1:] == (length,) == (each.numel(),)
+            and each.itemsize > 1
+            and 0 < each.min() < each.max() < math.inf
+        }
+
+
+def scales_in(module: nn.Module) -> list[Tensor]:
+    """By their names. Only those that are not one number, however often repeated."""
+    with dispatch.unwatched():
+        held = (tensor for path, tensor in _tensors(module) if "scale" in path)
+        return [each for each in held if each.numel() and each.float().std(correction=0) > 0]
 
 
 def keeps_a_history(module: nn.Module) -> bool:
@@ -80,12 +102,22 @@ def _own(module: nn.Module) -> Iterator[Item]:
     return (item for item in walk({"": module}) if not re.search(r"(^|\.)config\.", item.path))
 
 
-def _numbers(item: Item) -> Iterator[float]:
-    if type(item.value) is float:
-        yield item.value
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of floats, also inside a subclass."""
+    for item in _own(module):
+        if isinstance(item.value, Tensor):
+            for name, each in pytree.inner_tensors(item.value.detach()).items():
+                if each.is_floating_point() and not each.is_meta and each.layout == torch.strided:
+                    yield item.path + name, each
+
+
+def _numbers(item: Item) -> Iterator[tuple[str, float]]:
+    if type(item.value) in (float, int):
+        yield item.path, item.value
     elif isinstance(item.value, Tensor):
-        for tensor in pytree.inner_tensors(item.value.detach()).values():
+        for name, tensor in pytree.inner_tensors(item.value.detach()).items():
             if _HISTORY.search(item.path) and tensor.dim():
                 tensor = tensor.amax(dim=max(range(tensor.dim()), key=tensor.size))
-            if tensor.is_floating_point() and tensor.numel() <= _FEW and not tensor.is_meta:
-                yield from tensor.flatten().float().tolist()
+            if tensor.numel() <= _FEW and not (tensor.is_meta or tensor.is_quantized):
+                values = tensor.float() if tensor.is_floating_point() else tensor.long()
+                yield from ((item.path + name, each) for each in values.flatten().tolist())

@@ -42,10 +42,18 @@ def trained(recipe="tensorwise", original=None):
     return float8.convert_to_float8_training(model, config=config)
 
 
-def int8(values, dim=-1, added=0.0):
+def int8(values, dim=-1, added=0.0, top=127):
     """Quantised and decoded, in its own dtype."""
-    scale = values.abs().amax(dim, keepdim=True) / 127 + added
-    return (values / scale).nan_to_num().round().clamp(-127, 127) * scale
+    scale = values.abs().amax(dim, keepdim=True) / top + added
+    return (values / scale).nan_to_num().round().clamp(-top, top) * scale
+
+
+def computing(forward, model):
+    """Its linear layers get that method."""
+    kind = type("Custom", (nn.Linear,), {"forward": forward})
+    for layer in model[::2]:
+        layer.__class__ = kind
+    return model
 
 
 class Static(nn.Module):

@@ -192,6 +192,16 @@ def test_calibrated_weights_get_their_distance_and_gross_faults_still_fail(write
     assert failed(report) == {FORWARD: "permuted"}
 
 
+def test_a_gain_among_calibrated_weights(write, original):
+    def twice(tensors, weights):  # these layers are too small to show 2%
+        gain(tensors, weights)
+        gain(tensors, weights)
+
+    folder = write(plant=twice, quantize=lambda weight: int4_groups(weight, moved=0.3))
+    report = audited(folder, "--original", original)
+    assert failed(report) == {FORWARD: "gain"}
+
+
 def test_shards_that_are_only_numbered(write):
     folder = write()
     (folder / "model.safetensors.index.json").unlink()

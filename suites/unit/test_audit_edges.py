@@ -102,3 +102,20 @@ def test_a_scale_for_each_row_is_told_from_one_for_a_tile_without_an_original():
     original = nn.Sequential(nn.Linear(128, 128)).bfloat16()
     report = quantcheck.audit(served(config, original), call())
     assert recipes(report) == {"0": "unquantised+e5m2-row"}
+
+
+def test_two_rows_of_one_size_have_a_scale_each_without_an_original():
+    torch.manual_seed(0)
+    original = nn.Sequential(nn.Linear(768, 2)).bfloat16()
+    original[0].weight.data[:, 0] = torch.tensor([0.0400, 0.0403])
+    report = quantcheck.audit(served(ao.Int8WeightOnlyConfig, original), call(width=768))
+    assert recipes(report) == {"0": "unquantised+int8-row"}
+
+
+def test_a_gain_in_every_layer_does_not_hide_the_recipe():
+    original = mlp(torch.float32)[:1]
+    model = served(ao.Int8WeightOnlyConfig, original)
+    model[0].weight.scale.mul_(1.1)
+    report = quantcheck.audit(model, call(torch.float32), original=original)
+    assert failed(report) == {("0", "forward"): "gain"}
+    assert recipes(report) == {"0": "unquantised+int8-row"}

@@ -35,14 +35,18 @@ def outcomes(report):
     return dict(zip(report.layers.layer, report.layers.outcome, strict=True))
 
 
-def test_a_layer_that_is_called_through_its_forward():
-    model = using(lambda layer, x: layer.forward(x), served())
-    report = quantcheck.audit(model, call(), original=mlp())
+def assert_is_judged(model):
+    original, x = mlp(torch.float32), call(torch.float32)
+    report = quantcheck.audit(model, x, original=original)
     assert report.ok, report
     assert recipes(report) == dict.fromkeys(LAYERS, "w8a16_fp8")
     assert all("forward" not in vars(each) for each in model)
     model[2].weight.scale.mul_(1.02)
-    assert failed(quantcheck.audit(model, call(), original=mlp())) == {FORWARD: "gain"}
+    assert failed(quantcheck.audit(model, x, original=original)) == {FORWARD: "gain"}
+
+
+def test_a_layer_that_is_called_through_its_forward():
+    assert_is_judged(using(lambda layer, x: layer.forward(x), served(original=mlp(torch.float32))))
 
 
 PRODUCTS = {
@@ -103,11 +107,9 @@ def test_the_weights_of_a_fused_kernel():
 
 
 def test_a_parameter_that_is_only_named_like_a_norm():
-    model = served()
+    model = served(original=mlp(torch.float32))
     model[2].weight_norm = nn.Parameter(torch.ones(1))
-    assert outcomes(quantcheck.audit(model, call())) == dict.fromkeys(LAYERS, "passed")
-    model[2].weight.scale.mul_(1.02)
-    assert failed(quantcheck.audit(model, call(), original=mlp())) == {FORWARD: "gain"}
+    assert_is_judged(model)
 
 
 class Idle(nn.Module):

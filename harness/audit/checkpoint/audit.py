@@ -25,7 +25,7 @@ from quantcheck.harness.audit.checkpoint.weights import (
 )
 from quantcheck.harness.audit.departures import MOST_DISTANCE
 from quantcheck.harness.audit.layers import layer_name
-from quantcheck.harness.audit.original import MISMATCH, is_rescaled, is_unchanged
+from quantcheck.harness.audit.original import MISMATCH, is_rescaled, is_unchanged, moved_factors
 from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
 from quantcheck.harness.audit.runs import Progress, new_run
 from quantcheck.harness.audit.wanted import Recipes
@@ -94,7 +94,7 @@ class _Audit:
             raise UsageError(f"{folder} says that it is quantised, and has no weight in codes")
         recipes.check([_layer(name, index) for name, index in self.weights])
         self._kinds = {place(_layer(name, ()))[::2] for name in self._coded}
-        self._rescaled = self._compare_with_the_original([n for n in matrices if _TABLE.search(n)])
+        self._factors = self._compare_with_the_original([n for n in matrices if _TABLE.search(n)])
         self._tensor_scales = Counter(self._scale_key(name) for name in self._coded)
 
     def judged(self, name: str, index: tuple[int, ...]) -> Judged:
@@ -141,7 +141,7 @@ class _Audit:
                 name in own
                 and len(entry.shape) == 1
                 and entry.dtype in WIDE
-                and not self._rescaled
+                and not self._factors
                 and not is_unchanged(self._tensors.read(name), original.read(name), rows=None)
             ):
                 yield _failed(result, "changed", "it is not the original's")
@@ -153,7 +153,7 @@ class _Audit:
         if is_odd:
             words = "it is not quantised, though its configuration does not leave it out"
             return _failed(result, PLAIN, words)
-        if self._original and name in self._original.entries and not self._rescaled:
+        if self._original and name in self._original.entries and not self._factors:
             ours, theirs = (each.read(name, *index) for each in (self._tensors, self._original))
             if not is_unchanged(ours, theirs, rows=None):
                 return _failed(result, "changed", "it is not quantised, and not the original's")
@@ -194,13 +194,13 @@ class _Audit:
         squares, size, clipped, vanished = tally.sums.tolist()
         audited = replace(
             result.audited,
-            error=(squares / size) ** 0.5 if size and not self._rescaled else None,
-            saturated=None if self._rescaled else clipped / original.numel(),
+            error=(squares / size) ** 0.5 if size and not self._factors else None,
+            saturated=None if self._factors else clipped / original.numel(),
             underflowed=vanished / original.numel(),
         )
         result = replace(result, audited=audited, verdict=tally.verdict)
         if not tally.problem or not (
-            found := verdicts.explained(weight, original, tally, rescaled=self._rescaled)
+            found := verdicts.explained(weight, original, tally, self._factors)
         ):
             return result
         return replace(
@@ -210,6 +210,7 @@ class _Audit:
             if_calibrated=Verdict(found.distance, MOST_DISTANCE)
             if found.may_be_calibrated
             else None,
+            shrinkage=found.shrinkage,
         )
 
     def _original_of(self, weight: Stored) -> Tensor:
@@ -220,10 +221,10 @@ class _Audit:
             raise UsageError(f"{MISMATCH}: its {name} is {shapes}")
         return tensor if tensor.shape == weight.shape else tensor.t()
 
-    def _compare_with_the_original(self, tables: list[str]) -> bool:
-        """Says whether a method has moved factors between the layers and their norms."""
+    def _compare_with_the_original(self, tables: list[str]) -> list[Tensor]:
+        """The factors that a method has moved into the layers, if any."""
         if not (original := self._original):
-            return False
+            return []
         for name in map(base_of, self._coded):
             if name not in original.entries:
                 raise UsageError(f"{MISMATCH}: {original.folder} has no {name}")
@@ -240,10 +241,11 @@ class _Audit:
         ]
         if (tables := [name for name in tables if name in both]) and not any(map(is_same, tables)):
             raise UsageError(f"{MISMATCH}: its {tables[0]} has other values")
-        norms = [
-            is_same(n) for n in both if n.endswith("weight") and len(original.entries[n].shape) == 1
-        ]
-        return is_rescaled(norms) or any("pre_quant_scale" in n for n in self._tensors.entries)
+        norms = [n for n in both if n.endswith("weight") and len(original.entries[n].shape) == 1]
+        same, read = {name: is_same(name) for name in norms}, self._tensors.read
+        moved = ((read(name), original.read(name)) for name in norms if not same[name])
+        own = [1 / read(n).double() for n in self._tensors.entries if "pre_quant_scale" in n]
+        return [*own, *moved_factors(moved)] if own or is_rescaled([*same.values()]) else []
 
     def _each(self, name: str) -> Iterator[tuple[str, tuple[int, ...]]]:
         shape = self._tensors.entries[name].shape

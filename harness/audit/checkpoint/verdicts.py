@@ -160,7 +160,7 @@ def _codes(tally: Tally, cast: Cast, part: Decoded, values: Tensor, start: int) 
 
 
 def explained(
-    weight: Stored, original: Tensor, tally: Tally, *, rescaled: bool
+    weight: Stored, original: Tensor, tally: Tally, factors: Sequence[Tensor]
 ) -> Departure | None:
     """By the run of rows that holds the one furthest off."""
     start = tally.worst[1] - tally.worst[1] % _RUN
@@ -168,7 +168,7 @@ def explained(
     side = Side(original, rows=torch.arange(start, stop))
     rows = Rows(start, weight.rows(start, stop).values, side.sample)
     forms = map(side.operand, _conventions(tally.rules, FORMATS.get(original.dtype, FLOAT32)))
-    return departure(rows, forms, functools.partial(likest_row, original), rescaled=rescaled)
+    return departure(rows, forms, functools.partial(likest_row, original), factors)
 
 
 def _conventions(rules: Sequence[Cast], dtype: Format) -> Iterator[Cast]:
