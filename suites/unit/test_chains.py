@@ -93,6 +93,29 @@ def test_an_amax_may_be_rounded_for_one_factor_alone(factor):
     assert [verdict.problem for verdict in found] == [None] * 6
 
 
+def test_the_search_finds_that_in_both_layers_of_an_mlp_under_hoppers_noise():
+    def layer(values, unrounded, weight):
+        amax = unrounded.abs().max()
+        codes = linears.to_fp8(values * (448 / amax.bfloat16().float()), linears.E4M3)
+        given = (codes, amax / 448), linears.per_tensor(weight, "weight")
+        return linears.product(*given, truncating_matmul).bfloat16().float()
+
+    def builder(case):
+        def call(x):
+            params = {name: value.float() for name, value in case.params.items()}
+            norm = modules.normed(dataclasses.replace(case, params=params), modules.torch_norm)
+            exact = norm(x.float())
+            hidden = layer(exact.bfloat16().float(), exact, params["fc1_weight"])
+            hidden = modules.gelu(hidden + params["fc1_bias"])
+            return (layer(hidden, hidden, params["fc2_weight"]) + params["fc2_bias"]).bfloat16()
+
+        return call
+
+    config = config_of(builder, MLP, "fp8_current", "inference", **HOPPER)
+    found = verdicts.judge([Instances(config).main.run(config.inputs)])["output"]
+    assert found.share < 1 / 2, found
+
+
 def test_but_not_where_that_halves_a_row():
     def rule(matrix):
         return linears.covering_power_of_two(matrix.abs().amax(dim=1, keepdim=True))

@@ -16,6 +16,7 @@ from quantcheck.harness.spec.formats import Format
 EDGES = ("edge", "exception")
 # It counts readings and not seconds, so that no verdict depends on the machine or its load.
 MOST_TRIALS = 4000
+_USUAL = ("usual", "apart")
 _GAIN = 0.99  # a smaller one is chance, and no reason for another round
 _CLEAR_GAIN = 0.8
 _RUNNERS_UP = 3
@@ -56,9 +57,13 @@ class Descent:
 
         Under an accumulator's noise no form fits exactly, and the first that helps may lead astray.
         """
-        best, usual = self._distance(picks), self._of_kind("usual")
+        best, usual = self._distance(picks), self._of_kind(*_USUAL)
+        # An amax that is rounded apart may show only together with a later rounding.
+        apart = {**picks, **dict.fromkeys(self._of_kind("apart"), 1)}
+        origins = [picks] if apart == picks else [picks, apart]
         while usual and not self.is_spent:
-            distance, picks = self._best_change(picks, usual)
+            distance, picks = min((self._best_change(o, usual) for o in origins), key=_DISTANCE)
+            origins = [picks]
             if distance >= _CLEAR_GAIN * best:
                 return
             best = distance
@@ -70,7 +75,7 @@ class Descent:
         """The best so far, after each wider search: this stage, afresh, the stages before it,
         and last the rare choices.
         """
-        usual, rare = self._of_kind("usual"), self._of_kind("rare", "stored")
+        usual, rare = self._of_kind(*_USUAL), self._of_kind("rare", "stored")
         own = [choice for choice in usual if choice not in searched]
         best = self._descend(start, own)
         yield best[1]

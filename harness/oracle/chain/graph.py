@@ -19,7 +19,8 @@ SIGNS = (0, -1, 1)
 # An "edge" is a library's way with a NaN or a very small scale, and an "exception" is one copy's
 # own way. A "rare" choice has too many options to try before the usual ones have failed.
 # So has one that says which inner value of an activation a compiler has "stored".
-Kind = Literal["usual", "edge", "exception", "rare", "stored"]
+# A compiler that rounds one amax "apart" for its two factors does so for most.
+Kind = Literal["usual", "apart", "edge", "exception", "rare", "stored"]
 
 
 class Choice(NamedTuple):
@@ -163,17 +164,21 @@ class Use(_Chosen):
         return self._node.at(reading, reading.picks.get(self._choice, 0))
 
 
-class Again(Node):
-    """A second use of `node`, which rarely sees another form than the `first` does."""
+class Again(_Chosen):
+    """A second use, which may differ from the `first` in the value's last rounding.
 
-    def __init__(self, name: str, node: Node, first: Node) -> None:
-        self._node, self._first, self._choice = node, first, Choice(name, node.forms + 1, "rare")
-        self.forms, self.copies, self.random = 1, first.copies, first.random
-        self.choices = (*first.choices, self._choice)
+    That rounding is the last step's own option, so it divides the forms into two halves.
+    """
+
+    def __init__(self, name: str, first: Use) -> None:
+        super().__init__(first, Choice(name, 2, "apart"))
+        self._first = first
 
     def at(self, reading: Reading, form: int = 0) -> Any:
-        own = reading.picks.get(self._choice, 0)
-        return self._node.at(reading, own - 1) if own else self._first.at(reading)
+        if not reading.picks.get(self._choice, 0):
+            return self._first.at(reading)
+        node, form = self._first._node, reading.picks.get(self._first._choice, 0)
+        return node.at(reading, (form + node.forms // 2) % node.forms)
 
 
 class BeforeStoring(Node):

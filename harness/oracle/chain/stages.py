@@ -194,7 +194,7 @@ class Arithmetic:
         copy = Use(f"{name} scale", _Quantised(name, cast, self.suppose, edges, *inputs))
         if cast.rule is not ScaleRule.AMAX or cast.zero_point or measure.forms == 1:
             return copy
-        again = Again(f"{name} decoding amax", measure, blocks)
+        again = Again(f"{name} decoding amax", blocks)
         return Copy(_decoded_apart, copy, blocks, again)
 
     def gemm(self, name: str, a: Node, b: Node, bias: Node | None = None) -> Node:
