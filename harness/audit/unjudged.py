@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,10 @@ def unjudged(
     # What is added to the activations, or looked up, changes the results too.
     no_weights = set(map(layer_name, seen.mixed)) - {n for n, m in modules.items() if has_sizes(m)}
     doubtful = [name for name in left if name not in ran and stack_of(name) not in no_weights]
-    ran.update(_Dependence(model, calls, context.device).among(_values_of(model, doubtful)))
+    stored = _stored(model, doubtful)
+    with _in_own_memory(stored.values()):
+        weights = {name: _part(name, tensor.data) for name, tensor in stored.items()}
+        ran.update(_Dependence(model, calls, context.device).among(weights))
     for name in left:
         wanted = context.recipes.of(name)
         yield Judged(
@@ -69,13 +72,13 @@ def unjudged(
         )
 
 
-def _values_of(model: nn.Module, layers: Sequence[str]) -> dict[str, Tensor]:
+def _stored(model: nn.Module, layers: Sequence[str]) -> dict[str, Tensor]:
     """Without those that another module holds too, as an embedding does its unused head's."""
     found: dict[str, Tensor] = {}
     holders = Counter[int]()
     for prefix, module in model.named_modules() if layers else ():
         matrices = {
-            name: max(pytree.inner_tensors(each).values(), key=Tensor.numel).data
+            name: max(pytree.inner_tensors(each).values(), key=Tensor.numel)
             for name, each in matrices_of(module).items()
         }
         matrices = {n: t for n, t in matrices.items() if not (t.is_meta or t.is_quantized)}
@@ -84,10 +87,32 @@ def _values_of(model: nn.Module, layers: Sequence[str]) -> dict[str, Tensor]:
         for name, tensor in sorted(matrices.items(), key=lambda each: each[1].numel()):
             found[prefix or ROOT] = found[layer_name(joined(prefix, name))] = tensor
     return {
-        name: held if name == stack else held[int(name[len(stack) + 1 : -1])]
-        for name, stack in zip(layers, map(stack_of, layers), strict=True)
-        if (held := found.get(stack)) is not None and holders[held.data_ptr()] == 1
+        name: held
+        for name in layers
+        if (held := found.get(stack_of(name))) is not None and holders[held.data_ptr()] == 1
     }
+
+
+def _part(layer: str, stored: Tensor) -> Tensor:
+    stack = stack_of(layer)
+    return stored if layer == stack else stored[int(layer[len(stack) + 1 : -1])]
+
+
+@contextlib.contextmanager
+def _in_own_memory(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Memory that torch only borrows may be a file's, another process's, or read-only."""
+
+    def point(tensor: Tensor, at: Callable[[Tensor], Tensor]) -> None:
+        with dispatch.unwatched(), torch.inference_mode(tensor.is_inference()):
+            tensor.data = at(tensor.data)
+
+    with contextlib.ExitStack() as stack:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if storage.device.type == "cpu" and (storage.is_shared() or not storage.resizable()):
+                stack.callback(point, tensor, lambda _, borrowed=tensor.data: borrowed)
+                point(tensor, torch.clone)
+        yield
 
 
 class _Dependence:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -143,3 +144,25 @@ def test_the_parts_of_one_parameter_are_layers():
     report = quantcheck.audit(model, (x, -x, 2 * x), original=original)
     assert failed(report) == {("in_proj_weight[128:256,0:128]", "forward"): "gain"}
     assert len(report.layers) == 4
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_an_unused_weight_that_is_mapped_from_a_file_is_never_written(mode, tmp_path):
+    np.save(path := tmp_path / "weight.npy", np.ones((32, 32), "float32"))
+    saved, seen = path.read_bytes(), set()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Linear(32, 32), nn.Linear(32, 32)
+            self.unused.weight.data = torch.from_numpy(np.load(path, mmap_mode=mode))
+
+        def forward(self, x):
+            seen.add(path.read_bytes())
+            return self.used(x)
+
+    model = Model()
+    address = model.unused.weight.data_ptr()
+    assert quantcheck.audit(model, (torch.randn(8, 32),)).ok
+    assert (seen, model.unused.weight.data_ptr()) == ({saved}, address)
