@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -102,16 +102,16 @@ def _part(layer: str, stored: Tensor) -> Tensor:
 def _in_own_memory(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Memory that torch only borrows may be a file's, another process's, or read-only."""
 
-    def point(tensor: Tensor, at: Callable[[Tensor], Tensor]) -> None:
+    def point(tensor: Tensor, at: Tensor | None = None) -> None:
         with dispatch.unwatched(), torch.inference_mode(tensor.is_inference()):
-            tensor.data = at(tensor.data)
+            tensor.data = tensor.data.clone() if at is None else at
 
     with contextlib.ExitStack() as stack:
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if storage.device.type == "cpu" and (storage.is_shared() or not storage.resizable()):
-                stack.callback(point, tensor, lambda _, borrowed=tensor.data: borrowed)
-                point(tensor, torch.clone)
+                stack.callback(point, tensor, tensor.data)
+                point(tensor)
         yield
 
 
