@@ -1,6 +1,5 @@
 """The verdicts on a layer's two gradient GEMMs."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -51,10 +50,6 @@ class _NoGradientError(Exception):
     pass
 
 
-class _ZeroGradientError(_NoGradientError):
-    pass
-
-
 class Backward:
     """Calls the layer again with some of its real tokens, and their real gradients."""
 
@@ -64,12 +59,12 @@ class Backward:
         x, is_long = calls.input, forward.pair and forward.pair.a.block[1] >= probes.TOKENS
         tokens = probes.TOKENS * (2 if is_long else 1)
         if calls.has_real:
-            self._x = _filled(real_rows(x), tokens)
+            self._x = filled(real_rows(x), tokens)
         else:
             self._x = next(probes.probes((tokens, x.shape[1]), x.new_ones(1, 1)))[1]
         self._x = calls.visit.reachable(self._x) if calls.visit.reachable else self._x
         is_usable = len(grad_output) and grad_output.isfinite().all() and grad_output.any()
-        self._real = _filled(grad_output.to(calls.visit.output), tokens) if is_usable else None
+        self._real = filled(grad_output.to(calls.visit.output), tokens) if is_usable else None
 
     def judge(self) -> Iterator[Found]:
         visit, wanted, held = self._calls.visit, self._calls.wanted, self._calls.visit.weight.held
@@ -80,15 +75,12 @@ class Backward:
             try:
                 found = self._judged(result)
             except _NoGradientError as error:
-                incidental = self._is_incidental(gemm)
-                is_wrong = expected or (isinstance(error, _ZeroGradientError) and not incidental)
                 yield Found(
                     replace(
                         result,
-                        verdict=Verdict(None, None, str(error)) if is_wrong else None,
+                        verdict=Verdict(None, None, str(error)),
                         diagnosis=Diagnosis(cause="no_gradient", detail=str(error)),
-                        notes=[str(error)],
-                        is_incidental=incidental,
+                        is_incidental=self._is_incidental(gemm),
                     )
                 )
             else:
@@ -97,7 +89,7 @@ class Backward:
 
     def _is_incidental(self, gemm: str) -> bool:
         visit = self._calls.visit
-        with _recording():
+        with state.recording():
             x = self._x.to(visit.input.dtype, copy=True).requires_grad_()
             weight = visit.weight.held
             return is_incidental(
@@ -117,7 +109,7 @@ class Backward:
             y, side = multiply(a) if results else path.watched(multiply, a), Side(a)
             # Rounding with no straight-through estimator leaves one only where a scale was taken.
             if not results and y.count_nonzero() < _SPARSE * len(y) * second.any(dim=0).sum():
-                raise _ZeroGradientError(_NO_GRADIENT)
+                raise _NoGradientError(_NO_GRADIENT)
             results.append((label, side, y[side.rows]))
             del y  # it may have a weight's size
         scales, arithmetic = [*visit.scales, *state.numbers_in(visit.owner)], self._calls.arithmetic
@@ -219,7 +211,7 @@ class Backward:
 
 def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
     """For that GEMM's first operand, with the result as the oracle has it."""
-    with _recording():
+    with state.recording():
         x = rows.to(visit.input.dtype, copy=True).requires_grad_()
         if not (y := visit.call(x)).requires_grad:
             raise _NoGradientError(_NO_GRADIENT)
@@ -245,16 +237,8 @@ def real_rows(matrix: Tensor) -> Tensor:
     return matrix[:: max(len(matrix) // probes.TOKENS, 1)][: probes.TOKENS].detach().clone()
 
 
-def _filled(rows: Tensor, tokens: int) -> Tensor:
+def filled(rows: Tensor, tokens: int) -> Tensor:
     """With copies of them, each smaller than the one before."""
     places = torch.arange(tokens, device=rows.device)
     gains = 1 / (1 + places // len(rows) / math.e)
     return (rows[places % len(rows)] * gains[:, None]).to(rows.dtype)
-
-
-@contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """Whatever the model's own call does with the tensors that are saved for its backward pass."""
-    keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda held: held)
-    with torch.enable_grad(), keeping:
-        yield

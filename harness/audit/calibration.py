@@ -5,7 +5,6 @@ clipped. A wrong scale leaves one that grows with them. The exception is a scale
 the codes by least squares, which shrinks the weight by the square of its relative error.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,9 +15,10 @@ from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.formats import BFLOAT16
 from quantcheck.harness.spec.recipes import Cast
 
-_ROUNDED = 2.0 ** -(BFLOAT16.mantissa_bits + 1)  # a stored scale, relative to itself
+ROUNDED = 2.0 ** -(BFLOAT16.mantissa_bits + 1)  # a stored scale, relative to itself
 _UNCLIPPED = 0.9  # of the ends of a block's values
 _SIGMAS = 5.0
+NEAR = 3.0  # times the error of the nearest rounding
 
 
 class Gain(NamedTuple):
@@ -39,10 +39,7 @@ class Errors:
     """Of a run of rows, where they are not clipped."""
 
     def __init__(self, values: Tensor, original: Tensor, nearest: Tensor, cast: Cast) -> None:
-        spread = Operand(values, cast).spread
-        top, bottom = (s * _UNCLIPPED * spread(block_max(s * values, cast)) for s in (1, -1))
-        # GPTQ puts zeros for an input feature that it has never seen.
-        inside = (original <= top) & (original >= bottom) & values.any(dim=0)
+        inside = unclipped(values, original, cast)
         self._original, self._errors = original * inside, (values - original) * inside
         self._nearest_errors = (nearest - original) * inside
         self._whole_gain = float((values * original).sum() / original.square().sum())
@@ -52,23 +49,23 @@ class Errors:
             0.0 if cast.format.is_integer else 4.0**-cast.format.mantissa_bits / 12
         )
 
-    @property
-    def gain(self) -> Gain:
+    def gain(self, layers: int = 1) -> Gain:
+        """Where the original has another layer's fitted factors, it has two layers' biases."""
         along, size, chance, noise = (
             float(each.sum()) for each in self._sums(self._errors, self._length)
         )
         size = size or 1.0
         # A coarse grid has a bias of its own, which the nearest rounding shows for its own steps.
-        bias = float((self._nearest_errors * self._original).sum()) / size
-        value, slack = 1 + along / size, _ROUNDED + _SIGMAS * chance**0.5 / size
+        bias = layers * float((self._nearest_errors * self._original).sum()) / size
+        value, slack = 1 + along / size, ROUNDED + _SIGMAS * chance**0.5 / size
         # GPTQ makes up for what it has clipped, by enlarging other values a little.
         made_up = min(max(value - self._whole_gain, 0.0), noise / size / 4)
         lowest, highest = 1 + min(bias, 0.0) - slack, 1 + max(bias, 0.0) + slack + made_up
-        return Gain(value, lowest, highest, lowest - noise / size)
+        return Gain(value, lowest, highest, lowest - layers * noise / size)
 
-    def of_other_scales(self) -> str | None:
-        """Words for blocks or for a row that have gains of their own."""
-        usual_gain = self.gain.value - 1
+    def of_rows(self) -> str | None:
+        """Words for those that have gains of their own."""
+        usual_gain = self.gain().value - 1
         errors = self._errors - usual_gain * self._original
         along, size, *_ = self._sums(errors, errors.shape[1])
         gains = (along / size).nan_to_num(0.0)
@@ -76,13 +73,17 @@ class Errors:
         # What is left after that fit says too little of a row's few largest values.
         chance += noise * size / (self._original != 0).sum(dim=1)
         chance += self._relative_variance * (self._original**4).sum(dim=1)
-        if (wrong := along.abs() > _ROUNDED * size + noise + _SIGMAS * chance.sqrt()).any():
+        if (wrong := along.abs() > ROUNDED * size + noise + _SIGMAS * chance.sqrt()).any():
             low, high = (1 + usual_gain + gains[wrong]).aminmax()
             rows = f"{int(wrong.sum())} of {len(wrong)} rows"
             return f"its weight has gains of {low:.3g} to {high:.3g} in {rows}"
+        return None
+
+    def of_blocks(self) -> str | None:
+        errors = self._errors - (self.gain().value - 1) * self._original
         along, size, chance, noise = self._sums(errors, self._length)
         seen, usual = (float((each / size).nansum()) for each in (along**2, chance))
-        allowed_gain = _ROUNDED + float(noise.sum() / size.sum())
+        allowed_gain = ROUNDED + float(noise.sum() / size.sum())
         # A sum of squares, in which errors that offset each other may count twice.
         by_chance = 2 * usual * (1 + _SIGMAS * (2 / size.numel()) ** 0.5)
         if seen > by_chance + allowed_gain**2 * float(size.sum()):
@@ -98,28 +99,19 @@ class Errors:
         return [each.reshape(-1, length).sum(dim=1) for each in padded]
 
 
-def with_factors(
-    values: Tensor, original: Tensor, factors: Sequence[Tensor]
-) -> tuple[Tensor, bool]:
-    """The original with the factors that a method has moved into it, and whether those are known.
+def unclipped(values: Tensor, original: Tensor, cast: Cast) -> Tensor:
+    spread = Operand(values, cast).spread
+    top, bottom = (s * _UNCLIPPED * spread(block_max(s * values, cast)) for s in (1, -1))
+    # GPTQ puts zeros for an input feature that it has never seen.
+    return (original <= top) & (original >= bottom) & values.any(dim=0)
 
-    They are known if one of the `factors` for the columns explains as much as any others do.
+
+def may_be_passed_on(errors: Tensor, nearest_errors: Tensor, original: Tensor) -> bool:
+    """Whether large errors are like those that GPTQ passes on from one column to the others.
+
+    It multiplies the roundings by a triangular matrix with a determinant of 1, so they can grow
+    much only in a few directions. Values that are lost or misplaced lie in a few directions too,
+    but at least half of their error points against the original.
     """
-    fitted = original * _gains(values, original)
-    freedom = sum(values.shape) / values.numel()
-    allowed = norm(values - fitted) ** 2 * (1 + 4 * freedom) + (_ROUNDED * norm(values)) ** 2 / 3
-    for each in (torch.ones(()), *(f for f in factors if f.shape == original.shape[1:])):
-        known = original * each
-        gain = (values * known).sum() / known.square().sum()
-        if norm(values - gain * known) ** 2 <= allowed and known.isfinite().all():
-            return known, True
-    return fitted, False
-
-
-def _gains(values: Tensor, original: Tensor) -> Tensor:
-    """A factor for each row times one for each column."""
-    gains = torch.ones_like(values)
-    for dim in (0, 1) * 3:
-        sizes = (each.norm(dim=dim, keepdim=True) for each in (values / gains, original))
-        gains = gains * (next(sizes) / next(sizes)).nan_to_num(1.0, 1.0).clamp(min=2.0**-40)
-    return gains
+    usual, nearest = (torch.linalg.svdvals(each).median() for each in (errors, nearest_errors))
+    return bool(usual <= NEAR * nearest and -(errors * original).sum() < norm(errors) ** 2 / 4)

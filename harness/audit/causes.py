@@ -39,26 +39,30 @@ def _difference(expected: Cast, computed: Cast) -> str:
 
 
 def of_the_result(product: Product, pair: Pair) -> Diagnosis | None:
-    """A NaN, zeros, a gain or an offset, on top of the recipe's result."""
     with unwatched():
         got = product.got
-        if not got.isfinite().all():
-            return Diagnosis(cause="nan", detail="its result is not finite, though its inputs are")
-        if not (got - product.added).any():
-            return Diagnosis(cause="unwritten", detail="its product is zero")
-        legal = product.expectation(pair).legal([got])
-        if not legal.isfinite().all():
-            return None
-        allowed = norm(got - legal) / 4
-        for offset in (0.0, product.added):
-            seen, expected = got - offset, legal - offset
-            gain = float((seen * expected).sum() / (expected**2).sum())
-            if math.isfinite(gain) and norm(seen - gain * expected) <= allowed:
-                return Diagnosis(cause="gain", detail=f"it has a constant gain of {gain:.3g}")
-        difference = got - legal
-        if len(got) >= 16 and norm(difference - difference.mean(dim=0)) <= allowed:
-            words = "each output feature is off by a constant, as by a wrong bias"
-            return Diagnosis(cause="bias", detail=words)
+        legal = product.expectation(pair).legal([got] if got.isfinite().all() else [])
+        return beside(got, legal, product.added)
+
+
+def beside(got: Tensor, legal: Tensor, bias: Tensor | float) -> Diagnosis | None:
+    """A NaN, zeros, a gain or an offset, on top of the recipe's result."""
+    if not got.isfinite().all():
+        return Diagnosis(cause="nan", detail="its result is not finite, though its inputs are")
+    if not (got - bias).any():
+        return Diagnosis(cause="unwritten", detail="its product is zero")
+    if not legal.isfinite().all():
+        return None
+    allowed = norm(got - legal) / 4
+    for offset in (0.0, bias):
+        seen, expected = got - offset, legal - offset
+        gain = float((seen * expected).sum() / (expected**2).sum())
+        if math.isfinite(gain) and norm(seen - gain * expected) <= allowed:
+            return Diagnosis(cause="gain", detail=f"it has a constant gain of {gain:.3g}")
+    difference = got - legal
+    if len(got) >= 16 and norm(difference - difference.mean(dim=0)) <= allowed:
+        words = "each output feature is off by a constant, as by a wrong bias"
+        return Diagnosis(cause="bias", detail=words)
     return None
 
 

@@ -1,5 +1,6 @@
 """What quantising costs in one GEMM, on the layer's real tensors."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -25,12 +26,17 @@ def with_costs(audited: Audited, real: Product, pair: Pair | None) -> Audited:
         if pair is None:
             return audited
         operands = real.operands(pair)
-        lost = [lost_shares(each) for each in operands if each.cast.rule is not ScaleRule.NONE]
-        saturated, underflowed = (max(each) for each in zip((0.0, 0.0), *lost, strict=True))
-        audited = replace(audited, saturated=saturated, underflowed=underflowed)
+        audited = with_losses(audited, operands)
         if not operands[0].cast.static_scale:
             return audited
         return replace(audited, staleness=_staleness(operands[0]))
+
+
+def with_losses(audited: Audited, operands: Iterable[Operand]) -> Audited:
+    lost = [lost_shares(each) for each in operands if each.cast.rule is not ScaleRule.NONE]
+    shares = [(0.0, 0.0), *lost]
+    saturated, underflowed = (max(each) for each in zip(*shares, strict=True))
+    return replace(audited, saturated=saturated, underflowed=underflowed)
 
 
 def lost_shares(operand: Operand) -> tuple[float, float]:

@@ -1,13 +1,14 @@
 """How a quantised weight differs from its original, where it is not that one's nearest rounding."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.calibration import Errors, with_factors
+from quantcheck.harness.audit.calibration import NEAR, Errors, may_be_passed_on
+from quantcheck.harness.audit.factors import Factors, Moved
 from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
 from quantcheck.harness.oracle.rounding import spacing
 from quantcheck.harness.oracle.verdict import norm
@@ -19,7 +20,6 @@ SURE_CAUSES = (UNRELATED, "permuted", "gain", "scales", "truncation")
 _SAME_GAIN = 2.0**-7  # one step of a scale in bfloat16
 _NEARLY_HALF, _NEARLY_ALL = 0.499, 0.95
 _LOST = 0.5  # a row that keeps only this share of the original's has been calibrated to nothing
-MOST_DISTANCE = 3.0  # of a calibrated weight from its original, in units of the nearest's
 
 
 class Departure(NamedTuple):
@@ -28,6 +28,7 @@ class Departure(NamedTuple):
     distance: float | None = None  # in units of the error of rounding to nearest
     may_be_calibrated: bool = False
     shrinkage: float = 0.0  # above 1, more than a choice of codes explains
+    moved: Moved = Moved()
 
 
 class Rows(NamedTuple):
@@ -44,22 +45,42 @@ def departure(
     rows: Rows,
     forms: Iterable[Operand],
     likest: Callable[[Tensor], tuple[int, float]],
-    factors: Sequence[Tensor],
+    factors: Factors,
 ) -> Departure | None:
     """None where it is a nearest rounding, as far as its doubt lets one tell.
 
     `forms` quantise the original's rows in each convention. `likest` finds a row in all of it.
-
-    `factors` are those that a method has moved out of the model's norms, as AWQ does.
     """
-    start, values, original, doubt, is_exact = rows
-    if not values.isfinite().all():
-        count = int((~values.isfinite()).sum())
+    if count := int((~rows.values.isfinite()).sum()):
         return Departure("nan", f"{count} of its weight's values are not finite")
-    has_its_scales, is_exact = True, is_exact and not factors
-    if factors:
-        original, has_its_scales = with_factors(values, original, factors)
-        forms = [Operand(original, each.cast) for each in itertools.islice(forms, 1)]
+    if not factors:
+        return _departure(rows, forms, likest)
+    casts = [each.cast for each in itertools.islice(forms, 1)]
+
+    def beside(original: Tensor, giver: str | None) -> Departure | None:
+        changed = rows._replace(original=original, is_exact=False)
+        return _departure(changed, [Operand(original, each) for each in casts], likest, giver)
+
+    moved, known, fitted = factors.moved(rows.values, rows.original, next(iter(casts), None))
+    if (found := beside(known, moved.giver)) is None:
+        return None
+    other = beside(fitted, None)
+    fits = found.may_be_calibrated
+    moved = moved._replace(fits=fits, fits_if_fitted=other is None or other.may_be_calibrated)
+    if moved.fits_if_fitted and not fits:
+        distance = other.distance if other else 1.0
+        found = found._replace(distance=distance, may_be_calibrated=True, shrinkage=0.0)
+    return found._replace(moved=moved)
+
+
+def _departure(
+    rows: Rows,
+    forms: Iterable[Operand],
+    likest: Callable[[Tensor], tuple[int, float]],
+    giver: str | None = "",
+) -> Departure | None:
+    """The original has the factors of the layer `giver`, if any, or else for None fitted ones."""
+    start, values, original, doubt, is_exact = rows
     telling = original.any(dim=1) & values.any(dim=1)
     alike = torch.cosine_similarity(values, original, dim=1, eps=0).where(telling, 1.0)
     if alike.min() < _LOST:
@@ -80,7 +101,10 @@ def departure(
                 return None
     distance = norm(values - original) / noise if noise else None
     kept = ((values * original).sum(dim=1) / original.square().sum(dim=1)).nan_to_num(1.0).min()
-    is_near = distance is not None and distance <= MOST_DISTANCE and bool(kept > _LOST)
+    is_near = False
+    if distance is not None and nearest is not None and kept > _LOST:
+        errors = values - original, nearest - original
+        is_near = distance <= NEAR or may_be_passed_on(*errors, original)
     far = f", and {distance:.3g} times as far from it as the nearest" if distance else ""
     if noise and (way := _one_way(values - original, original, doubt)):
         return Departure("truncation", f"its weight is rounded {way}, and not to nearest", distance)
@@ -88,19 +112,24 @@ def departure(
     found = Departure("not_nearest", words, distance, is_near)
     if cast and (clipping := _clipping(values, original, cast)):
         found = Departure("scales", clipping + far, distance, is_near)
-    if cast and nearest is not None and has_its_scales:
-        return _with_its_gains(found, Errors(values, original, nearest, cast))
+    if cast and nearest is not None:
+        return _with_its_gains(found, Errors(values, original, nearest, cast), giver)
     return found
 
 
-def _with_its_gains(found: Departure, errors: Errors) -> Departure:
-    gain = errors.gain
-    if words := errors.of_other_scales():
+def _with_its_gains(found: Departure, errors: Errors, giver: str | None) -> Departure:
+    is_fitted = giver is None  # which leaves no gain in a row, or in the whole
+    if words := (not is_fitted and errors.of_rows()) or errors.of_blocks():
         return Departure("scales", words, found.distance)
+    if is_fitted:
+        return found
+    gain = errors.gain(layers=1 + bool(giver))
     if not gain.lowest <= gain.value <= gain.highest:
-        is_fitted = found.may_be_calibrated and gain.if_fitted <= gain.value < 1
-        words = f"its weight has a gain of {gain.value:.3g}"
-        found = Departure("gain", words, found.distance, is_fitted)
+        is_shrunk = found.may_be_calibrated and gain.if_fitted <= gain.value < 1
+        whose = f"its weight, or that of {giver}," if giver else "its weight"
+        found = Departure(
+            "gain", f"{whose} has a gain of {gain.value:.3g}", found.distance, is_shrunk
+        )
     return found._replace(shrinkage=gain.shrinkage)
 
 

@@ -11,6 +11,7 @@ from quantcheck.harness.audit import passes
 from quantcheck.harness.audit.backward import Backward, real_rows
 from quantcheck.harness.audit.calls import unquantised_output
 from quantcheck.harness.audit.casts import FORWARD, Pair
+from quantcheck.harness.audit.fused_verdicts import judge_fused
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import Visit, Weight, is_master, linear_modules, matrices_of
 from quantcheck.harness.audit.products import FORMATS, Arithmetic, Side
@@ -127,13 +128,17 @@ class EagerAudit:
         if known and (key[2] >= _JUDGED_VISITS or not len(visit.input)):
             self._count(visit)
             return None
-        forward, viewed = judge_call(self._context, visit, is_first=known is None)
-        found, calls = [forward], viewed.calls
         gradient, held = self._gradients.get(key), visit.weight.held
         # Where something has cut the graph, only probes are left.
         is_trained = self._trained and held is not None and held.requires_grad and is_master(held)
-        if gradient is None and is_trained and calls.wanted and calls.wanted.recipe.trainable:
+        if gradient is None and is_trained:
             gradient = visit.output.new_zeros(0, visit.output.shape[1])
+        if visit.is_fused:
+            for result in judge_fused(self._context, visit, gradient):
+                self._add(result)
+            return None
+        forward, viewed = judge_call(self._context, visit, is_first=known is None)
+        found, calls = [forward], viewed.calls
         if gradient is not None and forward.result.verdict:
             found += Backward(calls, viewed.found, gradient).judge()
         for result, evidence, pair in found:

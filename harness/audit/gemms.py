@@ -25,11 +25,12 @@ from quantcheck.harness.audit.wanted import Recipes, Wanted
 from quantcheck.harness.execution.dispatch_modes import GemmWatcher
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.targets.binaries import is_native, matrix_instructions
+from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.results.records import UNKNOWN, Audited
 from quantcheck.harness.spec.formats import Format
 from quantcheck.harness.spec.generations import Generation
-from quantcheck.harness.spec.recipes import Cast
+from quantcheck.harness.spec.recipes import Cast, Recipe
 from quantcheck.harness.spec.user_recipes import nearest_gemm
 
 
@@ -53,6 +54,9 @@ class Context:
     flaws: causes.Flaws = field(default_factory=causes.Flaws)
     grids: Counter[Cast] = field(default_factory=Counter)  # of the weights that were read out
     views: Counter[str] = field(default_factory=Counter)  # that have fitted, by their keys
+    # Of fused modules: by op, the last recipe and its misfit, and where each search has ended.
+    fused: dict[str, tuple[Recipe, float]] = field(default_factory=dict)
+    picks: dict[tuple[str, str], Picks] = field(default_factory=dict)
 
     def arithmetic(self, dtype: torch.dtype) -> Arithmetic:
         cuts = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -81,6 +81,8 @@ class Visit:
     scales: Sequence[float] = ()  # the numbers that its owner held before the call
     is_the_modules: bool = False  # its input and its output are those of a module's call
     output_cast: Cast | None = None  # which a hook applies afterwards
+    # With a norm. Its weight's `parameter` is then the module's name, and `call` restores nothing.
+    is_fused: bool = False
     # These are set by a view of the call.
     tokens: int | None = None  # the only number with which it computes the same
     result_dtype: torch.dtype | None = None  # where these two are narrower than its output's

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from quantcheck.harness.audit.factors import Factors
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import Visit, is_master, linear_modules, stack_of
 from quantcheck.harness.compat import compiler, dispatch, pytree
@@ -42,7 +43,7 @@ class Original:
         norms = {n: each for n, each in same.items() if own[n].dim() == 1 and "weight" in n}
         with dispatch.unwatched():
             changed = ((own[n], self._tensors[n]) for n, is_same in norms.items() if not is_same)
-            self.factors = moved_factors(changed) if is_rescaled([*norms.values()]) else []
+            self.factors = Factors(moved_factors(changed) if is_rescaled([*norms.values()]) else ())
         # As where GPT-2's layers have been made into `nn.Linear`.
         self._may_be_transposed = any(
             tensor.dim() == 2 and module.in_features == len(tensor) != module.out_features
@@ -82,6 +83,12 @@ class Original:
         if visit.bias is None:
             return bias if visit.adds_bias else None
         return visit.bias if self.factors else bias
+
+    def differs(self, name: str, parameter: Tensor) -> bool:
+        """Where it has one of that name."""
+        own = self._tensors.get(_plain(name))
+        with dispatch.unwatched():
+            return own is not None and not is_unchanged(parameter, own, rows=None)
 
     def lacks(self, visit: Visit) -> bool:
         return self._name_of(visit) not in self._tensors

@@ -23,6 +23,7 @@ from quantcheck.harness.audit.casts import (
     variants,
 )
 from quantcheck.harness.audit.departures import Departure, Rows, departure, likest_row
+from quantcheck.harness.audit.factors import Factors
 from quantcheck.harness.audit.gemms import (
     Found,
     identified,
@@ -68,7 +69,7 @@ def by_read_out(calls: Calls, result: Judged, failure: Verdict | None = None) ->
             return Found(replace(result, diagnosis=diagnosis))
         pair = Pair(fit.pair.a, cast)
         result = identified(result, fit._replace(pair=pair))
-        result = _with_its_weight(calls, result, rows, grid, cast, failure)
+        result = _with_its_weight(calls, result, rows, grid, pair, failure)
     is_sure = grid is not None or not result.has_failed or result.if_calibrated
     if (
         allowed
@@ -107,8 +108,9 @@ def _weight(calls: Calls, input_cast: Cast) -> tuple[Rows, Grid | None, Cast | N
 
 
 def _with_its_weight(
-    calls: Calls, result: Judged, rows: Rows, grid: Grid | None, cast: Cast, failure: Verdict | None
+    calls: Calls, result: Judged, rows: Rows, grid: Grid | None, pair: Pair, failure: Verdict | None
 ) -> Judged:
+    cast = pair.b
     if grid and grid.has_offset:
         result = with_convention(result, _OFFSET)
     if calls.reference is None:
@@ -117,6 +119,8 @@ def _with_its_weight(
         return result
     if (found := _departure(calls, rows, cast)) is None:
         return with_convention(result, _ROUNDS_MORE) if kind_of(cast) in SOUGHT else result
+    if found.moved.columns is not None:
+        _learn_its_factors(calls, pair, found.moved.columns)
     # A layer that takes its scales from its master weight as it runs has had no calibration.
     has_a_past = calls.has_original or any(
         len(each) == len(calls.reference) for each in calls.scales
@@ -130,7 +134,17 @@ def _with_its_weight(
         diagnosis=Diagnosis(cause=found.cause, operands=["weight"], detail=found.words),
         if_calibrated=result.verdict if may_be_calibrated else None,
         shrinkage=found.shrinkage,
+        moved=found.moved,
     )
+
+
+def _learn_its_factors(calls: Calls, pair: Pair, columns: torch.Tensor) -> None:
+    weight, original = calls.by_read_out.products[0].b, calls.context.original
+    assert isinstance(weight, Probed)
+    assert original and calls.reference is not None  # noqa: PT018
+    parts = zip(weight.whole(pair.a).split(_RUN), calls.reference.split(_RUN), strict=True)
+    runs = ((ours.cpu().double(), theirs.cpu().double() * columns) for ours, theirs in parts)
+    original.factors.learn(calls.visit.name, runs, pair.b)
 
 
 def _departure(calls: Calls, rows: Rows, cast: Cast | None) -> Departure | None:
@@ -142,5 +156,5 @@ def _departure(calls: Calls, rows: Rows, cast: Cast | None) -> Departure | None:
         casts = calls.allowed[1]
     forms = (side.operand(each) for each in casts if not (each.static_scale or is_rare(each)))
     rows = rows._replace(is_exact=not calls.visit.reachable)
-    factors = original.factors if original else ()
+    factors = original.factors.beside(calls.visit.name) if original else Factors()
     return departure(rows, forms, functools.partial(likest_row, reference), factors)

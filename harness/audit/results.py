@@ -1,12 +1,16 @@
 """What an audit has found in one GEMM of one layer, and the row that is stored for it."""
 
+import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantcheck.harness.audit.casts import FORWARD, PLAIN
 from quantcheck.harness.audit.departures import UNRELATED
+from quantcheck.harness.audit.factors import Moved, Unexplained
 from quantcheck.harness.oracle.verdict import Verdict
+from quantcheck.harness.report.audit import place
 from quantcheck.harness.results.records import (
     UNKNOWN,
     Audited,
@@ -35,6 +39,7 @@ class Judged:
     # What holds in place of its problem, if the model turns out to be calibrated.
     if_calibrated: Verdict | None = None
     shrinkage: float = 0.0  # of such a weight. Above 1, a choice of codes does not explain it
+    moved: Moved = Moved()  # noqa: RUF009  (a tuple)
     if_louder: "Judged | None" = None  # and in its own place, if another call fills its scale
     mode: str | None = None  # where that is not the audit's
     is_incidental: bool = False  # a gradient that nobody wrote, and that is missing or wrong
@@ -123,12 +128,30 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
     if 2 * sum(each.if_calibrated is not None for each in quantised) <= max(len(quantised), 2):
         return results
     usual = statistics.median(r.shrinkage for r in quantised if r.if_calibrated)
+    alike, givers = defaultdict[str, list[int]](list), {each.moved.giver for each in results}
+    for each in quantised:
+        alike[_kind(each.layer)].append(each.moved.unexplained)
+
+    def is_calibrated(each: Judged) -> bool:
+        if each.moved.fits and each.shrinkage <= 1 + max(usual, 0.0):
+            return True
+        # Fitted factors stand if a layer makes up for them, or if the other blocks have such too.
+        lines, theirs = each.moved.unexplained, statistics.median_high(alike[_kind(each.layer)])
+        is_usual = theirs >= max(lines, Unexplained.ROWS)
+        is_slight = each.moved.columns is None and lines is Unexplained.NONE
+        return each.moved.fits_if_fitted and (each.layer in givers or is_usual or is_slight)
+
     return [
         replace(each, verdict=each.if_calibrated, diagnosis=None, notes=[*each.notes, CALIBRATED])
-        if each.if_calibrated and each.shrinkage <= 1 + max(usual, 0.0)
+        if each.if_calibrated and is_calibrated(each)
         else each
         for each in results
     ]
+
+
+def _kind(layer: str) -> str:
+    """The same in each block, and for each expert."""
+    return re.sub(r"(?<=[.\[])\d+(?=[.\]])", "", place(layer).kind)
 
 
 def without_stray_gradients(results: Sequence[Judged]) -> list[Judged]:

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quantcheck.harness.audit import state
+from quantcheck.harness.audit.engine_modules import Experts, Normed
+from quantcheck.harness.audit.fused import op_of
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import (
     Visit,
     Weight,
     is_no_gemm,
-    joined,
     layer_name,
     linear_modules,
     rows_of,
@@ -66,6 +66,7 @@ class Watcher(TorchFunctionMode):
     def __init__(self, model: nn.Module, visitor: Visitor, seen: Sightings) -> None:
         super().__init__()
         self.visitor, self.seen = visitor, seen
+        self.products = 0  # that were visited
         self.is_busy = False  # inside a layer, or its visit
         self._model, self._origins = model, Origins(model, seen.mixed)
 
@@ -76,7 +77,9 @@ class Watcher(TorchFunctionMode):
                 ModuleLayer(name, module, self).hook(stack)
             for name, module in self._model.named_modules():
                 if hasattr(module, "num_gemms") and hasattr(module, "weight0"):
-                    _Experts(name, module, self).hook(stack)
+                    Experts(name, module, self).hook(stack)
+                elif op_of(module):
+                    Normed(name, module, self).hook(stack)
             yield
 
     def __torch_function__(
@@ -166,6 +169,7 @@ class Watcher(TorchFunctionMode):
         product = _Product(func, places, args, kwargs, origin, bias)
         inputs, outputs = rows_of(x).detach(), rows_of(result)
         groups = list(product.groups(len(inputs)))
+        self.products += len(groups)
         for index, expert, rows in groups:
             changed = self.visitor(product.visit(index, expert, inputs[rows], outputs[rows]))
             if changed is not None:
@@ -225,60 +229,3 @@ class _Product(NamedTuple):
         elif index is not None:
             args[place], args[self.places.weight] = rows[None], self.weight[index : index + 1]
         return rows_of(self.func(*args, **kwargs))
-
-
-class _Experts:
-    """Watches a module that is called as TransformerEngine's `GroupedLinear` is."""
-
-    def __init__(self, name: str, module: nn.Module, watcher: Watcher) -> None:
-        self._name, self._module, self._watcher = name, module, watcher
-        self._before: Any = None
-
-    def hook(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(self._module.register_forward_pre_hook(self._begin, prepend=True))
-        stack.enter_context(self._module.register_forward_hook(self._end, always_call=True))
-
-    def _begin(self, module: nn.Module, args: Any) -> None:
-        if not self._watcher.is_busy and len(args) == 2:
-            self._watcher.is_busy, self._before = True, state.saved(module)
-
-    def _end(self, module: nn.Module, args: Any, output: Any) -> Any:
-        before, self._before = self._before, None
-        if before is None:
-            return None
-        after = state.saved(module)
-        try:
-            return (
-                self._visited(before, args[0], args[1], output)
-                if isinstance(output, Tensor)
-                else None
-            )
-        finally:
-            after.restore()
-            self._watcher.is_busy = False
-
-    def _visited(self, before: Any, x: Tensor, splits: Any, output: Tensor) -> Tensor:
-        counts, outputs = [int(each) for each in splits], rows_of(output)
-
-        def call(expert: int, rows: Tensor) -> Tensor:
-            before.restore()
-            own = [len(rows) * (each == expert) for each in range(len(counts))]
-            return rows_of(
-                self._module(rows, splits.new_tensor(own) if isinstance(splits, Tensor) else own)
-            )
-
-        ends = itertools.pairwise([0, *itertools.accumulate(counts)])
-        for expert, (start, end) in enumerate(ends):
-            name = joined(self._name, f"weight{expert}")
-            weight = Weight(name, getattr(self._module, f"weight{expert}"))
-            bias = getattr(self._module, f"bias{expert}", None)
-            seen = (
-                rows_of(x)[start:end].detach(),
-                outputs[start:end],
-                functools.partial(call, expert),
-            )
-            bias = bias if bias is not None and bias.numel() else None
-            changed = self._watcher.visitor(Visit(name, *seen, weight, bias, self._module))
-            if changed is not None:
-                outputs = torch.cat([outputs[:start], changed, outputs[end:]])
-        return outputs.reshape(output.shape)

@@ -83,15 +83,75 @@ def test_a_gain_in_every_layer():
     assert failed(audited(model, original)) == {(name, "forward"): "gain" for name in LAYERS}
 
 
-@pytest.mark.parametrize(("gain", "causes"), [(1.0, {}), (1.02, {("3", "forward"): "gain"})])
-def test_factors_that_were_moved_out_of_the_norms_do_not_hide_a_gain(gain, causes):
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(128), nn.Linear(128, 256), nn.Linear(256, 128)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
+def as_awq(block):
+    """Factors move from the norm into `up`, and from `up` into `down`."""
+    first, second = (2 ** (torch.rand(size) - 0.5) for size in (128, 256))
+    block.norm.weight /= first
+    block.up.weight *= first / second[:, None]
+    block.up.bias /= second
+    block.down.weight *= second
+    block.up, block.down = Coded(block.up), Coded(block.down)
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [
+        (lambda block: None, None),
+        (lambda block: block.down.scales.mul_(1.02), "gain"),
+        pytest.param(lambda block: block.up.scales.mul_(0.98), "gain", marks=pytest.mark.slow),
+        (lambda block: block.up.scales.mul_(1 + torch.rand(256, 1) / 2), "gain"),
+        pytest.param(
+            lambda block: block.down.scales.mul_(1 + torch.rand(128, 1) / 2),
+            "scales",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["no fault", "a gain", "a gain in the giver", "the giver's scales", "the taker's scales"],
+)
+def test_factors_that_were_moved_hide_no_wrong_scale(plant, cause):
     torch.manual_seed(0)
-    blocks = [(nn.RMSNorm(128), nn.Linear(128, 128)) for _ in range(3)]
-    original = nn.Sequential(*(each for block in blocks for each in block))
-    moved = copy.deepcopy(original)
-    for norm, linear in zip(moved[::2], moved[1::2], strict=True):
-        norm.weight /= (factors := 2 ** (torch.rand(128) - 0.5))
-        linear.weight *= factors
-    model = calibrated(moved)
-    model[3].scales.mul_(gain)
-    assert failed(audited(model, original)) == causes
+    original = nn.Sequential(Block(), Block(), Block())
+    model = copy.deepcopy(original)
+    for block in model:
+        as_awq(block)
+    plant(model[1])
+    assert failed(audited(model, original)) == ({("1.down", "forward"): cause} if cause else {})
+
+
+def passed_on(layer, linear):
+    """As where neighbouring input features are nearly equal, so that their errors cancel."""
+    step = layer.scales[:, :1]
+    moved = 2.5 * torch.randn(len(step), 1).sign()
+    wanted = linear.weight[:, :GROUP] / step + moved * torch.tensor([1.0, -1.0]).repeat(GROUP // 2)
+    layer.codes[:, :GROUP] = wanted.round().clamp(-7, 7)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_ok"),
+    [
+        (passed_on, True),
+        (lambda layer, _: layer.codes[:, :GROUP].copy_(layer.codes[:, :GROUP].roll(1, 1)), False),
+        (
+            lambda layer, _: layer.codes.add_(torch.randint_like(layer.codes, -2, 3)).clamp_(-7, 7),
+            False,
+        ),
+    ],
+    ids=["errors that are passed on", "misplaced columns", "noise"],
+)
+def test_a_weight_that_is_far_from_its_original(change, is_ok):
+    original = mlp(torch.float32)
+    original[2].weight[:, GROUP - 1] *= 3  # so that the others have room to move
+    model = calibrated(original)
+    change(model[2], original[2])
+    report = audited(model, original)
+    assert report.layers.distance[1] > 3, report
+    assert list(failed(report)) == [FORWARD] * (not is_ok)

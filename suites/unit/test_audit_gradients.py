@@ -46,6 +46,13 @@ def test_code_for_inference_has_no_gradient_to_judge(rounded):
     assert list(report.layers.outcome) == ["passed", "passed", "skipped"]
 
 
+def test_a_layer_that_is_trained_and_gives_no_gradient():
+    model = mlp(torch.float32).train()
+    model[2].forward = lambda x: F.linear(x, model[2].weight.detach(), model[2].bias)
+    report = quantcheck.audit(model, call(torch.float32))
+    assert failed(report) == {("2", "grad_weight"): "no_gradient"}
+
+
 def aware(dtype):
     model = mlp(dtype)[:1].train()
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantcheck
-from quantcheck import reference
 from suites.unit.audits import LAYERS, PLANTED, call, failed, int8, mlp, recipes, served, static
 
 FORWARD = PLANTED, "forward"
@@ -98,13 +97,6 @@ def test_codes_that_their_owner_decodes():
     model = using(use, static())
     model[2].in_features, model[2].out_features = 256, 128
     assert failed(quantcheck.audit(model, call())) == {FORWARD: "unjudged"}
-
-
-def test_the_weights_of_a_fused_kernel():
-    model = nn.Sequential(reference.LayerNormMLP(128, 128, device="cpu"), nn.Linear(128, 16))
-    with reference.autocast(recipe="fp8_current"):
-        report = quantcheck.audit(model, call(torch.float32))
-    assert failed(report) == {(f"0.fc{n}_weight", "forward"): "unjudged" for n in (1, 2)}
 
 
 def test_a_parameter_that_is_only_named_like_a_norm():

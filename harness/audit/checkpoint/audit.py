@@ -23,7 +23,7 @@ from quantcheck.harness.audit.checkpoint.weights import (
     is_a_part,
     stored,
 )
-from quantcheck.harness.audit.departures import MOST_DISTANCE
+from quantcheck.harness.audit.factors import Factors
 from quantcheck.harness.audit.layers import layer_name
 from quantcheck.harness.audit.original import MISMATCH, is_rescaled, is_unchanged, moved_factors
 from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
@@ -64,6 +64,10 @@ def audit_checkpoint(
     for name, index in audit.weights:
         results.append(audit.judged(name, index))
         progress("Reading weights", len(results), len(audit.weights))
+    # Their factors may come from a layer that was read after them.
+    for at, each in enumerate(results):
+        if each.moved.fits_if_fitted:
+            results[at] = audit.judged(*audit.weights[at])
     results += audit.others()
     if is_mismatched([each for each in results if each.audited.recipe != PLAIN]):
         raise UsageError(f"{MISMATCH}: no layer's weight is like the original's")
@@ -94,7 +98,8 @@ class _Audit:
             raise UsageError(f"{folder} says that it is quantised, and has no weight in codes")
         recipes.check([_layer(name, index) for name, index in self.weights])
         self._kinds = {place(_layer(name, ()))[::2] for name in self._coded}
-        self._factors = self._compare_with_the_original([n for n in matrices if _TABLE.search(n)])
+        tables = [name for name in matrices if _TABLE.search(name)]
+        self._factors = Factors(self._compare_with_the_original(tables))
         self._tensor_scales = Counter(self._scale_key(name) for name in self._coded)
 
     def judged(self, name: str, index: tuple[int, ...]) -> Judged:
@@ -200,17 +205,22 @@ class _Audit:
         )
         result = replace(result, audited=audited, verdict=tally.verdict)
         if not tally.problem or not (
-            found := verdicts.explained(weight, original, tally, self._factors)
+            found := verdicts.explained(weight, original, tally, self._factors.beside(result.layer))
         ):
             return result
+        if (columns := found.moved.columns) is not None:
+            runs = (
+                (part.values, original[start : start + len(part.codes)].double() * columns)
+                for start, part in verdicts.runs_of(weight)
+            )
+            self._factors.learn(result.layer, runs, weight.cast)
         return replace(
             result,
             audited=replace(audited, distance=found.distance),
             diagnosis=Diagnosis(cause=found.cause, operands=["weight"], detail=found.words),
-            if_calibrated=Verdict(found.distance, MOST_DISTANCE)
-            if found.may_be_calibrated
-            else None,
+            if_calibrated=Verdict(None, None) if found.may_be_calibrated else None,
             shrinkage=found.shrinkage,
+            moved=found.moved,
         )
 
     def _original_of(self, weight: Stored) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from quantcheck.harness.audit.casts import TENSOR, variants
 from quantcheck.harness.audit.checkpoint.weights import Decoded, Stored
 from quantcheck.harness.audit.departures import Departure, Rows, departure, likest_row
+from quantcheck.harness.audit.factors import Factors
 from quantcheck.harness.audit.products import FORMATS, Side, half_a_step
 from quantcheck.harness.oracle.operand import block_amax
 from quantcheck.harness.oracle.rounding import spacing
@@ -159,9 +160,7 @@ def _codes(tally: Tally, cast: Cast, part: Decoded, values: Tensor, start: int) 
     )
 
 
-def explained(
-    weight: Stored, original: Tensor, tally: Tally, factors: Sequence[Tensor]
-) -> Departure | None:
+def explained(weight: Stored, original: Tensor, tally: Tally, factors: Factors) -> Departure | None:
     """By the run of rows that holds the one furthest off."""
     start = tally.worst[1] - tally.worst[1] % _RUN
     stop = min(start + _RUN, len(original))

@@ -1,0 +1,87 @@
+"""A norm that is fused with its layers, as in TransformerEngine, is judged as a whole."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import quantcheck
+from quantcheck import reference
+from suites.unit.audits import call, failed, recipes
+
+LINEAR, MLP = reference.LayerNormLinear, reference.LayerNormMLP
+GEMMS = ["forward", "grad_input", "grad_weight"]
+slow = pytest.mark.slow
+
+
+def fused(kind, features=128, **options):
+    torch.manual_seed(0)
+    module = kind(128, features, device="cpu", params_dtype=torch.bfloat16, **options)
+    for parameter in module.parameters():
+        parameter.data += torch.randn_like(parameter) / 20 * (parameter.dim() == 1)
+    return nn.Sequential(module)
+
+
+def audited(model, computed, **given):
+    with reference.autocast(recipe=computed):
+        return quantcheck.audit(model, call(), **given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "options"),
+    [
+        (MLP, "fp8_current", {"features": 512, "activation": "swiglu", "normalization": "RMSNorm"}),
+        (LINEAR, "mxfp8", {"features": 512, "zero_centered_gamma": True}),
+        (LINEAR, "fp8_rowwise", {"return_bias": True, "return_layernorm_output": True}),
+        (MLP, "fp8_delayed", {}),
+        pytest.param(MLP, "nvfp4", {}, marks=slow),
+    ],
+)
+def test_its_recipe_is_found_and_it_is_left_as_it_was(kind, recipe, options):
+    model = fused(kind, **options)
+    if recipe == "fp8_delayed":
+        with reference.autocast(recipe=recipe):
+            y = model(*call())
+        y.square().mean().backward()
+    before = copy.deepcopy(model.state_dict())
+    report = audited(model, recipe)
+    assert report.ok, report
+    assert [recipes(report, gemm) for gemm in GEMMS] == [{"0": recipe}] * 3
+    assert 0.01 < report.layers.error[0] < 0.3
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [(LINEAR, "fp8_current"), (MLP, "nvfp4")])
+@torch.no_grad()
+def test_a_gain(kind, recipe):
+    model = fused(kind)
+    model[0].register_forward_hook(lambda module, args, y: y * 1.02)
+    assert failed(audited(model, recipe)) == {("0", "forward"): "gain"}
+
+
+def test_a_gain_in_a_gradient():
+    model = fused(LINEAR)
+    model[0].weight.register_hook(lambda gradient: gradient * 1.02)
+    assert failed(audited(model, "fp8_current")) == {("0", "grad_weight"): "gain"}
+
+
+@torch.no_grad()
+def test_blocks_that_differ_only_in_what_underflows():
+    report = audited(fused(LINEAR), "fp8_rowwise", recipe="mxfp8")
+    assert failed(report) == {("0", "forward"): "granularity"}
+
+
+def test_rows_that_are_not_the_originals():
+    original, model = fused(MLP), fused(MLP)
+    model[0].fc2_weight.data = original[0].fc2_weight.data.roll(1, dims=0)
+    assert failed(audited(model, "mxfp8", original=original)) == {("0", "forward"): "changed"}
+
+
+def test_one_that_refuses_the_probes_is_not_passed():
+    def refuse(module, args):
+        assert args[0].dim() == 3, "a batch of sequences"
+
+    model = fused(LINEAR)
+    model[0].register_forward_pre_hook(refuse)
+    assert failed(audited(model, "mxfp8")) == {("0", "forward"): "unjudged"}
