@@ -125,18 +125,24 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
     quantised = [
         r for r in results if r.gemm == FORWARD and r.verdict and r.audited.recipe != PLAIN
     ]
-    if 2 * sum(each.if_calibrated is not None for each in quantised) <= max(len(quantised), 2):
-        return results
-    usual = statistics.median(r.shrinkage for r in quantised if r.if_calibrated)
-    alike, givers = defaultdict[str, list[int]](list), {each.moved.giver for each in results}
+    alike, givers = defaultdict[str, list[Judged]](list), {each.moved.giver for each in results}
     for each in quantised:
-        alike[_kind(each.layer)].append(each.moved.unexplained)
+        alike[_kind(each.layer)].append(each)
+    is_calibrated_whole = len(quantised) > 1 and _mostly_calibrated(quantised)
+    usual = statistics.median([r.shrinkage for r in quantised if r.if_calibrated] or [0.0])
 
     def is_calibrated(each: Judged) -> bool:
+        peers = alike[_kind(each.layer)] or [each]
+        # The factors in the norms show a method, which may have left some kinds of layer alone.
+        if not (is_calibrated_whole or (each.moved.fits_if_fitted and _mostly_calibrated(peers))):
+            return False
         if each.moved.fits and each.shrinkage <= 1 + max(usual, 0.0):
             return True
         # Fitted factors stand if a layer makes up for them, or if the other blocks have such too.
-        lines, theirs = each.moved.unexplained, statistics.median_high(alike[_kind(each.layer)])
+        lines, theirs = (
+            each.moved.unexplained,
+            statistics.median_high(peer.moved.unexplained for peer in peers),
+        )
         is_usual = theirs >= max(lines, Unexplained.ROWS)
         is_slight = each.moved.columns is None and lines is Unexplained.NONE
         return each.moved.fits_if_fitted and (each.layer in givers or is_usual or is_slight)
@@ -147,6 +153,10 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
         else each
         for each in results
     ]
+
+
+def _mostly_calibrated(results: Sequence[Judged]) -> bool:
+    return 2 * sum(each.if_calibrated is not None for each in results) > len(results)
 
 
 def _kind(layer: str) -> str:

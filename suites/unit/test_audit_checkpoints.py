@@ -312,3 +312,25 @@ def test_a_bad_configuration(config, words, original, tmp_path):
     result = quantcheck_("audit", original, "--quantize", config, "--out", tmp_path)
     assert result.exit_code == 2
     assert words in result.output
+
+
+@pytest.mark.parametrize("gain", [1.0, 1.05])
+def test_factors_that_were_moved_from_a_layer_that_is_read_later(write, original, gain):
+    def as_awq(tensors, weights):
+        torch.manual_seed(0)
+        for block in ("model.layers.0.", "model.layers.1."):
+            names = [f"{block}mlp.{each}_proj.weight" for each in ("gate", "up", "down")]
+            gate, up, down = (weights[name].float() for name in names)
+            first, second = (2 ** (torch.rand(size) - 0.5) for size in down.shape)
+            norm = f"{block}post_attention_layernorm.weight"
+            tensors[norm] = weights[norm].float() / first
+            moved = gate * first, up * first / second[:, None], down * second
+            for name, weight in zip(names, moved, strict=True):
+                parts = int4_groups(weight).items()
+                tensors |= {name.removesuffix("weight") + key: part for key, part in parts}
+        tensors[f"{LAYER}.weight_scale"] *= gain
+
+    report = audited(write(plant=as_awq), "--original", original)
+    assert failed(report) == (
+        {} if gain == 1 else {("model.layers.1.mlp.down_proj", "forward"): "gain"}
+    )
