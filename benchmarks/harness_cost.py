@@ -32,9 +32,11 @@ _APART_EVERY = 7  # a sample that meets every value of every axis
 _WARM_CELLS = 200
 
 
-def _run(folder: Path, subjects: Sequence[str], flags: Sequence[str]) -> tuple[float, int]:
+def _run(
+    folder: Path, subjects: Sequence[str], flags: Sequence[str], workers: int = 1
+) -> tuple[float, int]:
     """Its seconds, and how many cells were judged."""
-    command = [sys.executable, "-m", "quantcheck", "run", "-n", "1", "--no-bench", *flags]
+    command = [sys.executable, "-m", "quantcheck", "run", f"-n{workers}", "--no-bench", *flags]
     command += [f"--out={folder / 'out'}", *(f"--subject={name}" for name in subjects)]
     environment = {"PYTHONPATH": str(_ROOT), "QUANTCHECK_CACHE_DIR": str(folder / "cache")}
     started = time.perf_counter()
@@ -66,16 +68,18 @@ def workers(folder: Path) -> None:
 
 def shares(folder: Path) -> None:
     subjects = [f"benchmarks.stopwatch:{name}" for name in ("reference", "torchao", "pytorch")]
-    total, count = _run(folder, subjects, ["--tier=quick"])
+    cores = len(os.sched_getaffinity(0))
+    waited, count = _run(folder, subjects, ["--tier=quick"], cores)
+    total = waited * cores
     cells = list(map(json.loads, (folder / "stopwatch.jsonl").read_text().splitlines()))
     names = dict.fromkeys(name for cell in cells for name in cell)
     spent = {name: sum(cell.get(name, 0.0) for cell in cells) for name in names}
     spent["start-up, imports, planning and reports"] = total - sum(spent.values())
-    click.echo(f"A cold quick tier, with one worker: {count} cells in {total:.0f} s")
+    click.echo(f"A cold quick tier, on {cores} cores: {count} cells in {waited:.0f} s")
     for name, seconds in spent.items():
         click.echo(f"  {name:45}{seconds:6.0f} s{seconds / total:6.0%}")
-    own = total - sum(seconds for name, seconds in spent.items() if name.startswith("the "))
-    click.echo(f"Neither the oracle's nor the subject's: {own / total:.0%}")
+    own = total - sum(seconds for name, seconds in spent.items() if name.startswith("the subject"))
+    click.echo(f"The oracle and the rest of the harness: {own / total:.0%}")
 
 
 def memory(folder: Path) -> None:
@@ -117,11 +121,14 @@ def waits(folder: Path) -> None:
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
-def main(parts: Sequence[str]) -> None:
+@click.option("--keep", type=click.Path(path_type=Path), help="A new folder for the runs.")
+def main(parts: Sequence[str], keep: Path | None) -> None:
     for part in (workers, shares, memory, waits):
         if part.__name__ in (parts or _PARTS):
-            with tempfile.TemporaryDirectory() as folder:
-                part(Path(folder))
+            with tempfile.TemporaryDirectory() as own:
+                folder = keep.absolute() / part.__name__ if keep else Path(own)
+                folder.mkdir(parents=True, exist_ok=not keep)
+                part(folder)
 
 
 if __name__ == "__main__":

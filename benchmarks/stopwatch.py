@@ -16,11 +16,13 @@ from quantcheck import Subject
 from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.instance import Instance
 from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.execution.simulation import stand_ins
 from quantcheck.harness.judge import cell, verdicts
 from quantcheck.harness.runner import cells
 
 _ORACLE, _SUBJECT = "the oracle", "the subject's compiling and running"
 _BUILDS, _WATCHED = "the subject's builds for a target", "calls under a watcher or a tape"
+_SIMULATED = "the subject's calls on a simulated GPU"
 _REST = "inputs, copies and bookkeeping"
 _spent: dict[str, float] = defaultdict(float, dict.fromkeys((_ORACLE, _SUBJECT, _BUILDS), 0.0))
 _inner = [0.0]
@@ -48,6 +50,8 @@ def _time(owner: Any, name: str, account: Callable[[], str]) -> None:
 
 def _of_a_call() -> str:
     """Most of a watched call's time is the watcher's, so all of it counts against the harness."""
+    if stand_ins.thread.target:
+        return _SIMULATED
     return _WATCHED if dispatch.current_dispatch_mode() else _SUBJECT
 
 

@@ -42,6 +42,9 @@ _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
     help="Forward, also backward, or decoding.",
 )
 @click.option(
+    "--variant", multiple=True, metavar="NAME", help="Such as fast_accumulation. Repeatable."
+)
+@click.option(
     "--tier", type=click.Choice(TIERS), default="quick", help="full takes every layer and recipe."
 )
 @count("--rounds", 15, 1, "In each, every candidate takes one turn.")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,10 +26,34 @@ class WatchingMode(DispatchMode):
 
     supports_higher_order_operators = True
 
+    _depth = 0
+    _mask: Any = None  # the class that it has changed
+
+    def __enter__(self) -> Any:
+        """torch's `causal_lower_right` raises under any mode, which types its tensor first."""
+        if not self._depth and "torch._dynamo" in sys.modules:  # which that module imports
+            mask = importlib.import_module("torch.nn.attention.bias").CausalBias
+            if "__new__" not in vars(mask):
+                self._mask, mask.__new__ = mask, staticmethod(_new_unwatched)
+        self._depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        self._depth -= 1
+        if self._mask and not self._depth:
+            del self._mask.__new__
+            self._mask = None
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         # Without this, a compiled function silently runs eagerly, even after the mode is gone.
         return True
+
+
+def _new_unwatched(kind: type[torch.Tensor], *sizes: Any, **named: Any) -> torch.Tensor:
+    with unwatched():
+        return torch.Tensor.__new__(kind, *sizes, **named)
 
 
 def current_dispatch_mode() -> object:

@@ -98,6 +98,7 @@ class AttentionOp(Op):
 
 class Attention(AttentionOp):
     name = "attention"
+    timed_variants: tuple[str, ...] = "output_scale", "output_scale_only"
     families = FOR_ATTENTION
     dims = _QUERIES, _SLOTS, HEADS
     recipes: tuple[str, ...] | None = _BOTH

@@ -70,6 +70,7 @@ class AttentionQuant(Attention):
     graph_pass = GraphPass(matches=lambda options: options["matches"])
     layouts = ()
     passes = Op.passes
+    timed_variants = ()
     defaults = Attention.defaults | {
         "fp8_cache": False,
         "matches": 1,

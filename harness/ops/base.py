@@ -208,6 +208,7 @@ class Op(ABC):
     graph_pass: GraphPass | None = None
     model: WholeModel | None = None
     passes: Mapping[str, str] = {INFER: BASE}  # that a benchmark times, each with its variant
+    timed_variants: tuple[str, ...] = ()  # that it may take instead, since they keep the sizes
     has_baseline: bool = True  # its work in bfloat16 is what a recipe has to beat
     is_a_layer: bool = False  # each token gets one weight's product and a bias, and no more
 

@@ -32,7 +32,7 @@ class ChainBuilder:
         self.backward_override = dict(setting.variant.options).get("backward_override")
         self.casts, self._history = recipe.casts, history
         by_block = any(map(rounds_by_block, recipe.casts.values()))
-        self._chain = Chain(dtype, rounds_by_block=by_block, noisy=setting.accumulator.step > 1)
+        self._chain = Chain(dtype, rounds_by_block=by_block, noisy=setting.accumulator.is_short)
         self._operands: dict[str, Node] = {}
 
     def linear(

@@ -23,6 +23,7 @@ _WITHOUT_BLOCKS = ("fp8_current", "fp8_rowwise")
 
 class Gemm(GemmOp):
     name = "gemm"
+    timed_variants = ("fast_accumulation",)
     defaults = GemmOp.defaults | {"bias": True}
     variants = COMMON | by_name(
         Variant("ragged", ragged=True, recipes=(*_WITHOUT_BLOCKS, *BLOCK_RECIPES)),

@@ -60,7 +60,7 @@ class GemmOp(Op):
             return replace(cast, rule=rule, stochastic=False, hadamard=False, propagates_nan=True)
 
         accumulator = setting.accumulator
-        if not self.options(setting)["fast_accumulation"] and accumulator.step > 1:
+        if not self.options(setting)["fast_accumulation"] and accumulator.is_short:
             accumulator = replace(accumulator, promoted_every=_PROMOTED_EVERY)
         recipe = replace(setting.recipe.with_casts(settled), eager_reason=None)
         return Setting(recipe, setting.variant, accumulator)

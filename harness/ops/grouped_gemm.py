@@ -33,6 +33,7 @@ from quantcheck.harness.spec.subject import Scaled, Stored
 
 class GroupedGemm(GemmOp):
     name = "grouped_gemm"
+    timed_variants = ("fast_accumulation",)
     families = FOR_KERNELS + FOR_EXPERTS
     dims = *GemmOp.dims, EXPERTS
     layouts = (TALL,)

@@ -118,6 +118,7 @@ class _Normed(ModuleOp):
 
 class LayerNormLinear(_Normed):
     name = "layernorm_linear"
+    timed_variants = ("rmsnorm",)
     layers = ("{}",)
     fallbacks = (*_Normed.fallbacks, "fp8_output")
 
@@ -136,6 +137,7 @@ class LayerNormLinear(_Normed):
 
 class LayerNormMLP(_Normed):
     name = "layernorm_mlp"
+    timed_variants = "rmsnorm", "swiglu"
     layers = "fc1_{}", "fc2_{}"
     dims = TOKENS, FEATURES, replace(OUTPUT_FEATURES, name="hidden features")
     families = FOR_CHAINS + FOR_ACTIVATIONS

@@ -26,6 +26,7 @@ _VIEWS = Variant(
 
 class Quantize(Op):
     name = "quantize"
+    timed_variants = ("columnwise",)
     families = families.COMMON + families.FOR_QUANTISERS
     has_gemm = costly = has_baseline = False
     layouts = FOR_MATRICES

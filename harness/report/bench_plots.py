@@ -16,14 +16,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from quantcheck.harness.report import style
-from quantcheck.harness.report.speedups import speedups
+from quantcheck.harness.report.speedups import COMPARISONS, comparisons, mode_of, speedups
 from quantcheck.harness.results.records import EMULATED, Environment, Row
 from quantcheck.harness.spec.recipes import RECIPES
-from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, parse
+from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, SCALED_DOWN, UNFUSED, parse
 
 PLOTS = MappingProxyType(
     {
-        "speedup": "Speed-up over bfloat16",
+        **{each.plot: f"Speed-up over {each.over}" for each in COMPARISONS},
         "latency": "Latency",
         "throughput": "Throughput",
         "roofline": "Roofline",
@@ -37,11 +37,13 @@ _PASSES = {"infer": "forward", "train": "forward and backward", "decode": "decod
 
 def measurements(rows: Sequence[Row]) -> pd.DataFrame:
     """With each row's `speedup` over the fastest bfloat16 layer of its shape and mode."""
-    over_bfloat16 = speedups(rows)
+    over_bfloat16, ratios = speedups(rows), comparisons(rows)
     records = [
         {**row.cell._asdict(), **asdict(row.bench), "emulated": row.path == EMULATED}
         | parse(row.cell.variant, row.cell.op)[0]._asdict()
-        | {"speedup": over_bfloat16.get(row.cell, math.nan)}
+        | {"speedup": over_bfloat16.get(row.cell, math.nan), "mode": mode_of(row.cell)}
+        | {each.over: ratios.get(each, {}).get(row.cell, math.nan) for each in COMPARISONS}
+        | {"shape": row.cell.variant.removesuffix(UNFUSED).partition("@")[2]}
         for row in rows
         if row.bench
     ]
@@ -51,6 +53,7 @@ def measurements(rows: Sequence[Row]) -> pd.DataFrame:
         sizes = frame["sizes"].map(lambda sizes: "×".join(map(str, sizes[1:])))
         frame["title"] = frame["op"] + ": " + frame["layer"]
         frame["panel"] = frame["title"] + "\n" + sizes + ", " + frame["passes"].map(_PASSES)
+        frame["panel"] += frame["variant"].map(lambda name: name and f", {name}")
         frame["rate"] = frame["tflops"].where(frame["flops"] > 0, frame["gb_per_second"])
     return frame
 
@@ -63,13 +66,13 @@ def save_plots(rows: Sequence[Row], machine: Environment, folder: Path) -> list[
         f"{machine.device_name}, torch {machine.versions.get('torch')}; {frame['method'].iloc[0]}."
     ]
     if not machine.gpus:
-        scaled = any(parse(name)[0].is_scaled_down for name in frame["variant"])
+        scaled = any(layer.endswith(SCALED_DOWN) for layer in frame["layer"])
         notes.append("A CPU emulates FP8, so this says nothing about a GPU.")
         notes += [f"Layers are scaled down to 1/{CPU_DIVISOR} of their width."] * scaled
     look = _Look(frame)
     with mpl.rc_context({"text.parse_math": False, "font.size": 9, "axes.titlesize": 9.5}):
         figures = {
-            "speedup": _speedups(frame),
+            **{each.plot: _speedups(frame, each.over) for each in COMPARISONS},
             "latency": _against_size(frame, look, "median_us", "latency (µs), p10 to p90"),
             "throughput": _against_size(frame, look, "rate", "throughput ({unit})"),
             "roofline": _roofline(frame, look, measured=not machine.gpus),
@@ -149,14 +152,13 @@ def _against_size(frame: pd.DataFrame, look: _Look, column: str, label: str) -> 
     return figure
 
 
-def _speedups(frame: pd.DataFrame) -> Figure | None:
-    frame = frame[frame["recipe"] != BASELINE].dropna(subset="speedup")
-    if frame.empty:
+def _speedups(frame: pd.DataFrame, over: str) -> Figure | None:
+    if (frame := frame.dropna(subset=over)).empty:
         return None
     names = frame["subject"] + " " + frame["recipe"] + ", " + frame["mode"]
-    shapes = frame["title"] + " " + frame["variant"].str.partition("@")[2]
+    shapes = frame["title"] + " " + frame["shape"]
     table = frame.assign(series=names + np.where(frame["emulated"], " (emulated)", ""), row=shapes)
-    grid = table.pivot_table("speedup", "row", "series", sort=False)
+    grid = table.pivot_table(over, "row", "series", sort=False)
     size = max(11, 5 + 0.55 * grid.shape[1]), 3.4 + 0.3 * len(grid)
     figure = Figure(figsize=size, layout="constrained")
     panel = figure.add_subplot()

@@ -15,10 +15,10 @@ from rich.text import Text
 
 from quantcheck.harness.report import messages
 from quantcheck.harness.report.commands import rerun_command
-from quantcheck.harness.report.speedups import crossovers, speedups
+from quantcheck.harness.report.speedups import OVER_BFLOAT16, comparisons, crossovers, mode_of
 from quantcheck.harness.results.records import Manifest, Outcome, Row
 from quantcheck.harness.results.store import REPORT, Run
-from quantcheck.harness.spec.workloads import BASELINE, CPU_DIVISOR, SCALED_DOWN, parse
+from quantcheck.harness.spec.workloads import CPU_DIVISOR, SCALED_DOWN, UNFUSED, parse
 
 _STYLES = MappingProxyType(
     {Outcome.PASSED: "green", Outcome.XFAILED: "yellow", Outcome.SKIPPED: "dim"}
@@ -85,15 +85,23 @@ class ConsoleReport:
         for op in dict.fromkeys(row.cell.op for row, _ in timed):
             own = [(row, bench) for row, bench in timed if row.cell.op == op]
             unit = "TFLOP/s" if own[0][1].flops else "GB/s"
-            table = _table(op, "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", unit)
+            ratios = comparisons([row for row, _ in own])
+            over = [f"over {each.over}" for each in ratios]
+            table = _table(op, "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", unit, *over)
             for row, bench in own:
-                names = row.cell.variant, row.cell.subject, row.cell.recipe, row.cell.mode
+                cell = row.cell
+                names = cell.variant.removesuffix(UNFUSED), cell.subject, cell.recipe, mode_of(cell)
                 spread = f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
-                rate = bench.tflops or bench.gb_per_second
-                table.add_row(*names, row.path, f"{bench.median_us:.1f}", spread, f"{rate:.4g}")
+                figures = [
+                    f"{bench.median_us:.1f}",
+                    spread,
+                    f"{bench.tflops or bench.gb_per_second:.4g}",
+                ]
+                figures += [f"{each[cell]:.2f}" if cell in each else "" for each in ratios.values()]
+                table.add_row(*names, row.path, *figures)
             self._console.print(table)
         lines = list(crossovers(run.rows))
-        if not lines and any(cell.recipe != BASELINE for cell in speedups(run.rows)):
+        if not lines and OVER_BFLOAT16 in comparisons(run.rows):
             lines = ["No recipe clearly beats bfloat16 at the largest size of any layer."]
         for line in lines:
             self._say(line)

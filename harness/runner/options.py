@@ -34,7 +34,7 @@ def _axis(name: str, values: str) -> Flag:
 SELECTION = (
     _axis(
         "subject",
-        "reference, torchao, torch (the default three), torchao_inference, torchao_prototypes, "
+        "reference, torchao, torch (the default three), torch_plain, torchao_inference, torchao_prototypes, "
         "transformer_engine, transformer_engine_stand_in, vllm, sglang, compressed_tensors, "
         "modelopt, quanto, torchtitan, a name that an installed package registers, a .py file "
         "or a module",

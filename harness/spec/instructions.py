@@ -31,6 +31,11 @@ class Accumulator:
     step: int
     promoted_every: int | None = None  # products, after which its sum is added to a float32 one
 
+    @property
+    def is_short(self) -> bool:
+        """Narrower than float32, so that its own error in a long sum is large."""
+        return self.fraction_bits < FLOAT32_SUM.fraction_bits
+
 
 # Covers any IEEE float32 sum, and every tensor core that keeps at least as many bits.
 FLOAT32_SUM = Accumulator(fraction_bits=23, step=1)

@@ -12,6 +12,8 @@ from quantcheck.harness.spec.models import Model
 LINEAR, GROUPED = USUAL_OPS = "linear", "grouped_linear"
 BASELINE = "bf16"  # the recipe that speed-ups are over
 INFER, TRAIN, DECODE = PASSES = "infer", "train", "decode"
+TORCH_SUBJECTS = ("torch", "torch_plain")
+UNFUSED = "+unfused"  # ends the name of a workload that is compiled without the subject's pass
 CPU_DIVISOR = 16
 SCALED_DOWN = f"_div{CPU_DIVISOR}"
 _LARGEST_ELEMENTS = 2**31
@@ -99,11 +101,14 @@ class Workload(NamedTuple):
     op: str
     sizes: tuple[int, ...]  # of the op's dimensions, in their order
     passes: str
+    variant: str = ""  # the op's, in place of the one that the pass has
+    unfused: bool = False
 
     @property
     def name(self) -> str:
         """A benchmark's row has this as its variant."""
-        return f"{self.layer}@{'x'.join(map(str, self.sizes))}.{self.passes}"
+        changes = f"+{self.variant}" * bool(self.variant) + UNFUSED * self.unfused
+        return f"{self.layer}@{'x'.join(map(str, self.sizes))}.{self.passes}{changes}"
 
     @property
     def tokens(self) -> int:
@@ -121,14 +126,16 @@ class Workload(NamedTuple):
 def parse(text: str, op: str = LINEAR, passes: Sequence[str] = PASSES) -> list[Workload]:
     """Sizes with an x between them, or a workload's whole name."""
     pattern = rf"(?:([\w.]+)@)?(\d{{1,9}}(?:[x×,]\d{{1,9}}){{0,8}})(?:\.({'|'.join(PASSES)}))?"
-    found = re.fullmatch(pattern, text.replace(" ", ""), re.IGNORECASE)
+    plain = (whole := text.replace(" ", "")).removesuffix(UNFUSED)
+    found = re.fullmatch(pattern + r"(?:\+(\w+))?", plain, re.IGNORECASE)
     sizes = tuple(map(int, re.findall(r"\d+", found[2]))) if found else ()
     if not found or not all(sizes):
         raise UsageError(f"a shape is sizes from 1 on, such as 2048x4096x6144, and not {text!r}")
     if math.prod(sorted(sizes)[-2:]) > _LARGEST_ELEMENTS:
         raise UsageError(f"shape {text} has a matrix of more than 2^31 elements")
     wanted = [found[3].lower()] if found[3] else passes
-    return [Workload(found[1] or "custom", op, sizes, each) for each in wanted]
+    changes = found[4] or "", plain != whole
+    return [Workload(found[1] or "custom", op, sizes, each, *changes) for each in wanted]
 
 
 def sweep(

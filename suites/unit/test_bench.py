@@ -1,4 +1,4 @@
-"""`quantcheck bench`: what is timed, what is not, and the figures. No test depends on a speed."""
+"""One candidate: what is timed, what is not, and the figures. No test depends on a speed."""
 
 import fcntl
 from dataclasses import replace
@@ -10,7 +10,7 @@ from quantcheck.harness.judge.timing import WARM_UP_CALLS
 from quantcheck.harness.results.cache import locks_folder
 from quantcheck.harness.runner.bench.candidate import Candidate
 from quantcheck.harness.runner.bench.clock import Clock, Roof, Turn, median_and_interval
-from quantcheck.harness.runner.bench.tensors import AFTER, BEFORE, Tensors
+from quantcheck.harness.runner.bench.tensors import Tensors
 from quantcheck.harness.runner.locks import holding_devices
 from quantcheck.harness.runner.machine import detect
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -21,33 +21,8 @@ from quantcheck.reference_impl.modules.serving_linear import SCHEMES
 from quantcheck.suites.mutants.plain import linears
 from quantcheck.suites.mutants.plain.tensor_core import truncating_matmul
 from quantcheck.suites.subjects.reference import module, serving_linear
-from suites.unit.helpers import DEVICE, ON_GPU, command, config_of, failures, rows_in, slow, write
-from suites.unit.nights import cli
-
-
-def measured(
-    builder,
-    recipe="fp8_current",
-    shape="512x256x384.train",
-    op="linear",
-    *,
-    mode="eager",
-    cache=None,
-    **where,
-):
-    config, timer = config_of(builder, op, recipe, mode=mode, **where), Clock(DEVICE)
-    candidate = Candidate(config.cell, config, parse(shape, op)[0], cache)
-    steps = [candidate.draw, candidate.try_at_a_small_size]
-    steps += [candidate.build] * (1 + (mode != "eager"))
-    steps += [candidate.judge_the_timed_call, candidate.judge_its_layers]
-    steps += [candidate.judge_whole_sums, lambda: candidate.judge(BEFORE)]
-    steps += [lambda: candidate.tensors.load()]
-    steps += [lambda: candidate.take_a_turn(timer), lambda: candidate.judge(AFTER)]
-    for step in (*steps, lambda: candidate.measure(timer, candidate.turns, "a card")):
-        if candidate.is_sound:
-            with candidate.stage("numerics"):
-                step()
-    return candidate.row([])
+from suites.unit.benchmarks import measured
+from suites.unit.helpers import DEVICE, ON_GPU, config_of, failures, slow
 
 
 @pytest.fixture
@@ -157,12 +132,12 @@ def with_hook(tensor_of, change):
     return builder
 
 
-def test_a_path_that_only_even_experts_take_has_no_timing(bench):
+def test_a_path_that_only_the_timed_routing_takes_has_no_timing(bench):
     def builder(case):
         hooks = module(case)
 
         def around(call, x, splits):
-            return hooks.around(call, x, splits) * (len(set(splits.tolist())) > 1)
+            return hooks.around(call, x, splits) * (splits.tolist() != [224, 128, 96, 64])
 
         return replace(hooks, around=around)
 
@@ -227,6 +202,7 @@ def test_nor_has_a_backward_pass_that_leaves_one_out(
         ("linear", "fp8_rowwise", "32x2064x32.train"),
         ("linear", "nvfp4", "32x2064x32.infer"),
         ("grouped_linear", "fp8_delayed", "128x720x32.train"),
+        ("layernorm_mlp", "fp8_delayed", "64x64x896.train"),
         slow("grouped_linear", "fp8_delayed", "768x720x784.train"),
     ],
 )
@@ -241,14 +217,14 @@ def test_a_truncating_tensor_core_passes_with_long_sums(bench):
     assert (row.outcome, row.reason) == ("passed", "")
 
 
-def test_the_timed_call_has_the_workload_s_sizes_no_zeros_and_even_experts():
+def test_the_timed_call_has_the_workload_s_sizes_no_zeros_and_uneven_experts():
     config = config_of(None, "grouped_linear")
     sample = Tensors(config, parse("1024x720x784.train", "grouped_linear")[0]).sample
     x, splits = sample.args
     matrices = x, sample.params["weight3"], sample.grads["output"]
     assert [tuple(each.shape) for each in matrices] == [(1024, 720), (784, 720), (1024, 784)]
     assert all(each.all() for each in matrices)
-    assert splits.tolist() == [256] * 4
+    assert splits.tolist() == [448, 256, 192, 128]
 
 
 def test_a_compile_in_the_timed_region_has_no_timing(bench):
@@ -344,154 +320,3 @@ def test_a_benchmark_holds_its_device_alone(tmp_path, monkeypatch):
             pytest.raises(BlockingIOError),
         ):
             fcntl.flock(file, refused | fcntl.LOCK_NB)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--shape 64x64", "a shape of linear is tokens x input features x output features"),
-        ("--shape 0x64x64", "a shape is sizes from 1 on"),
-        ("--shape 999999x999999x64", "more than 2^31"),
-        ("--shape 30x64x64", "tokens in multiples of 16"),
-        ("--shape 64x64x64 --tokens 32", "--tokens is for a --model"),
-        ("--op gem", "unknown --op"),
-        ("--op gemm --pass train", "nothing can be timed"),
-        ("--op moe --model llama3_8b", "no layer has moe"),
-        ("--model llama", "is neither a config.json nor one of llama3_8b"),
-        ("--mode regional", "these ops have no mode regional"),
-        ("--recipe fp8", "unknown --recipe"),
-        ("--require-device gfx950", "--require-device gfx950"),
-    ],
-)
-def test_bad_input(flags, message, tmp_path):
-    result = cli("bench", *flags.split(), "--out", tmp_path / "out")
-    assert (result.exit_code, (tmp_path / "out").exists()) == (2, False)
-    assert message in result.output
-
-
-SUBJECT = """
-    import os, quantcheck
-    from quantcheck.suites.subjects.reference import module
-
-    subject = quantcheck.Subject("mine")
-
-    @subject.implements("linear", recipes=["fp8_current", "fp8_rowwise"])
-    def linear(case):
-        if case.recipe.name == "fp8_rowwise" and len(case.params["weight"]) == 96:
-            os.abort()
-        return module(case)
-"""
-
-
-NEIGHBOURS = """
-    import os, torch, quantcheck
-
-    subject = quantcheck.Subject("mine")
-
-    @subject.implements("linear", recipes=["bf16"])
-    def linear(case):
-        return lambda x: print("") or torch.nn.functional.linear(x, **case.params)
-"""
-MEDDLING = (
-    NEIGHBOURS.replace("mine", "meddling")
-    + """
-    torch._dynamo.config.reorderable_logging_functions.add(print)
-    os.chdir("..")
-"""
-)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("files", [("mine", "meddling"), ("meddling", "mine")])
-def test_no_subjects_import_reaches_another(files, tmp_path, monkeypatch):
-    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
-    write(tmp_path / "mine.py", NEIGHBOURS)
-    write(tmp_path / "meddling.py", MEDDLING)
-    flags = ["--shape=32x32x32.infer", "--mode=aot_eager", "--rounds=2", "--out=out"]
-    _, output = command("bench", *(f"--subject={name}.py" for name in files), *flags, cwd=tmp_path)
-    outcomes = {row["subject"]: row["outcome"] for row in rows_in(tmp_path / "out").values()}
-    passed = dict.fromkeys(["reference", "torch", "meddling"], "passed")
-    assert outcomes == passed | {"mine": "failed"}, output
-
-
-CROWD = """
-    import os, pathlib, threading, time, types, torch, quantcheck
-
-    subjects = types.SimpleNamespace()
-
-    def subject(build):
-        setattr(subjects, build.__name__, made := quantcheck.Subject(build.__name__))
-        return made.implements("linear", recipes=["bf16"])(build)
-
-    def alive(name):
-        pid = pathlib.Path(name).read_text()
-        return pathlib.Path(f"/proc/{pid}").exists()
-
-    @subject
-    def careless(case):
-        torch.set_default_device("meta")
-        raise RuntimeError("it leaves that set")
-
-    @subject
-    def busy(case):
-        def tick():
-            while True:
-                pathlib.Path("tick").touch()
-
-        pathlib.Path("busy").write_text(str(os.getpid()))
-        threading.Thread(target=tick, daemon=True).start()
-        return lambda x: torch.nn.functional.linear(x, **case.params)
-
-    @subject
-    def sound(case):
-        pathlib.Path("tick").unlink(missing_ok=True)
-        time.sleep(0.05)
-        assert not pathlib.Path("tick").exists()
-        return lambda x: torch.nn.functional.linear(x, **case.params) + torch.zeros(()).item()
-
-    @subject
-    def large(case):
-        if alive("busy"):
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return sound(case)
-
-    @subject
-    def aborting(case):
-        os.abort()
-"""
-
-
-def test_a_candidate_changes_no_others_verdict(tmp_path, monkeypatch):
-    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
-    write(tmp_path / "crowd.py", CROWD)
-    expected = {"careless": "failed", "aborting": "crashed"}
-    expected |= dict.fromkeys(["busy", "sound", "large"], "passed")
-    flags = [f"--subject=crowd.py:subjects.{name}" for name in expected]
-    flags += ["--shape=32x32x32.infer", "--mode=eager", "--rounds=2", "--out=out"]
-    _, output = command("bench", *flags, cwd=tmp_path)
-    outcomes = {row["subject"]: row["outcome"] for row in rows_in(tmp_path / "out").values()}
-    assert outcomes == expected | {"reference": "passed", "torch": "passed"}, output
-
-
-@pytest.mark.slow
-def test_a_whole_benchmark_in_which_a_crash_costs_one_cell(tmp_path, monkeypatch):
-    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path / "cache"))
-    write(tmp_path / "mine.py", SUBJECT)
-    flags = "--subject mine.py --shape 32x64x96.train --mode aot_eager --rounds 6 --out out"
-    status, output = command("bench", *flags.split(), cwd=tmp_path)
-    rows = {(row["subject"], row["recipe"]): row for row in rows_in(tmp_path / "out").values()}
-    assert (status, {key: row["outcome"] for key, row in rows.items()}) == (
-        1,
-        {
-            ("reference", "bf16"): "passed",
-            ("torch", "bf16"): "passed",
-            ("mine", "fp8_current"): "passed",
-            ("mine", "fp8_rowwise"): "crashed",
-        },
-    ), output
-    assert "--recipe fp8_rowwise --mode aot_eager --shape custom@32x64x96.train" in output
-    figures = rows["mine", "fp8_current"]["bench"]
-    assert figures["low_us"] <= figures["median_us"] <= figures["high_us"]
-    assert min(figures["cold_compile_seconds"], figures["warm_compile_seconds"]) > 0
-    assert len([*tmp_path.glob("out/plots/*.png"), *tmp_path.glob("out/plots/*.svg")]) == 10
-    assert cli("compare", tmp_path / "out", tmp_path / "out").exit_code == 0

@@ -1,24 +1,29 @@
 """`quantcheck bench` for the ops that are no plain layer, and for a model's `config.json`."""
 
+import itertools
 import json
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 
+from quantcheck.harness.compat import compiler
+from quantcheck.harness.execution.dispatch_modes import GemmWatcher
 from quantcheck.harness.ops import OPS
-from quantcheck.harness.report.speedups import crossovers
+from quantcheck.harness.report.speedups import comparisons, crossovers
 from quantcheck.harness.runner.bench.clock import Clock, Roof
 from quantcheck.harness.runner.bench.plan import Options, plan
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.models import MODELS, find_model
 from quantcheck.harness.spec.subject import find_implementation
+from quantcheck.harness.spec.workloads import parse
 from quantcheck.suites.mutants.plain import linears, modules
-from quantcheck.suites.subjects import reference
-from suites.unit.helpers import command, rows_in, slow, write
-from suites.unit.test_bench import measured
+from quantcheck.suites.subjects import pytorch_plain, reference
+from suites.unit.benchmarks import measured
+from suites.unit.helpers import DEVICE, command, rows_in, slow, write
 
 
 @pytest.fixture
@@ -101,6 +106,99 @@ def test_nor_has_an_mlp(shape, operand, words, timed, tmp_path):
 
     assert row(linears.fused()).outcome == "passed"
     assert words in row(linears.fused(quantize)).reason
+
+
+@pytest.mark.parametrize(
+    ("recipe", "seeds_itself"), [("fp8_delayed", False), slow("nvfp4", False), slow("nvfp4", True)]
+)
+def test_nor_has_one_whose_calls_differ_by_their_history_or_by_chance(
+    recipe, seeds_itself, tmp_path
+):
+    def row(is_faulty):
+        def builder(case):
+            hooks, seeds = reference.module(case), itertools.count()
+            skipped = torch.arange(256, 384) if is_faulty else torch.arange(0)
+
+            def around(call, x):
+                if seeds_itself:
+                    torch.manual_seed(next(seeds))
+                y = hooks.around(call, x)
+                if len(x) == 2048:
+                    y.register_hook(
+                        lambda g: g.index_fill(0, skipped.to(g.device), 0) if g.all() else g
+                    )
+                return y
+
+            return replace(hooks, around=around)
+
+        return measured(builder, recipe, "2048x64x64.train", "layernorm_linear", cache=tmp_path)
+
+    assert row(False).reason == ""
+    assert "expected each stretch of the tokens" in row(True).reason
+
+
+@pytest.mark.parametrize(
+    ("op", "recipe", "shape"),
+    [
+        ("layernorm_mlp", "bf16", "32x64x96.train"),
+        ("grouped_linear", "bf16", "256x64x96.train"),
+        ("moe", "bf16", "32x64x96x8.infer"),
+        ("attention", "bf16", "32x40x4x1x32.infer"),
+        ("paged_attention", "bf16", "3x200x4x1x32.decode"),
+        ("norm_quant", "mxfp8", "32x64.infer"),
+        ("activation_quant", "w8a8_fp8", "32x64.infer"),
+    ],
+)
+def test_torchs_plain_forms_are_timed(op, recipe, shape, timed, tmp_path):
+    builder = find_implementation(pytorch_plain.subject, op, recipe).build
+    row = measured(builder, recipe, shape, op, cache=tmp_path)
+    assert (row.outcome, row.reason) == ("passed", "")
+
+
+def test_torchs_causal_mask_can_be_made_while_a_call_is_watched():
+    compiler.import_compiler()
+    with GemmWatcher(DEVICE):
+        assert causal_lower_right(2, 3).seq_len_kv == 3
+    assert "__new__" not in vars(CausalBias)
+
+
+def test_a_variant_is_timed_under_its_own_name():
+    options = Options(op=["gemm"], shape=["64x64x64"], variant=["base", "fast_accumulation"])
+    names = [each.name for each in plan(options).jobs]
+    assert names == ["custom@64x64x64.infer", "custom@64x64x64.infer+fast_accumulation"]
+    assert [parse(name, "gemm")[0].name for name in names] == names
+
+
+def test_a_fusion_takes_turns_with_its_unfused_form():
+    options = Options(op=["norm_quant"], shape=["32x64"], subject=["reference"], recipe=["mxfp8"])
+    (cells,) = plan(options).jobs.values()
+    assert [(c.subject, c.mode, c.variant.partition("+")[2]) for c in cells] == [
+        ("reference", "eager", ""),
+        ("reference", "default", ""),
+        ("reference", "default", "unfused"),
+        ("torch_plain", "eager", ""),
+        ("torch_plain", "default", ""),
+    ]
+
+
+def test_each_candidate_stands_beside_the_fastest_baseline_that_is_like_it():
+    times = {
+        ("mine", "mxfp8", "default", ""): 1,
+        ("mine", "mxfp8", "default", "+unfused"): 2,
+        ("mine", "mxfp8", "eager", ""): 3,
+        ("torch", "mxfp8", "default", ""): 5,
+        ("torch_plain", "mxfp8", "default", ""): 4,
+        ("torch", "bf16", "default", ""): 6,
+    }
+    rows = [
+        SimpleNamespace(
+            cell=Cell(subject, "gemm", recipe, mode, "static", "none", f"m@8x8x8.infer{end}"),
+            bench=SimpleNamespace(median_us=time),
+        )
+        for (subject, recipe, mode, end), time in times.items()
+    ]
+    found = {each.over: ratios[rows[0].cell] for each, ratios in comparisons(rows).items()}
+    assert found == {"bfloat16": 6, "torch": 4, "eager": 3, "unfused": 2}
 
 
 def test_a_gemm_that_leaves_out_a_stretch_of_its_sum_has_no_timing(timed):

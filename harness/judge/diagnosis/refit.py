@@ -100,7 +100,7 @@ class Refit:
         # But many a flaw ends in NaN, so one that explains nothing else must suit them all.
         only_nan = not any(witness.got.isfinite().all() for witness in wrong)
         # Many end in zeros too, and a short accumulator's wide limits cannot tell those apart.
-        is_blind = first.draws[0].inputs.setting.accumulator.step > 1 and all(
+        is_blind = first.draws[0].inputs.setting.accumulator.is_short and all(
             self._zeroes(each, witness) for each in fitting for witness in wrong
         )
         if (len(fitting) > 1 and not is_blind) or only_nan:

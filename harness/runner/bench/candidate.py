@@ -1,6 +1,7 @@
 """One subject, recipe and mode on one workload: built, judged, and then measured."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,7 @@ from quantcheck.harness.runner.bench.sums import has_fillers, stretched_sums
 from quantcheck.harness.runner.bench.tensors import (
     BEFORE,
     DENSE,
+    QUIET,
     TIMED,
     Draw,
     Tensors,
@@ -51,6 +53,7 @@ class Candidate:
         self.cell, self._workload, self._cache = cell, workload, cache
         self._base, self.config = replace(config, timed=True), timed_config(config, workload)
         self._instances = Instances(self.config)
+        self._built = functools.partial(self._instances.build, rewrites=not workload.unfused)
         self.turns: list[Turn] = []
         self._calls_in_a_turn = 1
         self._findings: list[tuple[str, Finding]] = []
@@ -97,7 +100,9 @@ class Candidate:
         skips = compiler.captures_missed()
         with compiler.compile_cache(self._cache):
             timed = self.tensors.staged.inputs
-            self._instance = self._instances.build(timed, params=self.tensors.params)
+            self._instance = self._built(timed, params=self.tensors.params)
+            if self._workload.unfused and self._instance.hooks.rewrite is None:
+                raise Unsupported("it has no pass to leave out")
             if isinstance(self._instance.hooks.call, torch.nn.Module):
                 self._instance.hooks.call.train(self._workload.trains)
             started = time.perf_counter()
@@ -131,10 +136,9 @@ class Candidate:
     def judge_whole_sums(self) -> None:
         inputs = inputs_of(self.config, self._workload, DENSE)
         sums, setting = stretched_sums(inputs), inputs.setting
-        is_repeatable = not (setting.recipe.stateful or setting.recipe.stochastic)
-        if is_repeatable and (not sums or setting.accumulator.step > 1):
+        if not sums or setting.accumulator.is_short:
             self.tensors.load()
-            if wrong := ignored_stretches(self.tensors, self.call):
+            if wrong := ignored_stretches(self.tensors, self.call, self._instance.hooks):
                 return self._note(wrong, "")
         if sums:
             draws = call_repeatedly(self._run, self._primed(inputs))
@@ -143,6 +147,9 @@ class Candidate:
         return None
 
     def judge(self, draw: Draw) -> None:
+        if draw is BEFORE and self.config.setting.recipe.stateful and not self.config.op.is_a_layer:
+            # A chain's inner amaxes depend on its scales, which the oracle knows only after this.
+            self._run(inputs_of(self.config, self._workload, QUIET))
         inputs = self._primed(inputs_of(self.config, self._workload, draw))
         draws, verdicts = judged_calls(self._run, inputs)
         if draw is BEFORE:
@@ -153,7 +160,7 @@ class Candidate:
 
     def _run(self, inputs: Inputs) -> Observation:
         if self.config.fixed_weights:
-            return self._instances.build(inputs).run(inputs)
+            return self._built(inputs).run(inputs)
         self.tensors.load(inputs)
         return self._instance.observe(inputs, self.call())
 

@@ -14,7 +14,7 @@ from quantcheck.harness.results.records import BENCH, Manifest, Outcome, Request
 from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.session import new_manifest
 from quantcheck.harness.spec.axes import BASE, EAGER, MODES, NO_FALLBACK, STATIC, Cell
-from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.errors import UsageError, unknown
 from quantcheck.harness.spec.generations import GENERATIONS
 from quantcheck.harness.spec.models import USUAL_MODELS, find_model
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
@@ -23,6 +23,7 @@ from quantcheck.harness.spec.workloads import (
     BASELINE,
     DECODE,
     LINEAR,
+    TORCH_SUBJECTS,
     USUAL_OPS,
     Workload,
     parse,
@@ -30,7 +31,7 @@ from quantcheck.harness.spec.workloads import (
 )
 
 # The faster counts: torch's bfloat16 is dozens of times slower on a CPU with no instruction for it.
-_BASELINE_SUBJECTS = ("reference", "torch")
+_BASELINE_SUBJECTS = ("reference", *TORCH_SUBJECTS)
 _SPARE_SIZE = 128  # of a declared op's dimensions, after the tokens and the features
 _QUICK_RECIPES = ("fp8_current", "fp8_rowwise", "mxfp8")
 
@@ -49,6 +50,7 @@ class Options:
     shape: Sequence[str] = ()
     tokens: Sequence[int] = ()
     passes: Sequence[str] = ()
+    variant: Sequence[str] = ()
     expect: Sequence[str] = ()
     tier: str = "quick"
     rounds: int = 15
@@ -89,13 +91,15 @@ def plan(options: Options) -> Plan:
         op = ops[workload.op]
         cell = Cell(subject, workload.op, recipe, mode, STATIC.name, NO_FALLBACK, workload.name)
         found = find_implementation(planner.subjects[subject].subject, workload.op, recipe)
-        reason = planner.plan(cell._replace(variant=BASE), generation).skip
-        if op.passes[workload.passes] == DECODE:  # which a subject must declare
-            reason = reason or planner.plan(cell._replace(variant=DECODE), generation).skip
+        # A subject need not declare that a training step may go without its probes.
+        variant = workload.variant or (DECODE if workload.passes == DECODE else BASE)
+        reason = planner.plan(cell._replace(variant=variant), generation).skip
         if found and found.fixed_weights and workload.trains:
             reason = reason or "with fixed weights it has no backward pass"
         if not (reason := reason or _misfit(op, workload, planner.recipes[recipe])):
             jobs[workload].append(cell)
+            if op.graph_pass and MODES[mode].inductor and subject not in TORCH_SUBJECTS:
+                jobs[workload].append(cell._replace(variant=workload._replace(unfused=True).name))
             asked_for |= subject in named.subjects and recipe in (options.recipe or [recipe])
         elif found or (subject in named.subjects and recipe in options.recipe):
             skips.append(Row(cell=cell, outcome=Outcome.SKIPPED, reason=reason))
@@ -103,7 +107,8 @@ def plan(options: Options) -> Plan:
         reasons = "; ".join(dict.fromkeys(row.reason for row in skips))
         raise NothingToTimeError(f"nothing can be timed: {reasons or 'no subject has these ops'}")
     manifest = new_manifest(planner, itertools.chain(*jobs.values(), (row.cell for row in skips)))
-    chosen = {**manifest.request.axes, "variant": [*dict.fromkeys(each.name for each in workloads)]}
+    names = [each.name for each in workloads] + [c.variant for c in itertools.chain(*jobs.values())]
+    chosen = {**manifest.request.axes, "variant": [*dict.fromkeys(names)]}
     manifest = replace(manifest, kind=BENCH, request=replace(manifest.request, axes=chosen))
     return Plan(manifest, planner, skips, jobs)
 
@@ -126,10 +131,11 @@ def _candidates(
     compiled = next(mode for mode in op.modes if MODES[mode].inductor)
     usual = [EAGER.name] * (not op.needs_a_pass) + [compiled]
     modes = [mode for mode in options.mode if mode in op.modes]
-    modes = modes if options.mode else usual[: 1 if quick and not on_gpu else None]
+    is_short = quick and not on_gpu and not op.graph_pass  # which needs the compiler
+    modes = modes if options.mode else usual[: 1 if is_short else None]
     plain = [BASELINE] * op.has_baseline
     baselines = itertools.product(_BASELINE_SUBJECTS, plain, modes)
-    asked = itertools.product([*named.subjects, "torch"], [*plain, *recipes], modes)
+    asked = itertools.product([*named.subjects, *TORCH_SUBJECTS], [*plain, *recipes], modes)
     return list(dict.fromkeys([*baselines, *asked]))
 
 
@@ -160,7 +166,16 @@ def _workloads(options: Options, ops: Mapping[str, Op], *, on_gpu: bool) -> list
         raise NothingToTimeError(
             f"nothing can be timed: no layer has {' or '.join(ops)} in these passes"
         )
-    return list(dict.fromkeys(workloads))
+    for name in {*options.variant, *(each.variant for each in workloads)} - {""}:
+        if name not in (known := [BASE, *(v for op in ops.values() for v in op.timed_variants)]):
+            raise unknown("variant to time", name, list(dict.fromkeys(known)))
+    changed = (
+        each._replace(variant="" if name == BASE else name, unfused=False)
+        for each in workloads
+        for name in options.variant or [each.variant or BASE]
+        if name == BASE or (name in ops[each.op].timed_variants and each.passes != DECODE)
+    )
+    return list(dict.fromkeys(changed))
 
 
 def _at_shape(text: str, ops: Sequence[Op], passes: Mapping[str, Sequence[str]]) -> list[Workload]:

@@ -14,7 +14,6 @@ from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.processes import EndedError, Resident, can_fork
 from quantcheck.harness.spec.axes import MODES, Cell
 from quantcheck.harness.spec.errors import UsageError
-from quantcheck.harness.spec.workloads import Workload
 
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -72,11 +71,11 @@ class Rounds:
         self._forks = can_fork()
         self._control = Resident(Control, self._machine.device, threads, fork=self._forks)
 
-    def run(self, workload: Workload, cells: Sequence[Cell]) -> Iterator[Row]:
+    def run(self, cells: Sequence[Cell]) -> Iterator[Row]:
         """One that may have lacked memory because of the others gets another try, alone."""
         waiting, crowded_out = list(cells), list[Cell]()
         while waiting:
-            group = self._time_together(workload, waiting)
+            group = self._time_together(waiting)
             waiting = waiting[len(group) :]
             for each in group:
                 if len(group) > 1 and each.ran_out_of_memory:
@@ -84,16 +83,16 @@ class Rounds:
                 elif each.row:
                     yield each.row
         for cell in crowded_out:
-            yield from filter(None, [self._time_together(workload, [cell])[0].row])
+            yield from filter(None, [self._time_together([cell])[0].row])
 
     def close(self) -> None:
         self._control.close()
 
-    def _time_together(self, workload: Workload, cells: Sequence[Cell]) -> list[_Entrant]:
+    def _time_together(self, cells: Sequence[Cell]) -> list[_Entrant]:
         """As many of the cells as fit, which leaves half of the free memory for their calls."""
         free, group = self._control.ask(Control.free_memory), []
         evidence = Evidence.GPU if self._machine.gpus else Evidence.CPU
-        shared = self._planner, self._machine, self._threads, self._scratch, workload
+        shared = self._planner, self._machine, self._threads, self._scratch
         with contextlib.ExitStack() as stack:
             for cell in cells:
                 process = Resident(Seat, cell, *shared, fork=self._forks)

@@ -20,7 +20,7 @@ from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.spec.axes import BASE, Cell
 from quantcheck.harness.spec.errors import UsageError
 from quantcheck.harness.spec.generations import GENERATIONS
-from quantcheck.harness.spec.workloads import Workload
+from quantcheck.harness.spec.workloads import parse
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -35,7 +35,6 @@ class Seat:
         machine: Environment,
         threads: int,
         scratch: Path,
-        workload: Workload,
     ) -> None:
         keep_kernels_compilable()
         compiler.keep_headers_in(inductor_cache())
@@ -48,12 +47,12 @@ class Seat:
         )
         torch.set_num_threads(threads)
         self._clock = Clock(self._device)
-        self._workload = workload
+        self._workload = parse(cell.variant, cell.op)[0]
 
     def load(self) -> None:
         self._planner.load(self._cell.subject)
         torch.set_num_threads(self._threads)  # whatever the import has set
-        cell = self._cell._replace(variant=BASE)
+        cell = self._cell._replace(variant=self._workload.variant or BASE)
         config = self._planner.config(cell, self._device, self._generation)
         self._entries = self._planner.plan(cell, self._generation).entries
         self._candidate = Candidate(self._cell, config, self._workload, self._cache)

@@ -10,17 +10,29 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.execution.instance import Results
+from quantcheck.harness.execution.module.contents import walk
+from quantcheck.harness.execution.module.saved_state import Saved
 from quantcheck.harness.judge.verdicts import Verdicts
 from quantcheck.harness.ops.dimensions import TOKENS, Dimension
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.runner.bench.tensors import Tensors, plain
 
 _MOST_STRETCHES = {"cuda": 64, "cpu": 16}  # each costs a call
+_AS_NOISY = 1.05
 _DEPENDS = 0.1  # by this share a result must move with a whole operand, which no rounding does
 
 
-def ignored_stretches(tensors: Tensors, call: Callable[[], Results]) -> Verdicts:
+def ignored_stretches(tensors: Tensors, call: Callable[[], Results], subject: object) -> Verdicts:
+    """Each call starts from the state that `subject` holds now, and from one random seed."""
+    if not (operands := list(_operands(tensors))):
+        return {}
+    given = set(map(id, tensors.params.values()))
+    held = walk({"": subject}) if tensors.staged.inputs.setting.recipe.stateful else ()
+    before = Saved(item for item in held if id(item.value) not in given)
+
     def matrices() -> dict[str, Tensor]:
+        before.restore()
+        torch.manual_seed(0)
         found = ((name, r.detach()) for name, r in call().items() if isinstance(r, Tensor))
         return {name: r.to(torch.float32, copy=True) for name, r in found if r.dim() > 1}
 
@@ -31,16 +43,22 @@ def ignored_stretches(tensors: Tensors, call: Callable[[], Results]) -> Verdicts
         finally:
             part.copy_(part.flip(axis))
 
-    if not (operands := list(_operands(tensors))):
-        return {}
     usual, wrong = matrices(), dict[str, Verdict]()
+    # A subject may draw from a generator of its own, or sum in another order each time.
+    noise = {name: _AS_NOISY * (r - usual[name]).norm() for name, r in matrices().items()}
+
+    def distance(moved: dict[str, Tensor], name: str) -> float:
+        return float((moved[name] - usual[name]).norm())
+
     for operand, tensor, axis, dimension in operands:
         moved = with_reversed(tensor, axis)
-        depend = [n for n, r in usual.items() if (moved[n] - r).norm() > _DEPENDS * r.norm()]
+        depend = [
+            n for n, r in usual.items() if distance(moved, n) > _DEPENDS * r.norm() + 2 * noise[n]
+        ]
         count = min(_MOST_STRETCHES[tensor.device.type], dimension.size // dimension.block)
         for index, part in enumerate(tensor.tensor_split(count, axis) if depend else ()):
             moved = with_reversed(part, axis)
-            for name in (name for name in depend if torch.equal(moved[name], usual[name])):
+            for name in (name for name in depend if distance(moved, name) <= noise[name]):
                 problem = (
                     f"expected each stretch of the {dimension.name} to count, saw the same result "
                     f"with stretch {index + 1} of {count} reversed in {operand}"

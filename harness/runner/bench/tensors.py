@@ -14,6 +14,7 @@ from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.instance import Staged, staged_on
 from quantcheck.harness.ops.base import Sample
 from quantcheck.harness.ops.dimensions import exactly
+from quantcheck.harness.ops.routing import SMALLEST_GROUP
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.user_shapes import within_reach
 from quantcheck.harness.spec.workloads import Workload
@@ -30,18 +31,19 @@ class Draw(NamedTuple):
 
 
 TIMED, DENSE = Draw(2, 1 / 32, dense=True), Draw(3, 1 / 3, dense=True)
-BEFORE, AFTER = Draw(0, 1.0), Draw(1, 3.0)
+QUIET, BEFORE, AFTER = Draw(4, 1 / 6), Draw(0, 1.0), Draw(1, 3.0)
+_LOUDER = ("input", "norm_weight", "weight", "grad_output")  # a norm undoes the gain of its input
 
 
 def timed_config(config: CellConfig, workload: Workload) -> CellConfig:
-    variant = config.op.passes[workload.passes]
+    variant = workload.variant or config.op.passes[workload.passes]
     return replace(config, cell=config.cell._replace(variant=variant), timed=True)
 
 
 def inputs_of(config: CellConfig, workload: Workload, draw: Draw) -> Inputs:
     op, setting, family = config.op, config.setting, config.inputs.family
     if setting.recipe.stateful:
-        fills = {name: getattr(family, name) for name in ("input", "weight", "grad_output")}
+        fills = {name: getattr(family, name) for name in _LOUDER}
         louder = {name: replace(fill, gain=fill.gain * draw.gain) for name, fill in fills.items()}
         family = replace(family, **louder)
     real = replace(exactly(setting.recipe, op.timed_dims, workload.sizes), timed=True)
@@ -54,7 +56,7 @@ def inputs_of(config: CellConfig, workload: Workload, draw: Draw) -> Inputs:
 class Tensors:
     def __init__(self, config: CellConfig, workload: Workload) -> None:
         self.workload, self._timed = workload, inputs_of(config, workload, TIMED)
-        self.sample, self._held = _evenly_routed(self._timed), self._timed
+        self.sample, self._held = _routed(self._timed), self._timed
         self.staged: Staged = staged_on(config.device, self._timed, self.sample)
         self.params = {
             name: torch.nn.Parameter(
@@ -80,10 +82,18 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def _evenly_routed(inputs: Inputs) -> Sample:
+def _routed(inputs: Inputs) -> Sample:
+    """As a router does. The expert of rank r gets a share of 1 / r, in whole blocks."""
     sample, sizes = inputs.given, inputs.given_sizes
+    unit = max(SMALLEST_GROUP, inputs.setting.recipe.input.block[1])
+
+    def counts(experts: int, rows: int) -> torch.Tensor:
+        shares = (1 / torch.arange(1.0, experts + 1, dtype=torch.float64)).cumsum(0)
+        ends = (shares / shares[-1] * (rows // unit - experts)).round().long()
+        return (1 + ends.diff(prepend=ends.new_zeros(1))) * unit
+
     args = (
-        torch.full_like(tensor, sizes[arg.counts] // len(tensor)) if arg.counts else tensor
+        counts(len(tensor), sizes[arg.counts]).to(tensor) if arg.counts else tensor
         for tensor, arg in zip(sample.args, inputs.signature.args.values(), strict=True)
     )
     return replace(sample, args=tuple(args))

@@ -45,7 +45,8 @@ def _unquantised(tensors: Tensors) -> dict[str, Tensor]:
     given = {"input": staged.tensors[0], **tensors.params}
     leaves = {n: t.detach().float().requires_grad_(bool(staged.grads)) for n, t in given.items()}
     biases = [name for name in tensors.params if name not in weights]
-    layers = zip(leaves["input"].chunk(len(weights)), weights, biases, strict=True)
+    counts = staged.tensors[1].tolist() if len(staged.tensors) > 1 else len(staged.tensors[0])
+    layers = zip(leaves["input"].split(counts), weights, biases, strict=True)
     output = torch.cat([F.linear(x, leaves[weight], leaves[bias]) for x, weight, bias in layers])
     if staged.grads:
         output.backward(staged.grads[OUTPUT].float())

@@ -52,6 +52,6 @@ def _serve(send: Send, settings: Settings, jobs: _Jobs, scratch: str) -> None:
     manifest, planner = settings.manifest, pickle.loads(settings.planner)
     rounds = Rounds(manifest, planner, settings.rounds, settings.threads, Path(scratch))
     with contextlib.closing(rounds):
-        for job in jobs.items():
-            for row in rounds.run(*job):
+        for cells in jobs.values():
+            for row in rounds.run(cells):
                 send(row)

@@ -43,6 +43,7 @@ BUILT_IN = MappingProxyType(
         "torchao_inference": "quantcheck.suites.subjects.torchao_inference",
         "torchao_prototypes": "quantcheck.suites.subjects.torchao_prototypes",
         "torch": "quantcheck.suites.subjects.pytorch",
+        "torch_plain": "quantcheck.suites.subjects.pytorch_plain",
         "transformer_engine": "quantcheck.suites.subjects.transformer_engine",
         "transformer_engine_stand_in": "quantcheck.suites.subjects.te_stand_in",
         "vllm": "quantcheck.suites.subjects.vllm_kernels",
