@@ -34,9 +34,10 @@ def _axis(name: str, values: str) -> Flag:
 SELECTION = (
     _axis(
         "subject",
-        "reference, torchao, torch (the default three), torch_plain, torchao_inference, torchao_prototypes, "
-        "transformer_engine, transformer_engine_stand_in, vllm, sglang, compressed_tensors, "
-        "modelopt, quanto, torchtitan, a name that an installed package registers, a .py file "
+        "reference, torchao, torch (the default three), torch_plain, torchao_inference, "
+        "torchao_prototypes, transformer_engine, transformer_engine_stand_in, vllm, sglang, "
+        "compressed_tensors, modelopt, quanto, torchtitan, a name that an installed package "
+        "registers, a .py file "
         "or a module",
     ),
     _axis("op", "Such as quantize, linear or layernorm_mlp"),
