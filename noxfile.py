@@ -75,6 +75,7 @@ _ENGINE_CELLS = (
     "grouped_linear/fp8_delayed/eager/static/none/no_input_grad",
 )
 _SELECTING = "--(tier|cell|op|recipe|mode|shapes|fallback|variant)"
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # the last is that of WSL
 _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not None)"
 
 
@@ -82,7 +83,9 @@ _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not No
 def gpu_matrix(session: nox.Session) -> None:
     """Judge the subjects on this machine's GPUs or, if it has none, its CPU, and build the site."""
     python = _prepare(session, dev=False)
-    command = [python, "-m", "quantcheck", "run", "--dashboard", *session.posargs]
+    # Without a GPU, the quick tier interprets and simulates for most of an hour.
+    usual = [] if any(map(os.path.exists, _GPU_DEVICES)) else ["--tier=smoke"]
+    command = [python, "-m", "quantcheck", "run", "--dashboard", *(session.posargs or usual)]
     launcher = shlex.quote(f"{os.path.relpath(_ROOT, session.invoked_from)}/nox") + " -s gpu_matrix"
     environment = {
         "QUANTCHECK_COMMAND": launcher + (" --no-venv --" if python == _OWN_PYTHON else " --"),

@@ -45,7 +45,10 @@ _FLAGS = {flag.name: flag for flag in (*SELECTION, *EXECUTION)}
     "--variant", multiple=True, metavar="NAME", help="Such as fast_accumulation. Repeatable."
 )
 @click.option(
-    "--tier", type=click.Choice(TIERS), default="quick", help="full takes every layer and recipe."
+    "--tier",
+    type=click.Choice(TIERS[1:]),
+    default="quick",
+    help="full takes every layer and recipe.",
 )
 @count("--rounds", 15, 1, "In each, every candidate takes one turn.")
 @count("--threads", 1, 1, "On a CPU.")

@@ -87,6 +87,8 @@ class Result(NamedTuple):
 def prepare(job: Job) -> None:
     """What comes before any subject. A worker does it once, for all of its forks."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(job.compile_threads))
+    if job.gpu is None:  # each compiling cell would start a pool that serves only a GPU's kernels
+        os.environ.setdefault("TORCH_WARM_POOL", "0")
     # The usual way to look for a GPU leaves CUDA unusable in a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch

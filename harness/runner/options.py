@@ -47,7 +47,11 @@ SELECTION = (
     _axis("fallback", ", ".join(FALLBACKS)),
     _axis("variant", "base, or the name of one of an op's variants"),
     Flag("cell", "A cell's id, in place of those axes. Repeatable.", "ID", repeats=True),
-    Flag("tier", "quick or full. The default is full if an axis but --subject is named.", "TIER"),
+    Flag(
+        "tier",
+        "smoke, quick or full. The default is quick, or full if an axis but --subject is named.",
+        "TIER",
+    ),
     Flag("expect", "A TOML file of xfails and skips. Repeatable.", "FILE", repeats=True),
     Flag("shard", "Only every Nth cell of the selection, from the Ith, such as 1/4.", "I/N"),
 )

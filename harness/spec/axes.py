@@ -9,7 +9,7 @@ from quantcheck.harness.spec.errors import UsageError
 
 BASE = "base"
 NO_FALLBACK = "none"
-TIERS = ("quick", "full")
+TIERS = ("smoke", "quick", "full")
 
 
 class Cell(NamedTuple):

@@ -40,6 +40,8 @@ def measured(settings: Settings, jobs: _Jobs) -> Iterator[Row]:
 def _serve(send: Send, settings: Settings, jobs: _Jobs, scratch: str) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler's chatter
     os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
+    if not settings.manifest.environment.gpus:  # Inductor's pool serves only a GPU's kernels
+        os.environ.setdefault("TORCH_WARM_POOL", "0")
     # The usual way to look for a GPU leaves CUDA unusable in a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     from quantcheck.harness.execution.launches import keep_kernels_compilable

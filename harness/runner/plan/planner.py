@@ -25,7 +25,13 @@ from quantcheck.harness.runner.plan.subjects import (
     load_subject,
     read_declarations,
 )
-from quantcheck.harness.runner.plan.tiers import Named, axis_values, full_tier, quick_tier
+from quantcheck.harness.runner.plan.tiers import (
+    Named,
+    axis_values,
+    full_tier,
+    quick_tier,
+    smoke_tier,
+)
 from quantcheck.harness.spec.axes import AXES, TIERS, Cell
 from quantcheck.harness.spec.errors import Unsupported, UsageError, unknown
 from quantcheck.harness.spec.generations import (
@@ -78,7 +84,7 @@ class Planner:
             if request.axes.get(axis)
         }
         self._listed = list(dict.fromkeys(map(Cell.from_id, request.cells)))
-        if self._listed and (self.named or request.tier == "quick"):
+        if self._listed and (self.named or request.tier in TIERS[:-1]):
             raise UsageError("--cell names whole cells, so it takes no tier and no other axis")
         self.tier = request.tier or ("full" if self.named or self._listed else "quick")
         if self.tier not in TIERS:
@@ -191,7 +197,7 @@ class Planner:
 
     def _selection(self, generation: Generation) -> dict[Cell, bool]:
         """With whether each is planned."""
-        tier = quick_tier if self.tier == "quick" else full_tier
+        tier = dict(zip(TIERS, (smoke_tier, quick_tier, full_tier), strict=True))[self.tier]
         cells = self._listed[:] or [
             cell
             for loaded in self.subjects.values()

@@ -19,6 +19,7 @@ from quantcheck.harness.spec.axes import (
 from quantcheck.harness.spec.fallbacks import FALLBACKS
 from quantcheck.harness.spec.recipes import RECIPES
 from quantcheck.harness.spec.subject import Subject, find_implementation, recipes_of
+from quantcheck.harness.spec.workloads import LINEAR
 
 Named = Mapping[str, Sequence[str]]
 
@@ -87,6 +88,26 @@ def quick_tier(
             covered.add(key(cell))
             cells.append(cell)
     return cells
+
+
+def smoke_tier(
+    subject: Subject, named: Named, *, on_gpu: bool, others: Sequence[Subject] = ()
+) -> list[Cell]:
+    """Of the quick tier: each op once, a linear layer compiled, and each value that is named."""
+
+    def key(cell: Cell) -> tuple[object, ...]:
+        is_compiled = cell.op == LINEAR and MODES[cell.mode].inductor
+        return cell.op, is_compiled, *(getattr(cell, axis) for axis in named)
+
+    def rank(cell: Cell) -> tuple[bool, bool, int]:
+        recipes = _implemented(subject, ops[cell.op])
+        is_apt = MODES[cell.mode].inductor == bool(ops[cell.op].graph_pass or ops[cell.op].model)
+        place = recipes.index(cell.recipe) if cell.recipe in recipes else len(recipes)
+        return (cell.fallback, cell.variant) != _PLAIN, not is_apt, place
+
+    ops, cells = ops_of(*others, subject), quick_tier(subject, named, on_gpu=on_gpu, others=others)
+    chosen = {key(cell): cell for cell in sorted(cells, key=rank)[::-1]}
+    return [cell for cell in cells if chosen[key(cell)] == cell]
 
 
 def _changes(op: Op, named: Named) -> Iterator[tuple[str, str]]:
