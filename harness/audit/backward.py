@@ -31,6 +31,7 @@ from quantcheck.harness.audit.gemms import (
     unexplained,
     with_convention,
 )
+from quantcheck.harness.audit.gradients import gradients, recording
 from quantcheck.harness.audit.layers import Visit
 from quantcheck.harness.audit.products import Decoded, Probed, Product, Side, unwatched
 from quantcheck.harness.audit.quirks import has_odd_points, subtracts_late
@@ -89,7 +90,7 @@ class Backward:
 
     def _is_incidental(self, gemm: str) -> bool:
         visit = self._calls.visit
-        with state.recording():
+        with recording():
             x = self._x.to(visit.input.dtype, copy=True).requires_grad_()
             weight = visit.weight.held
             return is_incidental(
@@ -211,7 +212,7 @@ class Backward:
 
 def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
     """For that GEMM's first operand, with the result as the oracle has it."""
-    with state.recording():
+    with recording():
         x = rows.to(visit.input.dtype, copy=True).requires_grad_()
         if not (y := visit.call(x)).requires_grad:
             raise _NoGradientError(_NO_GRADIENT)
@@ -219,8 +220,7 @@ def _gradient(visit: Visit, rows: Tensor, gemm: str, a: Tensor) -> Tensor:
         leaves = [x] if gemm == GRAD_INPUT or weight is None else [weight, x]
         given = (a if gemm == GRAD_INPUT else a.t()).clone(memory_format=torch.contiguous_format)
         try:
-            with torch.autocast(y.device.type, enabled=False):
-                found = torch.autograd.grad(y, leaves, given, allow_unused=True)[0]
+            found = gradients(y, leaves, given, visit.owner)[0]
         except RuntimeError as error:
             raise _NoGradientError(f"its backward pass raises {describe(error)}") from None
     if found is None:

@@ -29,6 +29,7 @@ class Departure(NamedTuple):
     may_be_calibrated: bool = False
     shrinkage: float = 0.0  # above 1, more than a choice of codes explains
     moved: Moved = Moved()
+    columns: Tensor | None = None  # the known factors that a method has moved into them
 
 
 class Rows(NamedTuple):
@@ -61,8 +62,8 @@ def departure(
         changed = rows._replace(original=original, is_exact=False)
         return _departure(changed, [Operand(original, each) for each in casts], likest, giver)
 
-    moved, known, fitted = factors.moved(rows.values, rows.original, next(iter(casts), None))
-    if (found := beside(known, moved.giver)) is None:
+    moved, columns, fitted = factors.fit(rows.values, rows.original, next(iter(casts), None))
+    if (found := beside(rows.original * columns, moved.giver)) is None:
         return None
     other = beside(fitted, None)
     fits = found.may_be_calibrated
@@ -70,7 +71,7 @@ def departure(
     if moved.fits_if_fitted and not fits:
         distance = other.distance if other else 1.0
         found = found._replace(distance=distance, may_be_calibrated=True, shrinkage=0.0)
-    return found._replace(moved=moved)
+    return found._replace(moved=moved, columns=columns if moved.has_known_columns else None)
 
 
 def _departure(

@@ -16,6 +16,7 @@ from quantcheck.harness.oracle.verdict import norm
 from quantcheck.harness.spec.recipes import Cast
 
 _HEADS = (16, 32, 64, 96, 128, 256)  # features of one head, which several queries may share
+_INDEX = re.compile(r"(?<![^.\[])\d+(?=[.\]])")
 _BEYOND_NOISE = 2.0
 _SMALLEST = 2.0**-40
 
@@ -31,7 +32,7 @@ class Unexplained(IntEnum):
 class Moved(NamedTuple):
     """What is known of one weight's factors."""
 
-    columns: Tensor | None = None  # None where others explain the weight better than any known ones
+    has_known_columns: bool = False  # or else fitted factors explain the weight better
     giver: str = ""  # the layer out of whose rows those were moved
     unexplained: Unexplained = Unexplained.NONE
     # Whether the weight looks calibrated with the known factors alone, and with fitted ones too.
@@ -39,24 +40,30 @@ class Moved(NamedTuple):
     fits_if_fitted: bool = False
 
 
+class Fit(NamedTuple):
+    moved: Moved
+    columns: Tensor  # the likest known factors
+    fitted: Tensor  # the original, with factors that were fitted to the weight
+
+
 class Factors:
+    """It keeps the layers' factors for one block at a time."""
+
     def __init__(self, of_norms: Iterable[Tensor] = ()) -> None:
         self._of_norms, self._of_layers = list(of_norms), dict[str, Tensor]()
+        self._by_place = dict[tuple[str, ...], dict[str, Tensor]]()
 
     def beside(self, layer: str) -> "Factors":
         """Those that may have moved into it."""
-        near = Factors(self._of_norms)
-        others = (name for name in self._of_layers if name != layer)
-        near._of_layers = {n: self._of_layers[n] for n in others if _block(n) == _block(layer)}
+        near, layers = Factors(self._of_norms), self._by_place.get(indices_in(layer), {})
+        near._of_layers = {name: each for name, each in layers.items() if name != layer}
         return near
 
     def __len__(self) -> int:
         return len(self._of_norms)
 
-    def moved(
-        self, values: Tensor, original: Tensor, cast: Cast | None
-    ) -> tuple[Moved, Tensor, Tensor]:
-        """For a run of rows, with the original under the known factors and under fitted ones."""
+    def fit(self, values: Tensor, original: Tensor, cast: Cast | None) -> Fit:
+        """For a run of rows."""
         rows, columns = _fitted(values, original)
         inside = unclipped(values, original * rows * columns, cast) if cast else values.any(dim=0)
         kept, source = values * inside, original * inside
@@ -70,13 +77,15 @@ class Factors:
         lines = Unexplained.COLUMNS if by_rows > _BEYOND_NOISE else lines
         stands = by_rows <= 1 + 4 * sum(values.shape) / values.numel()  # as chance would have it
         scaled = original * (known if stands else columns)
-        moved = Moved(known if stands else None, giver, lines)
-        return moved, original * known, scaled * _of_rows(values, scaled, cast)
+        return Fit(Moved(stands, giver, lines), known, scaled * _of_rows(values, scaled, cast))
 
     def learn(self, layer: str, runs: Iterable[tuple[Tensor, Tensor]], cast: Cast | None) -> None:
         """From all rows of a weight, and of the original with its columns' factors."""
-        if layer not in self._of_layers:
-            self._of_layers[layer] = 1 / torch.cat([_of_rows(*run, cast) for run in runs])[:, 0]
+        place = indices_in(layer)
+        if next(iter(self._by_place), place)[:1] != place[:1]:
+            self._by_place.clear()
+        if layer not in (layers := self._by_place.setdefault(place, {})):
+            layers[layer] = 1 / torch.cat([_of_rows(*run, cast) for run in runs])[:, 0]
 
     def _likest(self, columns: Tensor, weights: Tensor) -> tuple[str, Tensor]:
         """A norm is known by its pattern. A layer's factors may be too even to show one."""
@@ -93,9 +102,14 @@ class Factors:
         return min((("", best), *given), key=lambda each: distance(each[1], centred=False))
 
 
-def _block(layer: str) -> list[str]:
-    """And its expert."""
-    return re.findall(r"(?<![^.\[])\d+(?=[.\]])", layer)
+def indices_in(layer: str) -> tuple[str, ...]:
+    """Of its block, and of its expert."""
+    return tuple(_INDEX.findall(layer))
+
+
+def without_indices(layer: str) -> str:
+    """The same in each block, and for each expert."""
+    return _INDEX.sub("", layer)
 
 
 def _forms(factors: Tensor, count: int) -> Iterator[Tensor]:

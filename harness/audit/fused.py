@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.audit import state
+from quantcheck.harness.audit.gradients import gradients, recording
 from quantcheck.harness.audit.layers import Visit, is_master
 from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.module.contents import walk
@@ -120,16 +121,14 @@ class Fused:
                 stack.callback(setattr, parameter, "data", parameter.data)
                 parameter.data = values[name]
             if gradient is not None:
-                stack.enter_context(state.recording())
+                stack.enter_context(recording())
             try:
                 y = self._visit.call(leaves["input"])
             except Exception as error:  # it may take only the calls of its model
                 raise RefusedError(
                     f"it takes no other input, and raises {describe(error)}"
                 ) from None
-            found = (
-                {} if gradient is None else _gradients(y, leaves, self._masked(OUTPUT, gradient))
-            )
+            found = {} if gradient is None else self._gradients(y, leaves, gradient)
         with dispatch.unwatched():
             tensors = {f"grad_{n}": g if g is None else self._cut(n, g) for n, g in found.items()}
             sample = Sample(
@@ -138,6 +137,15 @@ class Fused:
                 {} if gradient is None else {OUTPUT: self._cut(OUTPUT, gradient)},
             )
             return Results(sample, {OUTPUT: self._cut(OUTPUT, y), **tensors})
+
+    def _gradients(
+        self, y: Tensor, leaves: Mapping[str, Tensor], given: Tensor
+    ) -> dict[str, Tensor | None]:
+        try:
+            found = gradients(y, [*leaves.values()], self._masked(OUTPUT, given), self._visit.owner)
+        except RuntimeError:  # it has none, or the model's own backward pass reports this
+            return dict.fromkeys(leaves)
+        return dict(zip(leaves, found, strict=True))
 
     def _with_a_loud_run(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The norm gives zeros there, so it only makes its block's other values vanish."""
@@ -160,14 +168,3 @@ class Fused:
             axis, kept = self._kept[name]
             tensor = tensor.index_select(axis, kept.nonzero()[:, 0])
         return tensor.cpu()
-
-
-def _gradients(y: Tensor, leaves: Mapping[str, Tensor], given: Tensor) -> dict[str, Tensor | None]:
-    if not y.requires_grad:
-        return dict.fromkeys(leaves)
-    try:
-        with torch.autocast(y.device.type, enabled=False):
-            found = torch.autograd.grad(y, list(leaves.values()), given, allow_unused=True)
-    except RuntimeError:  # which the model's own backward pass reports
-        return dict.fromkeys(leaves)
-    return dict(zip(leaves, found, strict=True))

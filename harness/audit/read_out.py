@@ -119,8 +119,8 @@ def _with_its_weight(
         return result
     if (found := _departure(calls, rows, cast)) is None:
         return with_convention(result, _ROUNDS_MORE) if kind_of(cast) in SOUGHT else result
-    if found.moved.columns is not None:
-        _learn_its_factors(calls, pair, found.moved.columns)
+    if found.columns is not None:
+        _learn_its_factors(calls, pair, found.columns)
     # A layer that takes its scales from its master weight as it runs has had no calibration.
     has_a_past = calls.has_original or any(
         len(each) == len(calls.reference) for each in calls.scales

@@ -1,6 +1,5 @@
 """What an audit has found in one GEMM of one layer, and the row that is stored for it."""
 
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from quantcheck.harness.audit.casts import FORWARD, PLAIN
 from quantcheck.harness.audit.departures import UNRELATED
-from quantcheck.harness.audit.factors import Moved, Unexplained
+from quantcheck.harness.audit.factors import Moved, Unexplained, without_indices
 from quantcheck.harness.oracle.verdict import Verdict
-from quantcheck.harness.report.audit import place
 from quantcheck.harness.results.records import (
     UNKNOWN,
     Audited,
@@ -127,12 +125,12 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
     ]
     alike, givers = defaultdict[str, list[Judged]](list), {each.moved.giver for each in results}
     for each in quantised:
-        alike[_kind(each.layer)].append(each)
+        alike[without_indices(each.layer)].append(each)
     is_calibrated_whole = len(quantised) > 1 and _mostly_calibrated(quantised)
     usual = statistics.median([r.shrinkage for r in quantised if r.if_calibrated] or [0.0])
 
     def is_calibrated(each: Judged) -> bool:
-        peers = alike[_kind(each.layer)] or [each]
+        peers = alike[without_indices(each.layer)] or [each]
         # The factors in the norms show a method, which may have left some kinds of layer alone.
         if not (is_calibrated_whole or (each.moved.fits_if_fitted and _mostly_calibrated(peers))):
             return False
@@ -144,7 +142,7 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
             statistics.median_high(peer.moved.unexplained for peer in peers),
         )
         is_usual = theirs >= max(lines, Unexplained.ROWS)
-        is_slight = each.moved.columns is None and lines is Unexplained.NONE
+        is_slight = not each.moved.has_known_columns and lines is Unexplained.NONE
         return each.moved.fits_if_fitted and (each.layer in givers or is_usual or is_slight)
 
     return [
@@ -157,11 +155,6 @@ def with_calibration_settled(results: Iterable[Judged]) -> list[Judged]:
 
 def _mostly_calibrated(results: Sequence[Judged]) -> bool:
     return 2 * sum(each.if_calibrated is not None for each in results) > len(results)
-
-
-def _kind(layer: str) -> str:
-    """The same in each block, and for each expert."""
-    return re.sub(r"(?<=[.\[])\d+(?=[.\]])", "", place(layer).kind)
 
 
 def without_stray_gradients(results: Sequence[Judged]) -> list[Judged]:

@@ -1,6 +1,5 @@
 """Putting a model or a layer back as it was, without a copy of its weights."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -24,14 +23,6 @@ _HISTORY = re.compile("history|delayed", re.IGNORECASE)
 def random_state_kept(device: torch.device) -> AbstractContextManager[Any]:
     kept: AbstractContextManager[Any] = torch.random.fork_rng([device] * (device.type == "cuda"))
     return kept
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Whatever the model's own call does with the tensors that are saved for its backward pass."""
-    keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda held: held)
-    with torch.enable_grad(), keeping:
-        yield
 
 
 def saved(module: nn.Module, *, weights: bool = False) -> Saved:

@@ -60,6 +60,18 @@ def test_a_gain(kind, recipe):
     assert failed(audited(model, recipe)) == {("0", "forward"): "gain"}
 
 
+@pytest.mark.parametrize("option", ["fuse_wgrad_accumulation", "delay_wgrad_compute"])
+@pytest.mark.parametrize("kind", [LINEAR, pytest.param(reference.Linear, marks=slow)])
+def test_a_weights_gradient_that_bypasses_autograd(kind, option):
+    model = fused(kind, **{option: True})
+    weight = model[0].weight
+    weight.main_grad, weight.grad = torch.ones(weight.shape), torch.ones_like(weight)
+    report = audited(model, "fp8_current")
+    assert list(report.layers.outcome) == ["passed"] * 3, report
+    model[0].backward_dw()
+    assert (weight.main_grad.unique().tolist(), weight.grad.unique().tolist()) == ([1], [1])
+
+
 def test_a_gain_in_a_gradient():
     model = fused(LINEAR)
     model[0].weight.register_hook(lambda gradient: gradient * 1.02)

@@ -1,5 +1,6 @@
 """One audit of a checkpoint, from its folder to its run."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -23,7 +24,7 @@ from quantcheck.harness.audit.checkpoint.weights import (
     is_a_part,
     stored,
 )
-from quantcheck.harness.audit.factors import Factors
+from quantcheck.harness.audit.factors import Factors, indices_in
 from quantcheck.harness.audit.layers import layer_name
 from quantcheck.harness.audit.original import MISMATCH, is_rescaled, is_unchanged, moved_factors
 from quantcheck.harness.audit.results import Judged, is_mismatched, with_calibration_settled
@@ -60,14 +61,14 @@ def audit_checkpoint(
     subject: str, folder: Path, original: Path | None, recipe: object, progress: Progress
 ) -> Run:
     audit = _Audit(folder, original, Recipes(recipe))
-    results = []
-    for name, index in audit.weights:
-        results.append(audit.judged(name, index))
-        progress("Reading weights", len(results), len(audit.weights))
-    # Their factors may come from a layer that was read after them.
-    for at, each in enumerate(results):
-        if each.moved.fits_if_fitted:
-            results[at] = audit.judged(*audit.weights[at])
+    results: list[Judged] = []
+    for _, block in itertools.groupby(audit.weights, lambda each: indices_in(each[0])[:1]):
+        found = {}
+        for weight in block:
+            found[weight] = audit.judged(*weight)
+            progress("Reading weights", len(results) + len(found), len(audit.weights))
+        # Their factors may come from a layer that was read after them.
+        results += [audit.judged(*w) if r.moved.fits_if_fitted else r for w, r in found.items()]
     results += audit.others()
     if is_mismatched([each for each in results if each.audited.recipe != PLAIN]):
         raise UsageError(f"{MISMATCH}: no layer's weight is like the original's")
@@ -208,7 +209,7 @@ class _Audit:
             found := verdicts.explained(weight, original, tally, self._factors.beside(result.layer))
         ):
             return result
-        if (columns := found.moved.columns) is not None:
+        if (columns := found.columns) is not None:
             runs = (
                 (part.values, original[start : start + len(part.codes)].double() * columns)
                 for start, part in verdicts.runs_of(weight)
