@@ -15,6 +15,7 @@ from quantcheck.harness.audit.casts import (
     FORWARD,
     GRAD_INPUT,
     GRAD_WEIGHT,
+    KINDS,
     TENSOR,
     Pair,
     built_in,
@@ -36,7 +37,7 @@ from quantcheck.harness.audit.layers import Visit
 from quantcheck.harness.audit.products import Decoded, Probed, Product, Side, unwatched
 from quantcheck.harness.audit.quirks import has_odd_points, subtracts_late
 from quantcheck.harness.audit.results import Judged
-from quantcheck.harness.audit.search import Evidence, Fit
+from quantcheck.harness.audit.search import Evidence, Fit, is_among
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.results.records import UNKNOWN, Audited, Diagnosis
 from quantcheck.harness.spec.errors import describe
@@ -45,6 +46,7 @@ from quantcheck.harness.spec.recipes import UNQUANTISED
 _NO_GRADIENT = "it gives no such gradient"
 _ESTIMATED = "a straight-through estimator"
 _SPARSE = 1 / 16
+_DELAYED = [Pair(KINDS[f"{each}-static"], KINDS["e4m3-static"]) for each in ("e5m2", "e4m3")]
 
 
 class _NoGradientError(Exception):
@@ -135,6 +137,12 @@ class Backward:
         find = search.as_usual if is_hopeless else search.fit
         also = () if allowed else self._also(gemm)
         known = search.as_before(evidence, allowed or anything, also)
+        if not known and calls.is_delayed:
+            # A gradient of another size than in training saturates, and then all casts look alike.
+            fits = (
+                evidence.fit(pair) for pair in _DELAYED if not allowed or is_among(pair, allowed)
+            )
+            known = next((each for each in fits if not each.verdict.problem), None)
         if not (known or allowed) and (own := self._by_the_forward_copy(against, evidence)):
             evidence, known = own
         first = fit = known or find(evidence, allowed or anything, also)

@@ -133,13 +133,13 @@ class Search:
     def as_usual(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit:
         """As `fit`, but without a search where the commonest pair is among those casts."""
         usual = self.usual[0]
-        if not _is_among(usual, casts):
+        if not is_among(usual, casts):
             return self.fit(evidence, casts, also)
         return self.as_before(evidence, casts, also) or evidence.fit(usual)
 
     def as_before(self, evidence: Evidence, casts: Casts, also: Sequence[Pair] = ()) -> Fit | None:
         a, b = casts
-        known = [pair for pair in self.usual if _is_among(pair, casts) or pair in also]
+        known = [pair for pair in self.usual if is_among(pair, casts) or pair in also]
         if UNQUANTISED in a and UNQUANTISED in b and _PLAIN not in known:
             known.append(_PLAIN)  # every model has such layers
         if len(known) > 1:
@@ -173,7 +173,7 @@ class Search:
         if len(self._failures) < max(_PATIENCE, self.count):
             return None
         for template, before in self._failures[::-1]:
-            if _is_among(template, casts):
+            if is_among(template, casts):
                 misfit = evidence.products[0].misfit(evidence.scaled(template))
                 if before / _SIMILAR <= misfit <= before * _SIMILAR:
                     return evidence.fit(template)
@@ -185,7 +185,7 @@ class Search:
         return not fit.verdict.problem
 
 
-def _is_among(pair: Pair, casts: Casts) -> bool:
+def is_among(pair: Pair, casts: Casts) -> bool:
     return all(as_listed(cast) in listed for cast, listed in zip(pair, casts, strict=True))
 
 

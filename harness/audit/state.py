@@ -46,7 +46,7 @@ def saved(module: nn.Module, *, weights: bool = False) -> Saved:
 def _is_a_weight(item: Item) -> bool:
     value = item.value
     is_fixed = isinstance(value, nn.Parameter) or pytree.is_wrapper_subclass(type(value))
-    return is_fixed and value.numel() > _LARGE
+    return is_fixed and item.kind is Kind.TENSOR and value.numel() > _LARGE
 
 
 def fingerprints(model: nn.Module) -> dict[str, float]:

@@ -59,11 +59,11 @@ def accumulation_error(
         (aligned_a.square_().square_() @ aligned_b.square_().square_().t()).sqrt().sqrt()
     )
     signs_a, signs_b = a.sign().float(), b.sign().float()  # counts are exact in float32
-    terms = independent = (signs_a.abs() @ signs_b.abs().t()).double()
     length = a.shape[1]
     if repeats is not None:  # equal terms lose equal shares, which add up as one
         signs_a, length = signs_a * repeats.float(), int(repeats.sum())
-        terms, independent = ((signs_a.abs() ** n @ signs_b.abs().t()).double() for n in (1, 2))
+    terms = (signs_a.abs() @ signs_b.abs().t()).double()
+    independent = terms if repeats is None else (signs_a.square() @ signs_b.abs().t()).double()
     imbalance = (signs_a @ signs_b.t()).abs_().double()
     steps = terms.clamp(max=math.ceil(length / accumulator.step))
     precision = 2.0**-accumulator.fraction_bits

@@ -35,6 +35,7 @@ def audited(model, computed, **given):
         (LINEAR, "mxfp8", {"features": 512, "zero_centered_gamma": True}),
         (LINEAR, "fp8_rowwise", {"return_bias": True, "return_layernorm_output": True}),
         (MLP, "fp8_delayed", {}),
+        pytest.param(reference.Linear, "fp8_delayed", {}, marks=slow),
         pytest.param(MLP, "nvfp4", {}, marks=slow),
     ],
 )

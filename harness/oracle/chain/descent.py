@@ -23,6 +23,12 @@ _RUNNERS_UP = 3
 _DISTANCE = operator.itemgetter(0)
 
 
+def _pairs(choices: Sequence[Choice]) -> list[tuple[Choice, Choice]]:
+    """Each amax, with the cast that usually sees the same form."""
+    every = itertools.product(choices, repeat=2)
+    return [(amax, cast) for amax, cast in every if amax.usually_as == cast.name]
+
+
 class Descent:
     def __init__(self, node: Node, got: Tensor, dtype: Format) -> None:
         self._node, self._got, self._dtype = node, got, dtype
@@ -127,7 +133,8 @@ class Descent:
 
     def _runners_up(self, picks: Picks, choices: Sequence[Choice]) -> Iterator[Picks]:
         """The nearest few forms of a cast. The best may only mimic a rounding further up."""
-        casts = [c for c in choices if any(other.usually_as == c.name for other in choices)]
+        paired = {cast for _, cast in _pairs(choices)}
+        casts = [each for each in choices if each in paired]
         trials = [picks, *({**picks, c: form} for c in casts for form in range(1, c.options))]
         distinct = {self._distance(trial): trial for trial in reversed(trials)}
         yield from (distinct[distance] for distance in sorted(distinct)[:_RUNNERS_UP])
@@ -135,16 +142,15 @@ class Descent:
     def _in_pairs(self, picks: Picks, choices: Sequence[Choice]) -> tuple[float, Picks]:
         """A cast's form may not show while its amax has another, so this moves both at once."""
         best = self._distance(picks), picks
-        for amax, cast in itertools.product(choices, repeat=2):
-            if amax.usually_as == cast.name:
-                trials = [{**best[1], amax: form, cast: form} for form in range(cast.options)]
-                best = min(best, *((self._distance(t), t) for t in trials), key=_DISTANCE)
+        for amax, cast in _pairs(choices):
+            trials = [{**best[1], amax: form, cast: form} for form in range(cast.options)]
+            best = min(best, *((self._distance(t), t) for t in trials), key=_DISTANCE)
         return best
 
     def _swapped(self, picks: Picks, choices: Sequence[Choice]) -> Iterator[Picks]:
         """A cast that is tried first may take the form that belongs to its amax."""
-        for amax, cast in itertools.product(choices, repeat=2):
-            if amax.usually_as == cast.name and picks.get(amax, 0) != picks.get(cast, 0):
+        for amax, cast in _pairs(choices):
+            if picks.get(amax, 0) != picks.get(cast, 0):
                 yield {**picks, amax: picks.get(cast, 0), cast: picks.get(amax, 0)}
 
     def _of_kind(self, *kinds: str) -> list[Choice]:
