@@ -16,11 +16,18 @@ from torch import Tensor
 from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.kernels.casts_triton import (
     divide,
-    from_e2m1,
     from_e8m0,
     nvfp4_block_scales,
     to_e2m1,
     to_fp8,
+)
+from quantcheck.reference_impl.kernels.heads_triton import (
+    Cache,
+    Heads,
+    cached,
+    factor_of,
+    pointers,
+    store_rows,
 )
 from quantcheck.reference_impl.kernels.launch_triton import (
     FUSED,
@@ -36,22 +43,6 @@ from quantcheck.reference_impl.kernels.tuning import Tuning
 _SMALLEST_DOT = 16
 _HEADROOM = tl.constexpr(14)  # float16 holds twice this power of two
 _LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-class Heads(NamedTuple):
-    data: Any
-    scale: Any
-    sequence_stride: int
-    row_stride: int
-    head_stride: int
-    stride: int
-
-
-class Cache(NamedTuple):
-    """Its first axis is the sequence or, where there is a block table, the page."""
-
-    codes: Heads
-    scales: Heads  # of each row, or of each run of 16 in NVFP4
 
 
 class Paging(NamedTuple):
@@ -195,11 +186,11 @@ def attention_kernel(
     token = rows // GROUP
     head = key_head * GROUP + rows % GROUP
     inside = (token < count)[:, None] & (tl.arange(0, PADDED_SIZE) < SIZE)[None, :]
-    q = tl.load(_pointers(query, 0, start + token, head, PADDED_SIZE), inside, 0.0)
+    q = tl.load(pointers(query, 0, start + token, head, PADDED_SIZE), inside, 0.0)
     if query.scale is not None:
         q = q.to(output.data.dtype.element_ty)
     DTYPE: tl.constexpr = q.dtype
-    scale = tl.full((BLOCK_M, 1), SCORE_SCALE, tl.float32) * _factor(keys)
+    scale = tl.full((BLOCK_M, 1), SCORE_SCALE, tl.float32) * factor_of(keys)
     if query.scale is not None:
         scale *= tl.load(query.scale)
     # FP8 widens far faster to float16 than to bfloat16, so queries and weights move into its range.
@@ -251,8 +242,8 @@ def attention_kernel(
             # A descriptor has no mask, and an unfilled slot may hold NaN.
             if key_tiles is None or MASKED:
                 k, v = (
-                    _cached(keys, place, filled, q, SIZE),
-                    _cached(values, place, filled, q, SIZE),
+                    cached(keys, place, filled, q, SIZE),
+                    cached(values, place, filled, q, SIZE),
                 )
             else:
                 corner = [sequence, key_head, first, 0]
@@ -283,7 +274,7 @@ def attention_kernel(
             )
             if not is_last:
                 return
-    factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0) * _factor(values)
+    factor = tl.where(visible > 0, 1.0 / weight_sum, 0.0) * factor_of(values)
     result = (total * (1 / GAIN) * factor[:, None]).to(DTYPE)
     if output.scale is not None:
         encode = divide(1.0, tl.load(output.scale))
@@ -294,64 +285,10 @@ def attention_kernel(
             runs = tl.reshape(result, (BLOCK_M, PADDED_SIZE // 16, 16))
             amax = tl.max(tl.abs(runs).to(tl.int32, bitcast=True), 2).to(tl.float32, bitcast=True)
             encode, stored = nvfp4_block_scales(amax, encode, ROUND_FIRST)
-            _store(block_scale, start + token, head, stored, token < count, SIZE // 16)
+            store_rows(block_scale, start + token, head, stored, token < count, SIZE // 16)
             result = to_e2m1(tl.reshape(runs * encode[:, :, None], result.shape), None)
     WIDTH: tl.constexpr = SIZE if block_scale.data is None else SIZE // 2
-    _store(output, start + token, head, result, token < count, WIDTH)
-
-
-@triton.jit
-def _cached(
-    cache: Cache, place: tl.tuple, filled: tl.tensor, q: tl.tensor, SIZE: tl.constexpr
-) -> tl.tensor:
-    """A tile in the queries' dtype, which `_factor` is still to multiply."""
-    PADDED_SIZE: tl.constexpr = q.shape[1]
-    if cache.scales.data is None:
-        tile = _load(cache.codes, place, filled, SIZE, PADDED_SIZE)
-    elif cache.codes.scale is None:
-        tile = _load(cache.codes, place, filled, SIZE, PADDED_SIZE).to(tl.float32)
-        tile *= _load(cache.scales, place, filled, 1, 1)
-    else:
-        codes = _load(cache.codes, place, filled, SIZE // 2, PADDED_SIZE // 2)
-        scales = _load(cache.scales, place, filled, SIZE // 16, PADDED_SIZE // 16).to(tl.float32)
-        runs = tl.join(from_e2m1(codes), from_e2m1(codes >> 4))
-        runs = tl.reshape(runs, (filled.shape[0], PADDED_SIZE // 16, 16))
-        runs *= scales[:, :, None] * tl.load(cache.codes.scale)
-        tile = tl.reshape(runs, (filled.shape[0], PADDED_SIZE))
-    return tile.to(q.dtype)
-
-
-@triton.jit
-def _factor(cache: Cache) -> tl.tensor:
-    factor = tl.full((), 1.0, tl.float32)
-    if cache.scales.data is None and cache.codes.scale is not None:
-        factor = tl.load(cache.codes.scale)
-    return factor
-
-
-@triton.jit
-def _load(
-    heads: Heads,
-    place: tl.tuple,
-    filled: tl.tensor,
-    WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-) -> tl.tensor:
-    inside = filled[:, None] & (tl.arange(0, PADDED_WIDTH) < WIDTH)[None, :]
-    return tl.load(_pointers(heads, place[0], place[1], place[2], PADDED_WIDTH), inside, 0.0)
-
-
-@triton.jit
-def _store(
-    heads: Heads,
-    rows: tl.tensor,
-    head: tl.tensor,
-    tile: tl.tensor,
-    wanted: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    inside = wanted[:, None] & (tl.arange(0, tile.shape[1]) < WIDTH)[None, :]
-    tl.store(_pointers(heads, 0, rows, head, tile.shape[1]), tile, inside)
+    store_rows(output, start + token, head, result, token < count, WIDTH)
 
 
 @triton.jit
@@ -381,12 +318,3 @@ def _start(
     """The tokens after the last sequence count as one more, with an empty cache."""
     start = tl.load(starts + index, index <= sequences, tokens)
     return tl.minimum(tl.maximum(start, 0), tokens).to(tl.int32)
-
-
-@triton.jit
-def _pointers(
-    heads: Heads, sequence: tl.tensor, rows: tl.tensor, head: tl.tensor, PADDED_SIZE: tl.constexpr
-) -> tl.tensor:
-    first = heads.data + tl.cast(sequence, tl.int64) * heads.sequence_stride
-    starts = first + rows.to(tl.int64) * heads.row_stride + head.to(tl.int64) * heads.head_stride
-    return starts[:, None] + tl.arange(0, PADDED_SIZE).to(tl.int64)[None, :] * heads.stride

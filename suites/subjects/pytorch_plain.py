@@ -134,7 +134,7 @@ def _quantized(case: Case, y: Tensor) -> Quantized:
     else:  # the next power of two
         bits = (blocks.abs().amax(dim=-1) / cast.max).view(torch.int32)
         exponents = (((bits >> 23) & 255) + ((bits << 9) != 0)).clamp(max=255)
-        stored = exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
+        stored = exponents.to(torch.uint8)  # CPU Inductor has no type for E8M0
         scales = torch.exp2((exponents - _BIAS).float())
     codes = (blocks / scales[..., None]).clamp(-cast.max, cast.max).flatten(-2)
     return Quantized(codes.to(getattr(torch, cast.format.torch_name)), stored)
