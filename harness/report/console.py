@@ -3,6 +3,7 @@
 import shlex
 import sys
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -81,32 +82,19 @@ class ConsoleReport:
 
     def closing_bench(self, run: Run, plots: Sequence[Path]) -> None:
         self._failures(run)
-        timed = [(row, row.bench) for row in run.rows if row.bench]
-        for op in dict.fromkeys(row.cell.op for row, _ in timed):
-            own = [(row, bench) for row, bench in timed if row.cell.op == op]
-            unit = "TFLOP/s" if own[0][1].flops else "GB/s"
-            ratios = comparisons([row for row, _ in own])
-            over = [f"over {each.over}" for each in ratios]
-            table = _table(op, "subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", unit, *over)
-            for row, bench in own:
-                cell = row.cell
-                names = cell.variant.removesuffix(UNFUSED), cell.subject, cell.recipe, mode_of(cell)
-                spread = f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
-                figures = [
-                    f"{bench.median_us:.1f}",
-                    spread,
-                    f"{bench.tflops or bench.gb_per_second:.4g}",
-                ]
-                figures += [f"{each[cell]:.2f}" if cell in each else "" for each in ratios.values()]
-                table.add_row(*names, row.path, *figures)
-            self._console.print(table)
+        timed = defaultdict(list)
+        for row in (row for row in run.rows if row.bench):
+            timed[row.cell.op, row.cell.variant.removesuffix(UNFUSED)].append(row)
+        for (op, shape), rows in timed.items():
+            self._say(f"{op}: {shape}")
+            self._console.print(_times(rows))
         lines = list(crossovers(run.rows))
         if not lines and OVER_BFLOAT16 in comparisons(run.rows):
             lines = ["No recipe clearly beats bfloat16 at the largest size of any layer."]
         for line in lines:
             self._say(line)
         self._waivers(run)
-        if any(parse(row.cell.variant)[0].is_scaled_down for row, _ in timed):
+        if any(parse(shape)[0].is_scaled_down for _, shape in timed):
             self._say(f"The layers named {SCALED_DOWN} have 1/{CPU_DIVISOR} of their width.")
         if plots:
             self._say(f"\nPlots: {plots[0].parent}")
@@ -182,6 +170,19 @@ class ConsoleReport:
 
     def _say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True, emoji=False)
+
+
+def _times(rows: Sequence[Row]) -> Table:
+    """Of one workload's candidates."""
+    ratios, timed = comparisons(rows), [(row, row.bench) for row in rows if row.bench]
+    unit, over = "TFLOP/s" if timed[0][1].flops else "GB/s", (f"over {c.over}" for c in ratios)
+    table = _table("subject", "recipe", "mode", "GEMM", "µs", "p10 to p90", unit, *over)
+    for row, bench in timed:
+        cell, spread = row.cell, f"{bench.p10_us:.0f} to {bench.p90_us:.0f}"
+        figures = [f"{bench.median_us:.1f}", spread, f"{bench.tflops or bench.gb_per_second:.4g}"]
+        figures += [f"{each[cell]:.2f}" if cell in each else "" for each in ratios.values()]
+        table.add_row(cell.subject, cell.recipe, mode_of(cell), row.path, *figures)
+    return table
 
 
 def _table(*headers: str) -> Table:
