@@ -4,7 +4,7 @@
 
 `workers` runs the same custom-op cells in one worker and in a run each. `shares` splits the
 time of a cold run. `memory` follows one worker's resident size over 2,000 cells. `waits`
-times what a newcomer waits for: the quick tier's first verdict, and a subject of one op.
+times what a newcomer waits for: the smoke tier's first verdict, and a subject of one op.
 """
 
 import json
@@ -69,13 +69,13 @@ def workers(folder: Path) -> None:
 def shares(folder: Path) -> None:
     subjects = [f"benchmarks.stopwatch:{name}" for name in ("reference", "torchao", "pytorch")]
     cores = len(os.sched_getaffinity(0))
-    waited, count = _run(folder, subjects, ["--tier=quick"], cores)
+    waited, count = _run(folder, subjects, ["--tier=smoke"], cores)
     total = waited * cores
     cells = list(map(json.loads, (folder / "stopwatch.jsonl").read_text().splitlines()))
     names = dict.fromkeys(name for cell in cells for name in cell)
     spent = {name: sum(cell.get(name, 0.0) for cell in cells) for name in names}
     spent["start-up, imports, planning and reports"] = total - sum(spent.values())
-    click.echo(f"A cold quick tier, on {cores} cores: {count} cells in {waited:.0f} s")
+    click.echo(f"A cold smoke tier, on {cores} cores: {count} cells in {waited:.0f} s")
     for name, seconds in spent.items():
         click.echo(f"  {name:45}{seconds:6.0f} s{seconds / total:6.0%}")
     own = total - sum(seconds for name, seconds in spent.items() if name.startswith("the subject"))
@@ -104,13 +104,13 @@ def waits(folder: Path) -> None:
             command, env=os.environ | environment, cwd=folder, stdout=subprocess.DEVNULL
         )
 
-    started, rows = time.perf_counter(), folder / "quick/cells.jsonl"
-    with start("empty", "--out=quick") as run:
+    started, rows = time.perf_counter(), folder / "smoke/cells.jsonl"
+    with start("empty", "--tier=smoke", "--out=smoke") as run:
         while run.poll() is None and not (rows.exists() and b'"passed"' in rows.read_bytes()):
             time.sleep(0.1)
         if run.returncode is not None:
             raise click.ClickException("the run ended before any cell passed")
-        click.echo(f"The quick tier's first verdict, cold: {time.perf_counter() - started:.0f} s")
+        click.echo(f"The smoke tier's first verdict, cold: {time.perf_counter() - started:.0f} s")
         run.send_signal(signal.SIGINT)
     for cache in ("cold", "warm"):
         started = time.perf_counter()

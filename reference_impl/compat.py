@@ -95,6 +95,17 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False)
 
 
+def onednn_product(a: Tensor, b: Tensor) -> Tensor | None:
+    """a @ b.T on plain CPU matrices. None where a tracer, a mode or autograd must see `mm`."""
+    is_plain = all(type(t) is Tensor and t.is_cpu and not t.requires_grad for t in (a, b))
+    if torch.compiler.is_compiling() or not is_plain or torch._C._len_torch_dispatch_stack():
+        return None
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return None
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return product
+
+
 def without_guards(*sizes: object) -> contextlib.AbstractContextManager[object]:
     """For a throwaway tensor: allocating one makes the graph depend on which sizes are 1."""
     for size in sizes:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from quantcheck.reference_impl.compat import without_autocast
+from quantcheck.reference_impl.compat import onednn_product, without_autocast
 from quantcheck.reference_impl.kernels import operands
 from quantcheck.reference_impl.kernels.operands import Operand, data_of, decoded
+
+_LARGE = 2**27  # multiplications, beside which oneDNN's set-up is nothing
 
 
 def gemm(
@@ -38,7 +41,12 @@ def twin(a: Operand, b: Operand, out_dtype: torch.dtype, bias: Tensor | None = N
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T on float32 matrices, which `torch.autocast` must not narrow."""
     with without_autocast(a.device):
-        return a @ b.mT
+        # On AMD's processors, oneDNN is twice as fast as the MKL that `mm` calls.
+        is_large = a.dim() == b.dim() == 2 and statically_known_true(
+            a.numel() * b.shape[0] >= _LARGE
+        )
+        product = onednn_product(a, b) if is_large else None
+        return a @ b.mT if product is None else product
 
 
 @torch.library.custom_op("quantcheck::gemm", mutates_args=())
