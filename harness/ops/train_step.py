@@ -78,7 +78,7 @@ class TrainStep(Op):
     name = "train_step"
     families = (families.GAUSSIAN, replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight))
     layouts = ()
-    recipes = ("fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
+    recipes = ("bf16", "fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
     dims = _SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY, _EXPERTS
     model = WholeModel(_quantized_layers, _probed_layers, _rows, _checkpoints)
     passes = MappingProxyType({TRAIN: "unprobed"})  # a probe copies what it sees
@@ -144,7 +144,7 @@ class TrainStep(Op):
         return call.whole("tokens") if setting.recipe.stochastic else call
 
     def refusal(self, recipe: Recipe) -> str | None:
-        casts = recipe.casts.values()
+        casts = recipe.casts.values() if recipe.quantizes else ()
         if not recipe.trainable or recipe.stateful:
             return "it needs a grad_output, and no delayed scale"
         if recipe.alignment > GROUP_ALIGNMENT or any(cast.format.bits > 8 for cast in casts):

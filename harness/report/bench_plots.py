@@ -205,7 +205,7 @@ def _roofline(frame: pd.DataFrame, look: _Look, *, measured: bool) -> Figure | N
             ]
         )
         panel.plot(span, np.minimum(tflops, span * gb_per_second / 1e3), color="#555555")
-        source = "measured in float32" if measured else "peak"
+        source = "measured" if measured else "peak"
         text = f"{source}: {tflops:.3g} TFLOP/s, {gb_per_second:.4g} GB/s"
         panel.annotate(text, (span[-1], tflops), (0, 4), textcoords="offset points", ha="right")
     _finish(panel, "arithmetic intensity (FLOP/byte)", "throughput (TFLOP/s)")

@@ -16,7 +16,7 @@ from torch.nn.attention.bias import causal_lower_right
 import quantcheck
 from quantcheck import Case, Quantized, Scaled
 from quantcheck.harness.spec.recipes import ScaleRule
-from quantcheck.suites.subjects import torchao
+from quantcheck.suites.subjects import reference_passes, torchao
 
 subject = quantcheck.Subject("torch_plain", expectations=Path(__file__).with_suffix(".toml"))
 
@@ -82,6 +82,17 @@ def paged_attention(case: Case) -> Callable[..., Tensor]:
         return _attended(query, starts, lengths, gathered)
 
     return call
+
+
+# Before it is converted, the reference's Llama has only torch's own layers.
+subject.implements("train_step", recipes=["bf16"], variants=["unprobed"])(
+    reference_passes.train_step
+)
+
+
+@subject.implements("quantize", recipes=_ROWS)
+def quantize(case: Case) -> Callable[[Tensor], Quantized]:
+    return lambda x: _quantized(case, x)
 
 
 @subject.implements("norm_quant", recipes=_ROWS)

@@ -60,6 +60,8 @@ def llama(case: Case) -> Llama:
         model = Llama(LlamaConfig(**sizes))
     for name, param in case.params.items():
         model.get_submodule(name.removesuffix(".weight")).weight = param
+    if not case.recipe.quantizes:
+        return model
     with hardware.targeting(case.generation):
         try:
             if case.recipe.name == "nvfp4":

@@ -146,6 +146,7 @@ def test_nor_has_one_whose_calls_differ_by_their_history_or_by_chance(
         ("attention", "bf16", "32x40x4x1x32.infer"),
         ("paged_attention", "bf16", "3x200x4x1x32.decode"),
         ("norm_quant", "mxfp8", "32x64.infer"),
+        slow("train_step", "bf16", "128x64x64x96x2x1x32.train"),
         ("activation_quant", "w8a8_fp8", "32x64.infer"),
     ],
 )

@@ -32,7 +32,8 @@ from quantcheck.harness.ops.signature import OUTPUT
 
 
 def applies(config: CellConfig, instances: Instances) -> bool:
-    return config.op.model is not None or _has_a_pass(config, instances)
+    has_quantised_layers = config.op.model is not None and config.recipe.quantizes
+    return has_quantised_layers or _has_a_pass(config, instances)
 
 
 def run(config: CellConfig, instances: Instances) -> CheckResult:

@@ -90,12 +90,15 @@ class Clock:
 
     @functools.cached_property
     def measured_roof(self) -> Roof:
-        matrix, memory = torch.randn(1024, 1024), torch.ones(2, 16 << 20)
-        multiplying = min(self.turn(lambda: matrix @ matrix, 5).calls)
+        def tflops(dtype: torch.dtype, size: int) -> float:
+            matrix = torch.randn(size, size, dtype=dtype)
+            return 2 * size**3 / min(self.turn(lambda: matrix @ matrix, 5).calls) / 1e6
+
+        # Without an instruction for it, a large product in bfloat16 would take minutes.
+        dtype = max((torch.float32, torch.bfloat16), key=lambda each: tflops(each, 192))
+        memory = torch.ones(2, 16 << 20)
         copying = min(self.turn(lambda: memory[0].copy_(memory[1]), 5).calls)
-        return Roof(
-            2 * 1024**3 / multiplying / 1e6, memory.nbytes / copying / 1e3, is_a_bound=False
-        )
+        return Roof(tflops(dtype, 1024), memory.nbytes / copying / 1e3, is_a_bound=False)
 
 
 def median_and_interval(turns: Sequence[Turn]) -> tuple[float, float, float]:

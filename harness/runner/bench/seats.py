@@ -1,6 +1,7 @@
 """What the processes of a benchmark do: one for each candidate, and one for the control."""
 
 import gc
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -50,6 +51,8 @@ class Seat:
         self._workload = parse(cell.variant, cell.op)[0]
 
     def load(self) -> None:
+        # torchao's import logs a deprecation, which every candidate would repeat.
+        logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
         self._planner.load(self._cell.subject)
         torch.set_num_threads(self._threads)  # whatever the import has set
         cell = self._cell._replace(variant=self._workload.variant or BASE)
