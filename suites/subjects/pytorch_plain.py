@@ -84,10 +84,10 @@ def paged_attention(case: Case) -> Callable[..., Tensor]:
     return call
 
 
-# Before it is converted, the reference's Llama has only torch's own layers.
-subject.implements("train_step", recipes=["bf16"], variants=["unprobed"])(
-    reference_passes.train_step
-)
+@subject.implements("train_step", recipes=["bf16"], variants=["unprobed"])
+def train_step(case: Case) -> Callable[..., Any]:
+    """Unconverted, the reference's Llama has only torch's layers, which its passes refuse."""
+    return reference_passes.train_step(case).call
 
 
 @subject.implements("quantize", recipes=_ROWS)

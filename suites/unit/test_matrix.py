@@ -112,6 +112,7 @@ def test_the_reference_has_every_variant_and_fallback_and_the_quick_tier_every_f
     # Its layer for inference has `merged`, and only the op `linear`.
     lacking = {(cell.op, cell.recipe) for cell in left_out if cell.variant != "merged"}
     assert {recipe for op, recipe in lacking if op == "linear"} == {"nvfp4_torchao"}
+    lacking.remove(("train_step", "bf16"))  # its passes refuse a model with nothing converted
     serving = "norm_quant", "activation_quant", "paged_attention", "moe"
     assert {recipe for op, recipe in lacking if op not in serving} == {"nvfp4_torchao", *SCHEMES}
     assert {cell.fallback for cell in running(subject=["reference"])} == set(FALLBACKS)
