@@ -28,6 +28,7 @@ from quantcheck.harness.oracle.verdict import Verdict, norm
 from quantcheck.harness.results.records import UNKNOWN, Audited, Diagnosis
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.fallbacks import FALLBACKS
+from quantcheck.harness.spec.formats import E4M3, E5M2
 from quantcheck.harness.spec.recipes import RECIPES, Recipe
 
 _PROBE = "unlike_blocks"
@@ -53,31 +54,46 @@ def judge_fused(context: Context, visit: Visit, gradient: Tensor | None) -> list
                 replace(start, verdict=Verdict(None, None, diagnosis.detail), diagnosis=diagnosis)
             ]
     known = [RECIPES[name] for name in module.op.recipes_among(RECIPES)]
+    if gradient is not None:
+        known += [other for each in known for other in _with_other_gradients(each)]
     try:
         return _by_recipe(_Trial(context, visit, module, gradient), start, wanted, known)
     except RefusedError as error:
         return [replace(start, notes=[str(error)], has_run=True)]
 
 
+def _with_other_gradients(recipe: Recipe) -> Iterator[Recipe]:
+    """TransformerEngine's recipes have switches for these."""
+    if (cast := recipe.grad_output) and cast.format in (E4M3, E5M2):
+        yield replace(
+            recipe, grad_output=replace(cast, format=E4M3 if cast.format is E5M2 else E5M2)
+        )
+    if cast and cast.stochastic:
+        yield replace(recipe, grad_output=replace(cast, stochastic=False))
+
+
 def _by_recipe(
     trial: "_Trial", start: Judged, wanted: Wanted | None, known: list[Recipe]
 ) -> list[Judged]:
     if not wanted:
-        return trial.nearest(start, known)
+        return trial.nearest(start, known)[1]
     found = trial.judged(start, wanted.recipe)
-    others = [each for each in known if each.name != wanted.recipe.name]
+    others = [each for each in known if each != wanted.recipe]
     if any(each.has_failed for each in found) and trial.is_as_near(others, wanted.recipe):
-        computed = trial.nearest(start, others)
+        recipe, computed = trial.nearest(start, others)
         if not any(each.has_failed for each in computed):
-            return [_as_other(*each, wanted.recipe) for each in zip(found, computed, strict=False)]
+            return [
+                _as_other(*each, wanted.recipe, recipe)
+                for each in zip(found, computed, strict=False)
+            ]
     return found
 
 
-def _as_other(found: Judged, computed: Judged, wanted: Recipe) -> Judged:
+def _as_other(found: Judged, computed: Judged, wanted: Recipe, seen: Recipe) -> Judged:
     if not found.has_failed:
         return found
     name = computed.audited.recipe
-    pairs = (pair_of(each, found.gemm) for each in (wanted, RECIPES.get(name, _BF16)))
+    pairs = (pair_of(each, found.gemm) for each in (wanted, seen))
     diagnosis = causes.other_recipe(found.gemm, next(pairs), next(pairs), name)
     return replace(computed, verdict=found.verdict, diagnosis=diagnosis)
 
@@ -109,7 +125,7 @@ class _Trial:
     def is_as_near(self, others: list[Recipe], recipe: Recipe) -> bool:
         return min(map(self._misfit, others)) <= _AS_NEAR * self._misfit(recipe)
 
-    def nearest(self, start: Judged, recipes: list[Recipe]) -> list[Judged]:
+    def nearest(self, start: Judged, recipes: list[Recipe]) -> tuple[Recipe, list[Judged]]:
         """One that has fitted an earlier module comes first, if it is as near as it was there."""
         before = self._context.fused.get(self._module.op.name)
         likely = [before[0]] if before and self._misfit(before[0]) <= 2 * before[1] else []
@@ -120,11 +136,11 @@ class _Trial:
 
         tried = []
         for recipe in itertools.chain(filter(recipes.__contains__, likely), others()):
-            tried.append(found := self.judged(start, recipe))
+            tried.append((recipe, found := self.judged(start, recipe)))
             if not any(each.has_failed for each in found):
                 self._context.fused[self._module.op.name] = recipe, self._misfit(recipe)
-                return found
-        return min(tried, key=lambda found: sum(each.has_failed for each in found))
+                return recipe, found
+        return min(tried, key=lambda trial: sum(each.has_failed for each in trial[1]))
 
     def judged(self, start: Judged, recipe: Recipe) -> list[Judged]:
         verdicts: dict[str, Verdict] = {}
@@ -136,7 +152,7 @@ class _Trial:
                     verdict = replace(verdict, problem=f"[{label}] {name}: {verdict.problem}")
                     diagnoses[name] = self._diagnosis(recipe, label, name)
                 verdicts[name] = max(verdict, verdicts.get(name, verdict), key=_gravity)
-        named = replace(start.audited, recipe=recipe.name if recipe.quantizes else PLAIN)
+        own = recipe.name if recipe.quantizes else PLAIN
         found = []
         for gemm in (FORWARD, GRAD_INPUT, GRAD_WEIGHT):
             if names := [name for name in verdicts if _gemm_of(name) == gemm]:
@@ -145,8 +161,12 @@ class _Trial:
                     start, gemm=gemm, verdict=verdicts[name], diagnosis=diagnoses.get(name)
                 )
                 if result.diagnosis or not result.has_failed:
-                    path = self._path.path_of(pair_of(recipe, gemm))
-                    result = replace(result, audited=named, path=path)
+                    pair = pair_of(recipe, gemm)
+                    is_changed = pair != pair_of(RECIPES.get(own, recipe), gemm)
+                    named = replace(
+                        start.audited, recipe="+".join(pair.kinds) if is_changed else own
+                    )
+                    result = replace(result, audited=named, path=self._path.path_of(pair))
                 found.append(result)
         return [self._with_costs(found[0], recipe), *found[1:]]
 

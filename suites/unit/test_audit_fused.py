@@ -73,6 +73,14 @@ def test_a_weights_gradient_that_bypasses_autograd(kind, option):
     assert (weight.main_grad.unique().tolist(), weight.grad.unique().tolist()) == ([1], [1])
 
 
+def test_a_gradient_in_the_other_format_fails_only_if_a_recipe_is_given():
+    computed = reference.Float8CurrentScaling(fp8_format=reference.Format.E4M3)
+    report = audited(fused(LINEAR), computed)
+    assert (report.ok, recipes(report, "grad_input")) == (True, {"0": "e4m3-tensor+e4m3-tensor"})
+    report = audited(fused(LINEAR), computed, recipe="fp8_current")
+    assert failed(report) == {("0", gemm): "format" for gemm in GEMMS[1:]}
+
+
 def test_a_gain_in_a_gradient():
     model = fused(LINEAR)
     model[0].weight.register_hook(lambda gradient: gradient * 1.02)
