@@ -201,7 +201,8 @@ class _Trial:
             chain.start_from(self._context.picks.get(key, {}))
             chain.hasty = attempt < _RETRIES
             found = {n: expected[n].judge([each.tensors[n] for each in draws]) for n in names}
-            for name in names if recipe.input.format.bits < 8 and count == 1 else ():
+            steady = (name for name in names if not expected[name].node.random)
+            for name in steady if recipe.input.format.bits < 8 else ():
                 got = draws[0].tensors[name]
                 if not found[name].problem and got is not None:
                     found[name] = _by_its_gain(got.double(), expected[name].legal()) or found[name]

@@ -81,6 +81,13 @@ def test_a_gradient_in_the_other_format_fails_only_if_a_recipe_is_given():
     assert failed(report) == {("0", gemm): "format" for gemm in GEMMS[1:]}
 
 
+@slow
+def test_a_gain_in_the_output_alone_beside_gradients_that_round_at_random():
+    model = fused(MLP)
+    model[0].register_forward_hook(lambda module, args, y: y + y.detach() * 0.02)
+    assert failed(audited(model, "nvfp4", recipe="nvfp4")) == {("0", "forward"): "gain"}
+
+
 def test_a_gain_in_a_gradient():
     model = fused(LINEAR)
     model[0].weight.register_hook(lambda gradient: gradient * 1.02)
