@@ -44,6 +44,7 @@ from quantcheck.harness.spec.errors import describe
 from quantcheck.harness.spec.recipes import UNQUANTISED
 
 _NO_GRADIENT = "it gives no such gradient"
+_NO_COPY = "only an original shows the values from which its transposed weight was quantised"
 _ESTIMATED = "a straight-through estimator"
 _SPARSE = 1 / 16
 _DELAYED = [Pair(KINDS[f"{each}-static"], KINDS["e4m3-static"]) for each in ("e5m2", "e4m3")]
@@ -75,6 +76,9 @@ class Backward:
         for gemm in (GRAD_INPUT, GRAD_WEIGHT)[: 1 + (held is not None and held.requires_grad)]:
             expected = wanted.name if wanted and wanted.has(gemm) else None
             result = Judged(visit.name, gemm, audited, expected=expected)
+            if gemm == GRAD_INPUT and self._calls.master is None:
+                yield Found(replace(result, notes=[_NO_COPY]))
+                continue
             try:
                 found = self._judged(result)
             except _NoGradientError as error:
@@ -125,8 +129,8 @@ class Backward:
 
     def _judged(self, result: Judged) -> Found:
         context, gemm, calls = self._context, result.gemm, self._calls
-        assert calls.master is not None
         second = calls.master if gemm == GRAD_INPUT else self._x
+        assert second is not None
         against = self._evidence(gemm, second, path := PathWatcher(context))
         evidence = against(Side(second.t()))
         search, output = context.searches[gemm], calls.arithmetic.output
@@ -180,10 +184,11 @@ class Backward:
         _, forward, pair = self._forward
         if not forward or not pair or not pair.quantizes:
             return None
-        assert self._calls.master is not None
         is_of_input, calls = plain.gemm == GRAD_INPUT, self._calls
         own, other = pair if is_of_input else pair[::-1]
-        operand = self._x if is_of_input else self._calls.master
+        operand = self._x if is_of_input else calls.master
+        if operand is None:  # the weight's own codes, through which a gradient passes straight
+            operand, own = calls.by_read_out.products[0].b.matrix, UNQUANTISED
 
         def copies() -> Iterator[Evidence]:
             if not (is_of_input and isinstance(forward.products[0].b, Probed)):

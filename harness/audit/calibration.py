@@ -17,6 +17,7 @@ from quantcheck.harness.spec.recipes import Cast
 
 ROUNDED = 2.0 ** -(BFLOAT16.mantissa_bits + 1)  # a stored scale, relative to itself
 _UNCLIPPED = 0.9  # of the ends of a block's values
+_MOSTLY_ZEROS = 0.75  # the gain of such a row
 _SIGMAS = 5.0
 NEAR = 3.0  # times the error of the nearest rounding
 
@@ -40,6 +41,8 @@ class Errors:
 
     def __init__(self, values: Tensor, original: Tensor, nearest: Tensor, cast: Cast) -> None:
         inside = unclipped(values, original, cast)
+        # Beside an outlier, even the nearest rounding may turn most of a row into zeros.
+        inside &= ~(gains_of_rows(nearest * inside, original * inside) < _MOSTLY_ZEROS)[:, None]
         self._original, self._errors = original * inside, (values - original) * inside
         self._nearest_errors = (nearest - original) * inside
         self._whole_gain = float((values * original).sum() / original.square().sum())
@@ -83,10 +86,11 @@ class Errors:
         errors = self._errors - (self.gain().value - 1) * self._original
         along, size, chance, noise = self._sums(errors, self._length)
         seen, usual = (float((each / size).nansum()) for each in (along**2, chance))
-        allowed_gain = ROUNDED + float(noise.sum() / size.sum())
+        # As in a row, a block's own noise may shrink it.
+        allowed = float(((ROUNDED + (noise - along**2 / size) / size) ** 2 * size).nansum())
         # A sum of squares, in which errors that offset each other may count twice.
         by_chance = 2 * usual * (1 + _SIGMAS * (2 / size.numel()) ** 0.5)
-        if seen > by_chance + allowed_gain**2 * float(size.sum()):
+        if seen > by_chance + allowed:
             off = (seen / float(size.sum())) ** 0.5
             return f"its weight's blocks have gains of their own, which are off by about {off:.1%}"
         return None
@@ -97,6 +101,10 @@ class Errors:
         terms = (along, self._original**2, along**2, errors**2)
         padded = (torch.nn.functional.pad(each, (0, -each.shape[1] % length)) for each in terms)
         return [each.reshape(-1, length).sum(dim=1) for each in padded]
+
+
+def gains_of_rows(values: Tensor, original: Tensor) -> Tensor:
+    return ((values * original).sum(dim=1) / original.square().sum(dim=1)).nan_to_num(1.0)
 
 
 def unclipped(values: Tensor, original: Tensor, cast: Cast) -> Tensor:

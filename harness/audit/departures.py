@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.calibration import NEAR, Errors, may_be_passed_on
+from quantcheck.harness.audit.calibration import NEAR, Errors, gains_of_rows, may_be_passed_on
 from quantcheck.harness.audit.factors import Factors, Moved
 from quantcheck.harness.oracle.operand import Operand, Quantization, block_max
 from quantcheck.harness.oracle.rounding import spacing
@@ -40,6 +40,8 @@ class Rows(NamedTuple):
     original: Tensor
     doubt: float = 0.0  # the norm of what `values` may be off by
     is_exact: bool = True  # `original`, which factors that were rounded since have not changed
+    giver: str = ""  # the layer whose factors `original` has been given
+    is_fitted: bool = False  # or it has factors that were fitted to `values`
 
 
 def departure(
@@ -58,14 +60,14 @@ def departure(
         return _departure(rows, forms, likest)
     casts = [each.cast for each in itertools.islice(forms, 1)]
 
-    def beside(original: Tensor, giver: str | None) -> Departure | None:
-        changed = rows._replace(original=original, is_exact=False)
-        return _departure(changed, [Operand(original, each) for each in casts], likest, giver)
+    def beside(original: Tensor, giver: str = "", *, is_fitted: bool = False) -> Departure | None:
+        changed = Rows(rows.start, rows.values, original, rows.doubt, False, giver, is_fitted)
+        return _departure(changed, [Operand(original, each) for each in casts], likest)
 
     moved, columns, fitted = factors.fit(rows.values, rows.original, next(iter(casts), None))
     if (found := beside(rows.original * columns, moved.giver)) is None:
         return None
-    other = beside(fitted, None)
+    other = beside(fitted, is_fitted=True)
     fits = found.may_be_calibrated
     moved = moved._replace(fits=fits, fits_if_fitted=other is None or other.may_be_calibrated)
     if moved.fits_if_fitted and not fits:
@@ -78,11 +80,12 @@ def _departure(
     rows: Rows,
     forms: Iterable[Operand],
     likest: Callable[[Tensor], tuple[int, float]],
-    giver: str | None = "",
 ) -> Departure | None:
-    """The original has the factors of the layer `giver`, if any, or else for None fitted ones."""
-    start, values, original, doubt, is_exact = rows
+    start, values, original, doubt, is_exact, *_ = rows
     telling = original.any(dim=1) & values.any(dim=1)
+    kept = gains_of_rows(values, original)
+    # GPTQ can drown a row in the errors that it passes on, but the original's is still in it.
+    telling &= (kept - 1).abs() > _LOST
     alike = torch.cosine_similarity(values, original, dim=1, eps=0).where(telling, 1.0)
     if alike.min() < _LOST:
         row, (other, likeness) = int(alike.argmin()), likest(values[alike.argmin()])
@@ -101,9 +104,12 @@ def _departure(
             if abs(gain - 1) <= _SAME_GAIN and norm(rows.values - gain * form.values) < doubt:
                 return None
     distance = norm(values - original) / noise if noise else None
-    kept = ((values * original).sum(dim=1) / original.square().sum(dim=1)).nan_to_num(1.0).min()
     is_near = False
-    if distance is not None and nearest is not None and kept > _LOST:
+    if (
+        distance is not None
+        and nearest is not None
+        and (kept > _LOST * gains_of_rows(nearest, original)).all()
+    ):
         errors = values - original, nearest - original
         is_near = distance <= NEAR or may_be_passed_on(*errors, original)
     far = f", and {distance:.3g} times as far from it as the nearest" if distance else ""
@@ -114,12 +120,12 @@ def _departure(
     if cast and (clipping := _clipping(values, original, cast)):
         found = Departure("scales", clipping + far, distance, is_near)
     if cast and nearest is not None:
-        return _with_its_gains(found, Errors(values, original, nearest, cast), giver)
+        return _with_its_gains(found, Errors(values, original, nearest, cast), rows)
     return found
 
 
-def _with_its_gains(found: Departure, errors: Errors, giver: str | None) -> Departure:
-    is_fitted = giver is None  # which leaves no gain in a row, or in the whole
+def _with_its_gains(found: Departure, errors: Errors, rows: Rows) -> Departure:
+    giver, is_fitted = rows.giver, rows.is_fitted  # a fit leaves no gain in a row, or in the whole
     if words := (not is_fitted and errors.of_rows()) or errors.of_blocks():
         return Departure("scales", words, found.distance)
     if is_fitted:

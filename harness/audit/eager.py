@@ -11,11 +11,12 @@ from quantcheck.harness.audit import passes
 from quantcheck.harness.audit.backward import Backward, real_rows
 from quantcheck.harness.audit.calls import unquantised_output
 from quantcheck.harness.audit.casts import FORWARD, Pair
-from quantcheck.harness.audit.fused_verdicts import judge_fused
+from quantcheck.harness.audit.fused.verdicts import judge_fused
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import Visit, Weight, is_master, linear_modules, matrices_of
 from quantcheck.harness.audit.products import FORMATS, Arithmetic, Side
 from quantcheck.harness.audit.results import Judged
+from quantcheck.harness.audit.views import in_dtype
 from quantcheck.harness.audit.visits import judge_call
 from quantcheck.harness.audit.watcher import Sightings
 from quantcheck.harness.execution.module.calls import Call
@@ -90,16 +91,18 @@ class EagerAudit:
     def _may_train(self) -> bool:
         return torch.is_grad_enabled() and (self._model.training or self.has_only_masters)
 
+    def _is_trained(self, visit: Visit) -> bool:
+        """A weight that is stored quantised may be, as in TransformerEngine."""
+        held = visit.weight.held
+        return held is not None and held.requires_grad and (is_master(held) or visit.owner.training)
+
     def _record_gradients(self) -> None:
         anchor = torch.zeros((), requires_grad=True)
 
         def tap(key: passes.Key, visit: Visit) -> Tensor | None:
             held = visit.weight.held
-            if (
-                held is None
-                or not is_master(held)
-                or not (held.requires_grad or visit.output.requires_grad)
-            ):
+            is_passed_through = held is not None and is_master(held) and visit.output.requires_grad
+            if not (is_passed_through or self._is_trained(visit)):
                 return None
             self._trained.add(visit.name)
             if not visit.output.requires_grad:
@@ -121,6 +124,9 @@ class EagerAudit:
 
     def _judge(self, key: passes.Key, visit: Visit) -> Tensor | None:
         known = self.results.get((visit.name, FORWARD))
+        if visit.output.dtype == torch.float64 and not visit.is_fused:
+            changed = self._judge(key, in_dtype(visit, torch.float32))
+            return None if changed is None else changed.double()
         if visit.output.dtype not in FORMATS:
             notes = [f"its output is {visit.output.dtype}"]
             self._add(Judged(visit.name, FORWARD, notes=notes, has_run=bool(len(visit.input))))
@@ -128,10 +134,9 @@ class EagerAudit:
         if known and (key[2] >= _JUDGED_VISITS or not len(visit.input)):
             self._count(visit)
             return None
-        gradient, held = self._gradients.get(key), visit.weight.held
+        gradient = self._gradients.get(key)
         # Where something has cut the graph, only probes are left.
-        is_trained = self._trained and held is not None and held.requires_grad and is_master(held)
-        if gradient is None and is_trained:
+        if gradient is None and self._trained and self._is_trained(visit):
             gradient = visit.output.new_zeros(0, visit.output.shape[1])
         if visit.is_fused:
             for result in judge_fused(self._context, visit, gradient):

@@ -94,7 +94,9 @@ class Normed:
             return None
 
         def call(rows: Tensor) -> Tensor:
-            return rows_of(pytree.tensors_in(module(rows))[0])
+            is_real = len(rows) == len(x)  # it may choose its kernel by any axis
+            result = module(rows.reshape(args[0].shape) if is_real else rows)
+            return rows_of(pytree.tensors_in(result)[0])
 
         y, after = pytree.tensors_in(output)[0], state.saved(module)
         held = next(each for each in module.parameters() if each.dim() == 2)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.audit import state
+from quantcheck.harness.audit.activations import Activated
 from quantcheck.harness.audit.layers import (
     ROOT,
     Visit,
@@ -111,23 +112,23 @@ class ModuleLayer:
         try:
             x, call, came_quantised, scales = pending
             self._output_cast = self._cast_by_hooks(output)
-            y = self._product_in(output)
+            y, activation = self._product_in(output), self._activation_of(output)
             if y is None or y.numel() // y.shape[-1] != len(x):
                 return None
             after = state.saved(module)
             adds_bias = len(pytree.tensors_in(output)) == 1  # or it returns that too
             weight, bias = self._weight(x.shape[1], y.shape[-1]), self._bias(y.shape[-1])
             seen = self._name, x, rows_of(y), call, weight, bias if adds_bias else None, module
-            visit = Visit(
-                *seen, adds_bias, came_quantised, scales, not self._output_cast, self._output_cast
-            )
+            is_whole = not (self._output_cast or activation)
+            visit = Visit(*seen, adds_bias, came_quantised, scales, is_whole, self._output_cast)
             try:
                 changed = self._watcher.visitor(visit)
             finally:
                 after.restore()
             if changed is None or not isinstance(output, Tensor):
                 return None
-            return changed.reshape(y.shape)
+            changed = changed.reshape(y.shape)
+            return activation.again(changed) if activation else changed
         finally:
             self._watcher.is_busy, self._before_hooks = False, None
 
@@ -161,7 +162,13 @@ class ModuleLayer:
             output = output[0]  # beside the bias, as Megatron's and vLLM's layers return it
         if isinstance(output, Tensor) and (is_coded(output) or self._output_cast):
             output = self._before_hooks
+        if activation := self._activation_of(output):
+            output = activation.input
         return output if isinstance(output, Tensor) and output.is_floating_point() else None
+
+    def _activation_of(self, output: Any) -> Activated | None:
+        """Any other module that has one does more than a layer, and its products are watched."""
+        return self._watcher.activations.that_gave(output) if has_sizes(self._module) else None
 
     def _bias(self, outer: int) -> Tensor | None:
         held = {**vars(self._holder), **dict(self._holder.named_buffers(recurse=False))}

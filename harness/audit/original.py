@@ -84,9 +84,12 @@ class Original:
             return bias if visit.adds_bias else None
         return visit.bias if self.factors else bias
 
+    def get(self, name: str) -> Tensor | None:
+        return self._tensors.get(_plain(name))
+
     def differs(self, name: str, parameter: Tensor) -> bool:
         """Where it has one of that name."""
-        own = self._tensors.get(_plain(name))
+        own = self.get(name)
         with dispatch.unwatched():
             return own is not None and not is_unchanged(parameter, own, rows=None)
 

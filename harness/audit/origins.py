@@ -1,5 +1,6 @@
 """Following a model's parameters through torch's functions, to the products that they reach."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from quantcheck.harness.audit.layers import (
     Part,
+    has_sizes,
     is_master,
     is_named_like_a_weight,
     joined,
@@ -18,6 +20,7 @@ from quantcheck.harness.compat import pytree
 _TRANSPOSING = ("t", "T", "mT", "transpose")
 _KEEPING = ("to", "type_as", "contiguous", "bfloat16", "half", "float")
 _CUTTING = ("__getitem__", "narrow", "chunk", "split", "split_with_sizes", "tensor_split")
+_SCALING = re.compile("mul|div|ldexp")
 _LOOKING_UP = ("__getitem__", "index_select", "gather", "embedding", "embedding_bag")
 
 
@@ -28,6 +31,11 @@ class Origin(NamedTuple):
     transposed: bool = False
     part: Part | None = None
     source: Tensor | None = None  # the values from which it was computed, as by quantising them
+    is_decoded: bool = False  # `source` holds codes, and they have met a scale
+
+    @property
+    def is_of_codes(self) -> bool:
+        return self.source is not None and not is_master(self.source)
 
 
 class Origins:
@@ -37,8 +45,10 @@ class Origins:
         self._held = WeakIdKeyDictionary()  # a parameter's own values
         self._derived = WeakIdKeyDictionary()  # from one parameter alone
         for prefix, module in model.named_modules():
-            for name, matrix in matrices_of(module).items():
-                if isinstance(matrix, nn.Parameter) or is_named_like_a_weight(name):
+            for name, matrix in (matrices := matrices_of(module)).items():
+                if len(matrices) == 1 and has_sizes(module) and not is_master(matrix):
+                    self._held.setdefault(matrix, Origin(joined(prefix, "weight"), module))
+                elif isinstance(matrix, nn.Parameter) or is_named_like_a_weight(name):
                     self._held.setdefault(matrix, Origin(joined(prefix, name), module))
 
     def of(self, value: object) -> Origin | None:
@@ -53,8 +63,11 @@ class Origins:
         """One that was computed counts if it is still like its source, as a decoded one is."""
         if (origin := self.behind(tensor)) is None or (source := origin.source) is None:
             return origin
-        if not (is_master(source) and is_master(tensor)):
+        if not is_master(tensor):
             return None
+        if origin.is_of_codes:  # one scale, at least, may else be applied after the product
+            is_whole = tensor.dim() == source.dim() and tensor.numel() >= source.numel()
+            return origin if origin.is_decoded and is_whole else None
         for flips, values in enumerate((source.detach(), source.detach().mT)):
             if values.shape == tensor.shape and torch.dist(values, tensor) < values.norm() / 2:
                 return origin._replace(transposed=origin.transposed != flips, source=values)
@@ -76,13 +89,26 @@ class Origins:
     def _derive(
         self, name: str, given: list[Tensor], origins: list[Origin | None], result: Tensor
     ) -> None:
-        pairs = [(o, t) for o, t in zip(origins, given, strict=True) if t.numel() >= result.numel()]
+        sources = [
+            o._replace(source=t) if o and self.of(t) else o
+            for o, t in zip(origins, given, strict=True)
+        ]
+        largest = max(each.numel() for each in given)
+        for codes, tensor in zip(sources, given, strict=True):
+            # Unpacking them, or looking their values up, gives more numbers than it takes.
+            if codes and codes.is_of_codes and tensor.numel() == largest <= result.numel():
+                is_decoded = codes.is_decoded or (
+                    len(given) > 1 and result.is_floating_point() and bool(_SCALING.search(name))
+                )
+                self._derived[result] = codes._replace(is_decoded=is_decoded)
+                return
+        pairs = [(o, t) for o, t in zip(sources, given, strict=True) if t.numel() >= result.numel()]
         is_a_table = name in _LOOKING_UP and len(given) > 1 and given[0].dim() < 3
-        origin, tensor = next(iter(pairs), (None, result))
+        origin = pairs[0][0] if pairs else None
         if is_a_table or not origin or any(not o or o.owner is not origin.owner for o, _ in pairs):
             self._mixed.update(each.parameter for each in origins if each)
         else:
-            self._derived[result] = origin._replace(source=tensor) if self.of(tensor) else origin
+            self._derived[result] = origin
 
     def _follow_its_values(
         self, name: str, origin: Origin, matrix: Tensor, rest: Any, result: Any

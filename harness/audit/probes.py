@@ -115,7 +115,8 @@ def block_length(multiply: Multiply, product: Product, pair: Pair) -> tuple[int,
     with unwatched():
         values = next(product.operands(pair)[1].legal()).values[: len(like)]
         b = round_nearest(values, replace(BFLOAT16, mantissa_bits=E4M3.mantissa_bits))
-        if norm(b - values) > norm(values) * 2.0**-10:  # the first operand could not cancel them
+        # Beyond the roundings of a weight that was read out, the first operand cannot cancel them.
+        if norm(b - values) > norm(values) * 2.0**-7:
             return None
         rows, large = torch.arange(len(b)), 2.0 ** (40 if like.dtype != torch.float16 else 14)
         lengths = torch.tensor(starts)[rows % len(starts)]

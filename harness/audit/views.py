@@ -60,7 +60,7 @@ def _narrowed(context: Context, visit: Visit) -> Iterator[View]:
         for dtype in (torch.bfloat16, torch.float16):
             is_narrow = ((product - product.to(dtype)).abs() <= doubt).all()
             if is_narrow and (product.abs() > doubt / torch.finfo(dtype).eps * 16).any():
-                yield from _in_dtype(visit if added is None else _without(visit, added), dtype)
+                yield from _working_in(visit if added is None else _without(visit, added), dtype)
                 return
 
 
@@ -75,16 +75,22 @@ def _without(visit: Visit, bias: Tensor) -> Visit:
     )
 
 
-def _in_dtype(visit: Visit, dtype: torch.dtype) -> Iterator[View]:
-    words = f"works in {str(dtype).removeprefix('torch.')}"
-    whole = replace(
+def in_dtype(visit: Visit, dtype: torch.dtype) -> Visit:
+    def narrowed(matrix: Tensor) -> Tensor:
+        return matrix.to(dtype)
+
+    return replace(
         visit,
         input=visit.input.to(dtype),
         output=visit.output.to(dtype),
         call=lambda rows: visit.call(rows.to(visit.input.dtype)).to(dtype),
-        weight=replace(visit.weight, changed=lambda weight: weight.to(dtype)),
+        weight=replace(visit.weight, changed=narrowed, gradient_changed=narrowed),
         is_the_modules=False,
     )
+
+
+def _working_in(visit: Visit, dtype: torch.dtype) -> Iterator[View]:
+    words, whole = f"works in {str(dtype).removeprefix('torch.')}", in_dtype(visit, dtype)
     yield View("narrow operands", whole, words)
     # Or it quantises in float32, and only its GEMM is narrow, or only its result.
     rounded = replace(

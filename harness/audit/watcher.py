@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from quantcheck.harness.audit.activations import Activations
 from quantcheck.harness.audit.engine_modules import Experts, Normed
-from quantcheck.harness.audit.fused import op_of
+from quantcheck.harness.audit.fused.module import op_of
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import (
     Visit,
@@ -68,6 +69,7 @@ class Watcher(TorchFunctionMode):
         self.visitor, self.seen = visitor, seen
         self.products = 0  # that were visited
         self.is_busy = False  # inside a layer, or its visit
+        self.activations = Activations()
         self._model, self._origins = model, Origins(model, seen.mixed)
 
     @contextlib.contextmanager
@@ -87,7 +89,7 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self.is_busy:
-            return func(*args, **kwargs)
+            return self.activations.run(func, args, kwargs)
         if func is F.multi_head_attention_forward:  # which would hide its two layers
             with mock.patch.object(F, "has_torch_function", return_value=False), self:
                 return func(*args, **kwargs)
@@ -212,8 +214,9 @@ class _Product(NamedTuple):
             matrix = tensor if index is None else tensor[index]
             return matrix.t() if self.places.sum_first else matrix
 
-        parameter, owner, _, transposed, part, source = self.origin
-        is_transposed = self.places.sum_first != transposed
+        parameter, owner, _, transposed, part, source, is_decoded = self.origin
+        is_transposed = None if is_decoded else self.places.sum_first != transposed
+        source = None if is_decoded else source
         weight = Weight(
             parameter, self.weight, expert, is_transposed, oriented, part=part, source=source
         )

@@ -19,6 +19,7 @@ from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain.graph import Picks
 from quantcheck.harness.oracle.chain.search import ChainExpectation
 from quantcheck.harness.oracle.operand import Suppose, as_written
+from quantcheck.harness.oracle.retries import FEW_DRAWS, HASTY_ATTEMPTS, MANY_DRAWS, retried
 from quantcheck.harness.oracle.verdict import Verdict, of_identical_calls
 from quantcheck.harness.spec.recipes import Recipe
 
@@ -26,12 +27,6 @@ Verdicts = dict[str, Verdict]
 Draws = Sequence[Observation]  # of identical calls
 Run = Callable[[Inputs], Observation]
 
-# Many draws make the limits of stochastic rounding tight. Two still show a gross fault.
-_MANY_DRAWS, _FEW_DRAWS = 24, 2
-# Each of a tensor's hundreds of rows can be unlucky, so they get more chances than the whole.
-_RETRIES, _RETRIES_FOR_LINES = 2, 5
-# A fresh seed clears unlucky lines far sooner than a search, so the first attempts make none.
-_HASTY_ATTEMPTS = 2
 _UNSTEADY_CALLS = 8  # in each retry, where identical calls have differed
 _SEED_STRIDE = 100
 _AMAXES = "amaxes"
@@ -50,7 +45,7 @@ def call_repeatedly(run: Run, inputs: Inputs) -> Draws:
     if inputs.is_stochastic and not inputs.evaluate:
         # In a model, each call gives a layer other operands, so the calls have no common mean.
         many = inputs.family in (GAUSSIAN, UNLIKE_BLOCKS) and not inputs.op.model
-        count = _MANY_DRAWS if many else _FEW_DRAWS
+        count = MANY_DRAWS if many else FEW_DRAWS
         # Modes that agree bit for bit then share their verdicts here too.
         torch.manual_seed(zlib.crc32(f"{inputs.label}/{inputs.seed}".encode()))
     return [run(inputs) for _ in range(count)]
@@ -94,22 +89,16 @@ def judge_steps(
                 calls.setdefault(memo.digest(draws[0].results, draws[0].replicas), draws)
         return list(calls.values())
 
-    def retried(verdicts: Verdicts, others: Sequence[Inputs], index: int, count: int) -> Verdicts:
-        for attempt, other in enumerate(others, 1):
-            doubtful = {
-                name: verdict
-                for name, verdict in verdicts.items()
-                if verdict.tentative and (verdict.suspects or attempt <= _RETRIES)
-            }
-            if doubtful:
-                calls = unlike_calls(other, index, count)
-                again = _judge_identical(calls, leave_out, hasty=attempt < _HASTY_ATTEMPTS).verdicts
-                verdicts = verdicts | {n: found.retried(again[n]) for n, found in doubtful.items()}
-        return verdicts
+    def fresh(attempt: int) -> Inputs:
+        return replace(inputs, seed=inputs.seed + _SEED_STRIDE * attempt)
 
-    attempts = range(1, _RETRIES_FOR_LINES + 1)
-    fresh = [replace(inputs, seed=inputs.seed + _SEED_STRIDE * attempt) for attempt in attempts]
-    nearby = [replace(inputs, nudge=attempt) for attempt in attempts]
+    def nearby(attempt: int) -> Inputs:
+        return replace(inputs, nudge=attempt)
+
+    def on(others: Callable[[int], Inputs], index: int, count: int, attempt: int) -> Verdicts:
+        calls = unlike_calls(others(attempt), index, count)
+        return _judge_identical(calls, leave_out, hasty=attempt < HASTY_ATTEMPTS).verdicts
+
     for index in range(len(steps(inputs, 0))):
         calls = unlike_calls(inputs, index, 1 + repeats)
         draws, first = _judge_identical(calls, leave_out, hasty=True)
@@ -119,9 +108,9 @@ def judge_steps(
         if retries and retries.ended_by:
             first = {name: verdict for name, verdict in first.items() if not verdict.suspects}
         count = _UNSTEADY_CALLS if len(calls) > 1 else 1
-        verdicts = retried(first, fresh, index, count)
+        verdicts = retried(first, functools.partial(on, fresh, index, count))
         cleared = {name: first[name] for name, verdict in verdicts.items() if not verdict.problem}
-        for name, verdict in retried(cleared, nearby, index, count).items():
+        for name, verdict in retried(cleared, functools.partial(on, nearby, index, count)).items():
             if verdict.problem:
                 where = "other seeds are right in that place, so the place depends on the data"
                 problem = f"{verdict.problem}; {where}"

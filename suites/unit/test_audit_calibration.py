@@ -155,3 +155,12 @@ def test_a_weight_that_is_far_from_its_original(change, is_ok):
     report = audited(model, original)
     assert report.layers.distance[1] > 3, report
     assert list(failed(report)) == [FORWARD] * (not is_ok)
+
+
+@pytest.mark.parametrize(("gain", "is_ok"), [(1.0, True), (0.0, False)])
+def test_a_row_that_its_outliers_turn_into_zeros(gain, is_ok):
+    original = mlp(torch.float32)
+    original[2].weight[5, ::GROUP] = 2.5
+    model = calibrated(original)
+    model[2].scales[5] *= gain
+    assert audited(model, original).ok == is_ok

@@ -1,6 +1,7 @@
 """A norm that is fused with its layers, as in TransformerEngine, is judged as a whole."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -113,3 +114,98 @@ def test_one_that_refuses_the_probes_is_not_passed():
     model = fused(LINEAR)
     model[0].register_forward_pre_hook(refuse)
     assert failed(audited(model, "mxfp8")) == {("0", "forward"): "unjudged"}
+
+
+def keyed(change):
+    """A hook that changes only the model's own call, which alone has a keyword."""
+    return lambda module, args, kwargs, y: change(y, module, *args) if kwargs else None
+
+
+class Keyed(nn.Sequential):
+    def forward(self, x):
+        return self[0](x, is_first_microbatch=None)
+
+
+def unquantised(y, module, x):
+    with reference.autocast(enabled=False), torch._C.DisableTorchFunction():
+        return module.forward(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda y, *_: y, None),
+        (lambda y, *_: y * 1.02, "gain"),
+        (lambda y, *_: y.index_fill(1, torch.tensor(5), 0), "changed"),
+        (lambda y, *_: y.index_fill(2, torch.tensor(5), torch.nan), "nan"),
+        (unquantised, "unquantised"),
+    ],
+)
+@torch.no_grad()
+def test_a_fault_in_the_real_call_alone(change, cause):
+    model = Keyed(*fused(LINEAR))
+    model[0].register_forward_hook(keyed(change), with_kwargs=True)
+    assert failed(audited(model, "fp8_current")).get(("0", "forward")) == cause
+
+
+@pytest.mark.parametrize("tokens", [slice(-16, None), slice(128, 256)])
+@pytest.mark.parametrize("gain", [1.0, 1.03])
+@torch.no_grad()
+def test_some_tokens_of_a_long_call(tokens, gain):
+    def change(module, args, y):
+        if y.numel() > 128 * 128:
+            y.view(-1, 128)[tokens] *= gain
+
+    model = fused(LINEAR)
+    model[0].register_forward_hook(change)
+    with reference.autocast(recipe="fp8_current"):
+        assert quantcheck.audit(model, call(tokens=328)).ok == (gain == 1)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(LINEAR, "weight"), (MLP, "fc1_weight")])
+@pytest.mark.parametrize("run", [2, 5])
+@torch.no_grad()
+def test_one_run_of_many_features(kind, name, run):
+    def scale(gain, module, *_):
+        weight = getattr(module, name)
+        weight.data = weight.data.clone()
+        weight.data[128 * run : 128 * (run + 1)] *= gain
+
+    model, kept = fused(kind, 1024), []
+    model[0].register_forward_pre_hook(lambda module, _: kept.append(getattr(module, name).data))
+    model[0].register_forward_pre_hook(functools.partial(scale, 1.04))
+    model[0].register_forward_hook(lambda m, *_: setattr(getattr(m, name), "data", kept.pop()))
+    assert failed(audited(model, "mxfp8", recipe="mxfp8")).keys() == {("0", "forward")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        (LINEAR, "fp8_current"),
+        pytest.param(MLP, "mxfp8", marks=slow),
+        pytest.param(reference.Linear, "mxfp8", marks=slow),
+    ],
+)
+def test_weights_that_are_stored_quantised(kind, recipe):
+    original = fused(kind, 512)
+    with reference.quantized_model_init(recipe=recipe):
+        model = fused(kind, 512)
+    model.load_state_dict(original.state_dict())
+    for given in (None, original):
+        report = audited(model, recipe, original=given)
+        passed = report.layers[report.layers.outcome == "passed"]
+        assert list(passed.recipe) == [recipe] * (
+            2 if kind is reference.Linear and not given else 3
+        )
+        assert report.ok, report
+    weight = next(each for each in model.parameters() if each.dim() == 2)
+    with torch.no_grad():
+        weight.copy_(weight.dequantize().roll(1, dims=0))
+    assert failed(audited(model, recipe, original=original)).keys() >= {("0", "forward")}
+
+
+@slow
+def test_a_gain_in_a_gradient_that_rounds_at_random():
+    model = fused(MLP)
+    model[0].fc1_weight.register_hook(lambda gradient: gradient * 1.02)
+    assert failed(audited(model, "nvfp4", recipe="nvfp4")) == {("0", "grad_weight"): "gain"}

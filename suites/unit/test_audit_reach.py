@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantcheck
-from suites.unit.audits import LAYERS, PLANTED, call, failed, int8, mlp, recipes, served, static
+from suites.unit.audits import LAYERS, PLANTED, call, computing, failed, int8, mlp, recipes, served
 
 FORWARD = PLANTED, "forward"
 INT8 = "unquantised+int8-row"
@@ -77,7 +77,6 @@ def in_an_extension(layer, x):
         in_an_extension,
         lambda layer, x: F.linear(int8(x), int8(layer.weight)),
         lambda layer, x: (x[..., None, :] * layer.weight).sum(dim=-1),
-        lambda layer, x: layer.double()(x.double()).float(),
     ],
 )
 def test_a_layer_that_ran_and_cannot_be_judged_fails_and_an_unused_one_does_not(use):
@@ -90,13 +89,57 @@ def test_a_layer_that_ran_and_cannot_be_judged_fails_and_an_unused_one_does_not(
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_codes_that_their_owner_decodes():
-    def use(layer, x):
-        return F.linear(x, (layer.codes.float() * layer.scales[1]).to(x.dtype))
+class Packed(nn.Module):
+    """Two codes of four bits in each byte."""
 
-    model = using(use, static())
-    model[2].in_features, model[2].out_features = 256, 128
-    assert failed(quantcheck.audit(model, call())) == {FORWARD: "unjudged"}
+    def __init__(self, linear):
+        super().__init__()
+        self.out_features, self.in_features = linear.weight.shape
+        self.scale, self.bias = linear.weight.abs().amax(1, keepdim=True) / 7, linear.bias
+        codes = ((linear.weight / self.scale).round() + 8).byte()
+        self.register_buffer("codes", codes[:, ::2] + 16 * codes[:, 1::2])
+
+    def unpacked(self):
+        return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1).float() - 8
+
+
+@pytest.mark.parametrize("has_original", [True, False])
+def test_codes_that_their_owner_decodes(has_original):
+    original, x = mlp(torch.float32), call(torch.float32)
+    model = using(lambda own, x: F.linear(x, own.unpacked() * own.scale, own.bias), original)
+    model[2] = Packed(original[2])
+    report = quantcheck.audit(model, x, original=original if has_original else None)
+    assert (report.ok, recipes(report)[PLANTED]) == (True, "unquantised+int4-row")
+    model[2].scale *= 1.02
+    assert failed(quantcheck.audit(model, x, original=original)) == {FORWARD: "gain"}
+
+
+def test_codes_whose_scale_comes_after_the_product_are_not_passed():
+    model = using(lambda own, x: F.linear(x, own.unpacked()) * own.scale.t(), mlp(torch.float32))
+    model[2] = Packed(model[2])
+    assert failed(quantcheck.audit(model, call(torch.float32))) == {FORWARD: "unjudged"}
+
+
+@pytest.mark.parametrize("activation", [F.gelu, nn.ReLU(inplace=True), torch.Tensor.sigmoid_])
+@pytest.mark.parametrize(("gain", "causes"), [(1.0, {}), (1.02, {FORWARD: "gain"})])
+def test_a_layer_that_ends_with_an_activation(activation, gain, causes):
+    def forward(self, x):
+        return activation(
+            F.linear(x, int8(self.weight), self.bias) * (gain if self is model[2] else 1)
+        )
+
+    model = computing(forward, mlp(torch.float32))
+    report = quantcheck.audit(model, call(torch.float32))
+    assert (failed(report), recipes(report)) == (causes, dict.fromkeys(LAYERS, INT8))
+
+
+@pytest.mark.parametrize(("gain", "causes"), [(1.0, set()), (1.02, {(PLANTED, "grad_weight")})])
+def test_float64_is_held_to_the_limits_of_float32(gain, causes):
+    with torch.enable_grad():
+        model = mlp(torch.float64)
+        model[2].weight.register_hook(lambda gradient: gradient * gain)
+        report = quantcheck.audit(model, call(torch.float64))
+    assert (failed(report).keys(), len(report.layers)) == (causes, 9)
 
 
 def test_a_parameter_that_is_only_named_like_a_norm():

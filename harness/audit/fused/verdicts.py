@@ -10,12 +10,12 @@ from torch import Tensor
 
 from quantcheck.harness.audit import causes, costs, probes
 from quantcheck.harness.audit.backward import filled, real_rows
-from quantcheck.harness.audit.calibration import ROUNDED
 from quantcheck.harness.audit.calls import REAL
 from quantcheck.harness.audit.casts import FORWARD, GRAD_INPUT, GRAD_WEIGHT, PLAIN, pair_of
-from quantcheck.harness.audit.fused import Fused, RefusedError, Results
+from quantcheck.harness.audit.fused.gains import by_its_gain, unlike_its_repeat
+from quantcheck.harness.audit.fused.module import Fused, RefusedError, Results
 from quantcheck.harness.audit.gemms import Context, PathWatcher
-from quantcheck.harness.audit.layers import Visit, joined
+from quantcheck.harness.audit.layers import Visit, is_coded, joined
 from quantcheck.harness.audit.products import FORMATS, unwatched
 from quantcheck.harness.audit.results import Judged
 from quantcheck.harness.audit.wanted import Wanted
@@ -24,7 +24,8 @@ from quantcheck.harness.ops.signature import OUTPUT
 from quantcheck.harness.ops.variants import Variant
 from quantcheck.harness.oracle.chain.search import ChainExpectation
 from quantcheck.harness.oracle.operand import Operand, Suppose, as_written
-from quantcheck.harness.oracle.verdict import Verdict, norm
+from quantcheck.harness.oracle.retries import HASTY_ATTEMPTS, MANY_DRAWS, retried
+from quantcheck.harness.oracle.verdict import Verdict, average, norm
 from quantcheck.harness.results.records import UNKNOWN, Audited, Diagnosis
 from quantcheck.harness.spec.axes import NO_FALLBACK
 from quantcheck.harness.spec.fallbacks import FALLBACKS
@@ -33,33 +34,38 @@ from quantcheck.harness.spec.recipes import RECIPES, Recipe
 
 _PROBE = "unlike_blocks"
 _LOUD = "loud_run"  # in the weight, which shows the blocks of scales that are powers of two
-_DRAWS = 24  # of stochastic rounding
-_RETRIES, _RETRIES_FOR_LINES = 2, 5
+_REAL_SIZE = "real_size"  # the real number of tokens, with no backward pass
 _AS_NEAR = 1.25
 _BF16 = RECIPES["bf16"]
 _SAMPLED = "only some runs of its features were judged, with zeros in place of the others"
 
 
 def judge_fused(context: Context, visit: Visit, gradient: Tensor | None) -> list[Judged]:
-    module, wanted = Fused(visit), context.recipes.of(visit.name)
+    module, wanted = Fused(visit, context.original), context.recipes.of(visit.name)
     audited = Audited(recipe=UNKNOWN, flops=module.flops)
     start = Judged(visit.name, FORWARD, audited, notes=[_SAMPLED] * module.is_sampled)
     start = replace(start, expected=wanted.name if wanted else None)
-    for name, parameter in module.params.items():
+    masters = {name: each for name, each in module.params.items() if not is_coded(each)}
+    for name, parameter in masters.items():
         if context.original and context.original.differs(
             joined(visit.weight.parameter, name), parameter
         ):
-            diagnosis = Diagnosis(cause="changed", detail=f"its {name} is not the original's")
-            return [
-                replace(start, verdict=Verdict(None, None, diagnosis.detail), diagnosis=diagnosis)
-            ]
+            return _failed(
+                start, Diagnosis(cause="changed", detail=f"its {name} is not the original's")
+            )
     known = [RECIPES[name] for name in module.op.recipes_among(RECIPES)]
     if gradient is not None:
         known += [other for each in known for other in _with_other_gradients(each)]
     try:
+        if diagnosis := unlike_its_repeat(visit.output, module.repeated(), module.aim.unquantised):
+            return _failed(start, diagnosis)
         return _by_recipe(_Trial(context, visit, module, gradient), start, wanted, known)
     except RefusedError as error:
         return [replace(start, notes=[str(error)], has_run=True)]
+
+
+def _failed(start: Judged, diagnosis: Diagnosis) -> list[Judged]:
+    return [replace(start, verdict=Verdict(None, None, diagnosis.detail), diagnosis=diagnosis)]
 
 
 def _with_other_gradients(recipe: Recipe) -> Iterator[Recipe]:
@@ -119,6 +125,8 @@ class _Trial:
                 like = self._gradients[REAL] = filled(gradient.to(y), probes.TOKENS)
             made = dict(probes.probes((probes.TOKENS, y.shape[1]), like))[_PROBE]
             self._gradients = dict.fromkeys(self._inputs, made) | self._gradients
+        if is_usable and (len(x) != probes.TOKENS):
+            self._inputs[_REAL_SIZE] = x[module.aim.tokens]
         self._called = functools.cache(self._call)
         self._misfit = functools.cache(self._misfit_of)
 
@@ -175,37 +183,30 @@ class _Trial:
     ) -> dict[str, Verdict]:
         """Without the tensors that are `known` to be wrong."""
         names = [n for n in self._tensors(recipe, label) if n not in known or not known[n].problem]
-        verdicts = self._verdicts(recipe, label, 0, names)
-        for attempt in range(1, _RETRIES_FOR_LINES + 1):
-            doubtful = [
-                name
-                for name, verdict in verdicts.items()
-                if verdict.tentative and (verdict.suspects or attempt <= _RETRIES)
-            ]
-            if doubtful:
-                again = self._verdicts(recipe, label, attempt, names)
-                verdicts |= {name: verdicts[name].retried(again[name]) for name in doubtful}
-        return verdicts
+        verdicts = functools.partial(self._verdicts, recipe, label, names=names)
+        return retried(verdicts(0), verdicts)
 
     def _tensors(self, recipe: Recipe, label: str) -> list[str]:
         return list(self._called(label, 0, 0).tensors) if recipe.trainable else [OUTPUT]
 
+    def _draws(self, recipe: Recipe, label: str, attempt: int) -> list[Results]:
+        count = MANY_DRAWS if recipe.stochastic and label in self._gradients else 1
+        return [self._called(label, attempt, draw) for draw in range(count)]
+
     def _verdicts(
         self, recipe: Recipe, label: str, attempt: int, names: list[str]
     ) -> dict[str, Verdict]:
-        count = _DRAWS if recipe.stochastic and label in self._gradients else 1
-        draws = [self._called(label, attempt, draw) for draw in range(count)]
+        draws = self._draws(recipe, label, attempt)
         with unwatched():
             expected = self._expected(recipe, draws[0])
             chain, key = expected[OUTPUT].chain, (self._module.op.name, recipe.name)
             chain.start_from(self._context.picks.get(key, {}))
-            chain.hasty = attempt < _RETRIES
+            chain.hasty = attempt < HASTY_ATTEMPTS
             found = {n: expected[n].judge([each.tensors[n] for each in draws]) for n in names}
-            steady = (name for name in names if not expected[name].node.random)
-            for name in steady if recipe.input.format.bits < 8 else ():
-                got = draws[0].tensors[name]
-                if not found[name].problem and got is not None:
-                    found[name] = _by_its_gain(got.double(), expected[name].legal()) or found[name]
+            for name in names if recipe.input.format.bits < 8 else ():
+                if not found[name].problem:
+                    got = average([each.tensors[name] for each in draws])
+                    found[name] = by_its_gain(got, expected[name].legal()) or found[name]
         self._context.picks[key] = chain.matched
         return found
 
@@ -216,6 +217,8 @@ class _Trial:
         )
         if attempt:
             x = x * (1 + torch.rand(x.shape, generator=rng) / 4).to(x)
+        if label == _REAL_SIZE:
+            return self._module.at_the_real_size(x)
         call = functools.partial(self._module.called, is_loud=label == _LOUD)
         found: Results = self._path.watched(call, x, self._gradients.get(label))
         return found
@@ -246,13 +249,16 @@ class _Trial:
             )
 
     def _diagnosis(self, recipe: Recipe, label: str, name: str) -> Diagnosis | None:
-        results = self._called(label, 0, 0)
-        if (got := results.tensors[name]) is None:
+        draws = self._draws(recipe, label, 0)
+        if draws[0].tensors[name] is None:
             return Diagnosis(cause="no_gradient", detail="it gives no such gradient")
         with unwatched():
-            expectation = self._expected(recipe, results)[name]
+            expectation = self._expected(recipe, draws[0])[name]
             expectation.chain.start_from(self._context.picks[self._module.op.name, recipe.name])
-            return causes.beside(got.double(), expectation.legal(), 0.0)
+            got, legal = average([each.tensors[name] for each in draws]), expectation.legal()
+            if (found := causes.beside(got, legal, 0.0)) or not (gain := by_its_gain(got, legal)):
+                return found
+            return Diagnosis(cause="gain", detail=str(gain.problem))
 
     def _with_costs(self, result: Judged, recipe: Recipe) -> Judged:
         if REAL not in self._inputs or result.audited.recipe == UNKNOWN:
@@ -271,19 +277,6 @@ class _Trial:
             return replace(
                 result, audited=costs.with_losses(replace(result.audited, error=error), operands)
             )
-
-
-def _by_its_gain(got: Tensor, legal: Tensor) -> Verdict | None:
-    """In four bits, the codes that may flip move a result further than a gain of 2% does.
-
-    But they move only some rows, and shrink those by no more than the square of their error.
-    """
-    sizes = legal.square().sum(dim=1)
-    gain = float(((got * legal).sum(dim=1) / sizes).nanmedian())
-    left = float(((got - gain * legal).square().sum(dim=1) / sizes).nanmedian())
-    if abs(gain - 1) > (limit := 2 * ROUNDED + left):
-        return Verdict(abs(gain - 1), limit, f"expected a gain of 1 in most rows, saw {gain:.3g}")
-    return None
 
 
 def _gravity(verdict: Verdict) -> tuple[bool, float]:

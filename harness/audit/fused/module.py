@@ -5,16 +5,21 @@ all but a few runs of its hidden or output features set to zero, and the rest is
 """
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.audit import state
+from quantcheck.harness.audit.fused.aim import BETA, GAMMA, aim
 from quantcheck.harness.audit.gradients import gradients, recording
-from quantcheck.harness.audit.layers import Visit, is_master
+from quantcheck.harness.audit.layers import Visit, decoded, is_coded, is_master, joined
+from quantcheck.harness.audit.original import Original
+from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.compat import dispatch
 from quantcheck.harness.execution.module.contents import walk
 from quantcheck.harness.ops import OPS
@@ -24,10 +29,8 @@ from quantcheck.harness.oracle.chain.activations import ACTIVATIONS
 from quantcheck.harness.spec.errors import describe
 from quantcheck.harness.spec.recipes import Recipe
 
-_GAMMA, _BETA = "layer_norm_weight", "layer_norm_bias"
 _PREFIXES = {"layernorm_linear": ("",), "layernorm_mlp": ("fc1_", "fc2_")}
 _LOUD_RUN, _LOUDER = 16, 2.0**24
-_RUN = 128  # features: the longest block
 _SETTING = re.compile(
     r"(?:^|\.)(eps|zero_centered_gamma|activation(?=$|_function\.name$))[^.]*(\.name)?$"
 )
@@ -42,6 +45,14 @@ class RefusedError(Exception):
     pass
 
 
+@contextlib.contextmanager
+def _refusable(words: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RefusedError(f"{words}, and raises {describe(error)}") from None
+
+
 class Results(NamedTuple):
     """Of one call, in the sampled features."""
 
@@ -50,14 +61,18 @@ class Results(NamedTuple):
 
 
 def op_of(module: nn.Module) -> Op | None:
-    """Where it has that op's parameters, unquantised, and an activation that the oracle knows."""
+    """Where it has that op's parameters, and an activation that the oracle knows."""
     own = dict(module.named_parameters(recurse=False))
     for name, prefixes in _PREFIXES.items():
-        needed = [own.get(each) for each in (_GAMMA, *(f"{p}weight" for p in prefixes))]
-        if all(type(each) is nn.Parameter and is_master(each) for each in needed):
+        needed = [own.get(each) for each in (GAMMA, *(f"{p}weight" for p in prefixes))]
+        if all(each is not None and _can_be_replaced(each) for each in needed):
             activation = _settings(module).get("activation")
             return OPS[name] if len(prefixes) == 1 or activation in ACTIVATIONS else None
     return None
+
+
+def _can_be_replaced(parameter: Tensor) -> bool:
+    return is_coded(parameter) or (type(parameter) is nn.Parameter and is_master(parameter))
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
@@ -74,29 +89,26 @@ def _delayed_scales(module: nn.Module, prefixes: Sequence[str]) -> Iterator[tupl
 
 
 class Fused:
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: Visit, original: Original | None) -> None:
         op = op_of(module := visit.owner)
         assert op
         self.op, self._visit, self._prefixes = op, visit, _PREFIXES[op.name]
         self.weights = [f"{prefix}weight" for prefix in self._prefixes]
         biases = [f"{prefix}bias" for prefix in self._prefixes]
         held = dict(module.named_parameters(recurse=False))
-        names = [_GAMMA, _BETA, *self.weights, *biases[: None if visit.adds_bias else -1]]
+        names = [GAMMA, BETA, *self.weights, *biases[: None if visit.adds_bias else -1]]
         self.params = {name: held[name] for name in names if name in held and held[name].numel()}
-        normalization = "LayerNorm" if _BETA in self.params else "RMSNorm"
+        normalization = "LayerNorm" if BETA in self.params else "RMSNorm"
         self.options = {**_settings(module), "normalization": normalization}
         self.flops = 2 * len(visit.input) * sum(self.params[n].numel() for n in self.weights)
-        first, last = (self.params[self.weights[at]] for at in (0, -1))
-        count = len(first) if first is last else last.shape[1]
-        loudest = int(first.detach().abs().amax(dim=1).argmax()) % count
-        runs = torch.tensor([0, loudest, count - 1]) // _RUN
-        kept = torch.isin(torch.arange(count) // _RUN, runs).to(first.device)
+        with unwatched():
+            self._values = {name: self._unquantised(name, original) for name in self.params}
+            self.aim = aim(visit.input, visit.output.detach(), self._values, self.options)
+        kept, first = self.aim.features, self._values[self.weights[0]]
         self.is_sampled = not kept.all()
-        self._kept = dict.fromkeys(
-            (self.weights[0], biases[0]), (0, kept.tile(len(first) // count))
-        )
-        self._kept[OUTPUT if first is last else self.weights[-1]] = 1, kept
-
+        rows = 0, kept.tile(len(first) // len(kept))
+        self._kept = dict.fromkeys((self.weights[0], biases[0]), rows)
+        self._kept[self.weights[1] if self.weights[1:] else OUTPUT] = 1, kept
         self._before = state.saved(module)
         self._scales = dict(_delayed_scales(module, self._prefixes))
 
@@ -109,25 +121,38 @@ class Fused:
             if (scale := self._scales.get(prefix + role))
         }
 
+    def _unquantised(self, name: str, original: Original | None) -> Tensor:
+        """A weight that is stored quantised is made again, from the original's if there is one."""
+        held = self.params[name].detach()
+        own = original.get(joined(self._visit.weight.parameter, name)) if original else None
+        if is_coded(held) and own is not None and own.shape == held.shape:
+            return decoded(own.detach()).to(held.device, held.dtype)
+        return decoded(held)
+
+    def repeated(self) -> Tensor:
+        """The real call, as it is made for all others."""
+        with self._holding(self._values):
+            return self._called(self._visit.input.clone()).detach()
+
+    def at_the_real_size(self, x: Tensor) -> Results:
+        """`x` has the aimed tokens. The others are copies of those, so the amaxes are the same."""
+        tokens = self.aim.tokens.to(x.device)
+        rows = x[torch.arange(len(tokens), device=x.device) % len(x)].index_put((tokens,), x)
+        sample, tensors = self.called(rows, None, is_loud=False)
+        y, tokens = tensors[OUTPUT], tokens.cpu()
+        assert y is not None
+        return Results(replace(sample, args=(sample.args[0][tokens],)), {OUTPUT: y[tokens]})
+
     def called(self, x: Tensor, gradient: Tensor | None, *, is_loud: bool) -> Results:
         """It gives the gradients of the input and of the weights too, if it gets the output's."""
-        self._before.restore()
-        values = {name: self._masked(name, each.data) for name, each in self.params.items()}
+        values = {name: self._masked(name, each) for name, each in self._values.items()}
         values |= self._with_a_loud_run(values) if is_loud else {}
         leaves = {"input": x.clone().requires_grad_(gradient is not None)}
-        leaves |= {n: self.params[n] for n in self.weights if self.params[n].requires_grad}
-        with contextlib.ExitStack() as stack:
-            for name, parameter in self.params.items():
-                stack.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = values[name]
+        with self._holding(values) as held, contextlib.ExitStack() as stack:
+            leaves |= {name: held[name] for name in self.weights if held[name].requires_grad}
             if gradient is not None:
                 stack.enter_context(recording())
-            try:
-                y = self._visit.call(leaves["input"])
-            except Exception as error:  # it may take only the calls of its model
-                raise RefusedError(
-                    f"it takes no other input, and raises {describe(error)}"
-                ) from None
+            y = self._called(leaves["input"])
             found = {} if gradient is None else self._gradients(y, leaves, gradient)
         with dispatch.unwatched():
             tensors = {f"grad_{n}": g if g is None else self._cut(n, g) for n, g in found.items()}
@@ -137,6 +162,28 @@ class Fused:
                 {} if gradient is None else {OUTPUT: self._cut(OUTPUT, gradient)},
             )
             return Results(sample, {OUTPUT: self._cut(OUTPUT, y), **tensors})
+
+    @contextlib.contextmanager
+    def _holding(self, values: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Nothing is written to its own parameters."""
+        self._before.restore()
+        held: dict[str, Tensor] = dict(self.params)
+        with contextlib.ExitStack() as stack:
+            for name, parameter in self.params.items():
+                if is_coded(parameter):
+                    stack.callback(setattr, self._visit.owner, name, parameter)
+                    with _refusable("it takes no other weight"), torch.no_grad():
+                        held[name] = copy.deepcopy(parameter)
+                        held[name].copy_(values[name])
+                        setattr(self._visit.owner, name, held[name])
+                else:
+                    stack.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = values[name]
+            yield held
+
+    def _called(self, x: Tensor) -> Tensor:
+        with _refusable("it takes no other input"):  # than those of its model
+            return self._visit.call(x)
 
     def _gradients(
         self, y: Tensor, leaves: Mapping[str, Tensor], given: Tensor
@@ -149,11 +196,11 @@ class Fused:
 
     def _with_a_loud_run(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The norm gives zeros there, so it only makes its block's other values vanish."""
-        changed = {n: values[n].clone() for n in (_GAMMA, _BETA, self.weights[0]) if n in values}
+        changed = {n: values[n].clone() for n in (GAMMA, BETA, self.weights[0]) if n in values}
         changed[self.weights[0]][:, :_LOUD_RUN] *= _LOUDER
-        changed[_GAMMA][:_LOUD_RUN] = -float(bool(self.options.get("zero_centered_gamma")))
-        if _BETA in changed:
-            changed[_BETA][:_LOUD_RUN] = 0
+        changed[GAMMA][:_LOUD_RUN] = -float(bool(self.options.get("zero_centered_gamma")))
+        if BETA in changed:
+            changed[BETA][:_LOUD_RUN] = 0
         return changed
 
     def _masked(self, name: str, tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""A norm that is fused with its linear layers, which is judged as a whole."""
