@@ -18,7 +18,7 @@ from quantcheck.harness.ops.real_sizes import sampled
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.sharding import Sharding
 from quantcheck.harness.oracle.chain.activations import Own
-from quantcheck.harness.oracle.chain.graph import Picks
+from quantcheck.harness.oracle.chain.graph import Choice, Picks
 from quantcheck.harness.oracle.verdict import Encoded
 from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.subject import Case, Hooked, Scaled
@@ -31,8 +31,19 @@ Results = dict[str, Any]
 class Fit:
     """Where an instance rounded in its last call that passed. A chain's next search starts here."""
 
-    picks: Picks = field(default_factory=dict)
     spelling: Own = Own()  # noqa: RUF009  (of its activation)
+    # The first that any instance of its kind has shown, which holds until it shows its own.
+    usual: dict[Choice, int] = field(default_factory=dict)
+    _own: Picks | None = None
+
+    @property
+    def picks(self) -> Picks:
+        return dict(self.usual) if self._own is None else self._own
+
+    def settle(self, picks: Picks) -> None:
+        self._own = picks
+        if not self.usual:
+            self.usual.update(picks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +80,14 @@ class Instance:
         hooks: Hooked,
         call: Callable[..., Any],
         probes: Probes,
-        spelling: Own,
+        fit: Fit,
         ranks: Ranks,
     ) -> None:
         self.ranks = ranks
         self.case, self.hooks, self.call, self._probes = case, hooks, call, probes
         self._last_step: Observation | None = None
         self._calls: list[Inputs] = []
-        self._fit = Fit(spelling=spelling)
+        self._fit = fit
 
     def run(self, inputs: Inputs) -> Observation:
         """Update the parameters in place, then run forward and backward."""

@@ -12,13 +12,14 @@ from quantcheck.harness.execution.compiled import Compiled
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.dispatch_modes import OpacityWatcher
 from quantcheck.harness.execution.elementwise import ElementwiseWatcher
-from quantcheck.harness.execution.instance import Instance, place
+from quantcheck.harness.execution.instance import Fit, Instance, place
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.probes import Probes
 from quantcheck.harness.execution.traced_step import TracedStep
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.oracle.chain import own_spelling
 from quantcheck.harness.oracle.chain.activations import Own
+from quantcheck.harness.oracle.chain.graph import Choice
 from quantcheck.harness.oracle.prequantized import store
 from quantcheck.harness.results.records import Evidence
 from quantcheck.harness.spec.axes import (
@@ -66,6 +67,7 @@ class Instances:
     retries: Retries = field(default_factory=Retries)
     _spellings: list[Own] = field(default_factory=lambda: [Own()])  # the last one holds
     _shared: dict[str, tuple[object, Instance]] = field(default_factory=dict)
+    _usual_picks: dict[tuple[str, bool], dict[Choice, int]] = field(default_factory=dict)
 
     def under(self, policy: CompilePolicy) -> "Instances":
         return replace(self, policy=policy)
@@ -73,7 +75,12 @@ class Instances:
     def afresh(self, config: CellConfig, policy: CompilePolicy) -> "Instances":
         """New ones of the same subject, with what its first call has shown."""
         return replace(
-            self, config=config, policy=policy, retries=Retries(self.retries.always), _shared={}
+            self,
+            config=config,
+            policy=policy,
+            retries=Retries(self.retries.always),
+            _shared={},
+            _usual_picks={},
         )
 
     @property
@@ -206,7 +213,8 @@ class Instances:
             )
         spelling = self._spellings[-1]
         spelling = spelling._replace(fusible=any(spelling.programs) and mode.inductor)
-        return Instance(case, hooks, call, probes, spelling, config.ranks)
+        fit = Fit(spelling, self._usual_picks.setdefault((mode.name, op_by_op), {}))
+        return Instance(case, hooks, call, probes, fit, config.ranks)
 
 
 def _case(config: CellConfig, inputs: Inputs, probes: Probes) -> Case:

@@ -221,7 +221,7 @@ def _look_up(draws: Draws, names: Sequence[str]) -> dict[str, Any]:
             memo.remember(search, (chained, picks))
         found |= chained
     if _AMAXES not in names:
-        seen.fit.picks = picks
+        seen.fit.settle(picks)
     return {name: found[name] for name in names}
 
 

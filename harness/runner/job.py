@@ -21,6 +21,7 @@ from quantcheck.harness.results.codec import as_record, decode_row
 from quantcheck.harness.results.records import Evidence, Outcome, Request, Row
 from quantcheck.harness.runner.processes import Send
 from quantcheck.harness.runner.reads import Journal, watch_reads
+from quantcheck.harness.runner.set_up import keep_freed_memory, prepare_for_torch
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import LAST_WORDS, UsageError, describe, shorten_paths
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -87,15 +88,10 @@ class Result(NamedTuple):
 def prepare(job: Job) -> None:
     """What comes before any subject. A worker does it once, for all of its forks."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(job.compile_threads))
-    if job.gpu is None:  # each compiling cell would start a pool that serves only a GPU's kernels
-        os.environ.setdefault("TORCH_WARM_POOL", "0")
-    # The usual way to look for a GPU leaves CUDA unusable in a fork.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    keep_freed_memory()
+    prepare_for_torch(has_a_gpu=job.gpu is not None)
     import torch
 
-    from quantcheck.harness.execution.launches import keep_kernels_compilable
-
-    keep_kernels_compilable()
     from quantcheck.harness.compat import compiler
     from quantcheck.harness.results.cache import inductor_cache
 

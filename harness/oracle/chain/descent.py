@@ -58,6 +58,15 @@ class Descent:
                 break
         return picks
 
+    def paired(self, picks: Picks) -> Picks:
+        """An amax whose form does not show here most likely has its cast's, which a peak shows."""
+        legal = self._node.at(Reading(picks))
+        for amax, cast in _pairs(self._node.choices):
+            if amax not in picks and (form := picks.get(cast)):
+                trial = {**picks, amax: form}
+                picks = trial if self._node.at(Reading(trial)) is legal else picks
+        return picks
+
     def steepest(self, picks: Picks) -> Iterator[Picks]:
         """After each single change that helps most, for as long as one helps much.
 

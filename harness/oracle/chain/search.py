@@ -129,7 +129,7 @@ class ChainExpectation:
             problem = f"{verdict.problem}; it {fit}" if verdict.problem else f"the result {fit}"
             verdict = Verdict(verdict.value, verdict.limit, problem, _is_doubtful(verdict))
         self.chain.searched.update(self.node.choices)
-        self.chain.settle(picks, passed=not verdict.problem)
+        self.chain.settle(descent.paired(picks), passed=not verdict.problem)
         return replace(verdict, searched=True)
 
     def _search(self, draws: Tensor, descent: Descent) -> tuple[Picks, Verdict]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from quantcheck.harness.results.records import Evidence, Manifest, Outcome, Row
 from quantcheck.harness.runner.processes import EndedError, Send, messages_from
+from quantcheck.harness.runner.set_up import prepare_for_torch
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.workloads import Workload
 
@@ -40,13 +41,7 @@ def measured(settings: Settings, jobs: _Jobs) -> Iterator[Row]:
 def _serve(send: Send, settings: Settings, jobs: _Jobs, scratch: str) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler's chatter
     os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
-    if not settings.manifest.environment.gpus:  # Inductor's pool serves only a GPU's kernels
-        os.environ.setdefault("TORCH_WARM_POOL", "0")
-    # The usual way to look for a GPU leaves CUDA unusable in a fork.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    from quantcheck.harness.execution.launches import keep_kernels_compilable
-
-    keep_kernels_compilable()
+    prepare_for_torch(has_a_gpu=bool(settings.manifest.environment.gpus))
     from quantcheck.harness.runner.bench.rounds import Rounds
     from quantcheck.harness.runner.worker import stop_on_sigterm
 
