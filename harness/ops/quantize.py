@@ -15,6 +15,7 @@ from quantcheck.harness.oracle.views import View, ViewExpectation, views
 from quantcheck.harness.spec.formats import FLOAT32
 from quantcheck.harness.spec.recipes import ScaleRule
 
+_SECOND_COPY = "columnwise"
 _GRADIENT = (("role", "grad_output"),)
 _VIEWS = Variant(
     "views",
@@ -26,12 +27,12 @@ _VIEWS = Variant(
 
 class Quantize(Op):
     name = "quantize"
-    timed_variants = ("columnwise",)
+    timed_variants = "columnwise", "both_copies"
     families = families.COMMON + families.FOR_QUANTISERS
     has_gemm = costly = has_baseline = False
     layouts = FOR_MATRICES
     dims = TOKENS, FEATURES
-    defaults = Op.defaults | {"role": "input", "columnwise": False}
+    defaults = Op.defaults | {"role": "input", "columnwise": False, "both_copies": False}
     variants = COMMON | by_name(
         Variant("weight", (("role", "weight"),), recipes=("fp8_current", "fp8_block", "nvfp4")),
         Variant("grad_output", _GRADIENT, recipes=("fp8_current", "nvfp4"), needs_backward=True),
@@ -39,6 +40,13 @@ class Quantize(Op):
             "columnwise",
             (("columnwise", True),),
             recipes=("fp8_current", "fp8_rowwise", "mxfp8", "nvfp4"),
+            real_sizes=True,
+        ),
+        Variant(
+            "both_copies",
+            (("both_copies", True),),
+            recipes=("fp8_rowwise", "mxfp8", "nvfp4"),
+            needs_quantization=True,
             real_sizes=True,
         ),
         Variant("nearest_rounding", _GRADIENT, recipes=("nvfp4",), nearest_rounding=True),
@@ -54,11 +62,13 @@ class Quantize(Op):
     def signature(self, setting: Setting) -> Signature:
         options = self.options(setting)
         cast = setting.recipe.casts[options["role"]]
-        if options["columnwise"]:
-            cast = replace(cast, block=cast.block[::-1])
+        copies = {
+            name: replace(cast, block=cast.block[::-1]) if columnwise else cast
+            for name, columnwise in self._copies(setting).items()
+        }
         return Signature(
             args={"input": Arg("tokens inner", role=options["role"])},
-            results={OUTPUT: Arg("tokens inner", dtype=FLOAT32, cast=cast)}
+            results={n: Arg("tokens inner", dtype=FLOAT32, cast=c) for n, c in copies.items()}
             | dict.fromkeys(self._views(setting), Arg("...", dtype=FLOAT32, view=True)),
         )
 
@@ -66,14 +76,24 @@ class Quantize(Op):
         return {self.options(setting)["role"]}
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
-        x, options = sample.args[0], self.options(setting)
-        role, columnwise = options["role"], options["columnwise"]
+        x, role = sample.args[0], self.options(setting)["role"]
         (earlier,), cast = history.get(role, (0.0,)), setting.recipe.casts[role]
-        operand = Operand(x, cast, columnwise=columnwise, earlier_amax=earlier)
-        operand = setting.suppose(copy_name(role, columnwise=columnwise), operand)
-        whole = CastExpectation(operand, columnwise)
-        viewed = {name: ViewExpectation(whole, view) for name, view in self._views(setting).items()}
-        return Expected({OUTPUT: whole, **viewed}, lambda: {role: (finite_amax(x),)})
+
+        def copy(columnwise: bool) -> CastExpectation:
+            operand = Operand(x, cast, columnwise=columnwise, earlier_amax=earlier)
+            operand = setting.suppose(copy_name(role, columnwise=columnwise), operand)
+            return CastExpectation(operand, columnwise)
+
+        copies = {name: copy(columnwise) for name, columnwise in self._copies(setting).items()}
+        viewed = {n: ViewExpectation(copies[OUTPUT], v) for n, v in self._views(setting).items()}
+        return Expected(copies | viewed, lambda: {role: (finite_amax(x),)})
+
+    def _copies(self, setting: Setting) -> dict[str, bool]:
+        """Whether each one's blocks run down the columns."""
+        options = self.options(setting)
+        return {OUTPUT: options["columnwise"]} | (
+            {_SECOND_COPY: True} if options["both_copies"] else {}
+        )
 
     def _views(self, setting: Setting) -> dict[str, View]:
         return views(setting.length(1)) if setting.variant == _VIEWS else {}

@@ -59,6 +59,9 @@ NVFP4_CAST = Control("nvfp4_cast", schemes.quantizer(), "quantize", "nvfp4")
 STOCHASTIC_CAST = Control(
     "stochastic_cast", schemes.quantizer(), "quantize", "nvfp4", variant="grad_output"
 )
+BOTH_COPIES = Control(
+    "both_copies", schemes.both_copies(), "quantize", "mxfp8", variant="both_copies"
+)
 ROW_BYTES = Control("row_bytes", _as_bytes, "quantize", "fp8_rowwise")
 ZERO_SCALES = Control("any_scale_for_zeros", _with_any_scale_for_zeros, "quantize", "fp8_rowwise")
 FILLING = Control("filling_op", opaque.filling(), "quantize", _CURRENT, mode="aot_eager")

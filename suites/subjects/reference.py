@@ -16,6 +16,7 @@ from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.kernels.quantize_op import quantized_copies
 from quantcheck.reference_impl.llama import conversion
 from quantcheck.reference_impl.modules.serving_linear import SCHEMES
+from quantcheck.reference_impl.quantizers.base import QuantizedMatrix
 from quantcheck.reference_impl.quantizers.delayed import DelayedQuantizer
 from quantcheck.reference_impl.recipes import NAMED_RECIPES, Recipe
 from quantcheck.reference_impl.tensor import quantize_with
@@ -37,13 +38,13 @@ _VARIANTS = ("float16", "float32", "ragged", "one_block", "nearest_rounding")
 @subject.implements(
     "quantize",
     recipes=_RECIPES,
-    variants=(*_VARIANTS, "weight", "grad_output", "columnwise", "views"),
+    variants=(*_VARIANTS, "weight", "grad_output", "columnwise", "both_copies", "views"),
 )
 def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
     recipe = _recipe(case)
     if recipe is None:
         return quantcheck.Hooked(lambda x: x.float())
-    role, columnwise = case.options["role"], case.options["columnwise"]
+    role, columnwise, both = (case.options[key] for key in ("role", "columnwise", "both_copies"))
     quantizer = recipe.quantizers(case.device)._asdict()[role]
 
     def viewed(x: Tensor) -> list[Tensor]:
@@ -53,16 +54,22 @@ def quantize(case: quantcheck.Case) -> quantcheck.Hooked:
             quantizer.update()
         return [whole.dequantize(), *views]
 
-    def call(x: Tensor) -> quantcheck.Quantized:
-        stored = quantized_copies(quantizer, x, rowwise=not columnwise, columnwise=columnwise)
-        matrix = quantizer.assemble(iter(stored))
+    def call(x: Tensor) -> object:
+        stored = iter(
+            quantized_copies(quantizer, x, rowwise=not columnwise, columnwise=columnwise or both)
+        )
+        copies = [_raw(quantizer.assemble(stored), each) for each in (columnwise, True)[: 1 + both]]
         if isinstance(quantizer, DelayedQuantizer):
             quantizer.update()
-        if columnwise:
-            return quantcheck.Quantized(matrix.data.t(), matrix.scales.t())
-        return quantcheck.Quantized(matrix.data, matrix.scales)
+        return copies if both else copies[0]
 
     return quantcheck.Hooked(viewed if case.variant == "views" else call, context=_targeting(case))
+
+
+def _raw(matrix: QuantizedMatrix, columnwise: bool) -> quantcheck.Quantized:
+    if columnwise:
+        return quantcheck.Quantized(matrix.data.t(), matrix.scales.t())
+    return quantcheck.Quantized(matrix.data, matrix.scales)
 
 
 class _Reference(Adapter):

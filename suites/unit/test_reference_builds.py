@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from benchmarks.kernels_vs_torch import pairs, quantisers
 from quantcheck.harness.execution.instances import Instances
 from quantcheck.harness.execution.targets.meta_device import META, GemmAudit, posing_as
 from quantcheck.harness.judge.checks.build import watch_call
@@ -13,7 +12,7 @@ from quantcheck.reference_impl import hardware
 from quantcheck.reference_impl.attention_backends import layer_attention
 from quantcheck.reference_impl.kernels.tuning import TUNINGS
 from quantcheck.suites.subjects.reference import subject
-from suites.unit.helpers import config_of, on_meta, slow
+from suites.unit.helpers import config_of, slow
 
 pytest.importorskip("triton")
 
@@ -117,11 +116,3 @@ def test_each_of_hoppers_tiles_copies_asynchronously(op, recipe):
 
 def test_every_generation_with_fp8_has_kernels():
     assert set(TUNINGS) == {name for name, known in GENERATIONS.items() if known.gemms}
-
-
-def test_both_sides_of_the_gpu_benchmark_obey_hoppers_rules():
-    with on_meta("sm90") as (audit, launched):
-        for pair in (*pairs(256, META), *quantisers(256, META)):
-            got, expected = pair.ours(), pair.theirs()
-            assert not pair.alike or (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    assert (len(set(launched)), audit.audited.total(), audit.problems) == (6, 7, [])

@@ -100,10 +100,9 @@ class Refit:
         # But many a flaw ends in NaN, so one that explains nothing else must suit them all.
         only_nan = not any(witness.got.isfinite().all() for witness in wrong)
         # Many end in zeros too, and a short accumulator's wide limits cannot tell those apart.
-        is_blind = first.draws[0].inputs.setting.accumulator.is_short and all(
-            self._zeroes(each, witness) for each in fitting for witness in wrong
-        )
-        if (len(fitting) > 1 and not is_blind) or only_nan:
+        zeroes = (self._zeroes(each, witness) for each in fitting for witness in wrong)
+        is_short = first.draws[0].inputs.setting.accumulator.is_short
+        if only_nan or (len(fitting) > 1 and not (is_short and all(zeroes))):
             always = [each for each in fitting if all(self._passes(each, w) for w in right)]
             fitting = always if always or only_nan else fitting
         return self._choose(fitting, wrong)

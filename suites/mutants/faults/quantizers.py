@@ -146,6 +146,13 @@ MUTANTS = (
     _fault(
         "mx_columns_by_row", _MX, "far_apart", "scale_axis", block=(32, 1), variant="columnwise"
     ),
+    Mutant(
+        "second_copy_from_the_first",
+        controls.BOTH_COPIES,
+        schemes.both_copies(lambda x, rowwise: rowwise),
+        "columnwise",
+        cause="rounding",
+    ),
     _fault("nvfp4_blocks_of_32", _NVFP4, "gaussian", "granularity", block=(1, 32)),
     _fault(
         "nvfp4_weight_by_row", _NVFP4, "gaussian", "granularity", block=(1, 16), variant="weight"

@@ -118,6 +118,14 @@ def quantizer(**changes: Any) -> Builder:
     return build
 
 
+def both_copies(second_from: Callable[[Tensor, Tensor], Tensor] = lambda x, rowwise: x) -> Builder:
+    def build(case: Case) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        by_rows, by_columns = (scheme_of(case, "input", columnwise=each) for each in (False, True))
+        return lambda x: (first := by_rows(x), by_columns(second_from(x, first).t()).t())
+
+    return build
+
+
 def linear(*operands: str, **changes: Any) -> Builder:
     """With these steps replaced in those operands."""
 
