@@ -46,6 +46,7 @@ class CellConfig:
     rank_count: int = RANK_COUNTS[0]  # if its variant runs on several
     ranks: Ranks = field(default_factory=Ranks)  # once they have been started
     timed: bool = False  # in a benchmark
+    stops_early: bool = False  # at its first failure, where only the outcome is wanted
 
     @property
     def mode(self) -> Mode:

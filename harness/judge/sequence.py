@@ -51,6 +51,9 @@ def run_checks(
                     name, result = _attempt(check, instances, _skip(entries, check, target))
                     results[name] = _of_all_ranks(config.ranks, name, result)
                     instances = instances.under(result.policy or instances.policy)
+            has_failed = any(finding.problems for _, finding in findings_of(results))
+            if config.stops_early and has_failed and NUMERICS.name in results:
+                break
     return instances, results
 
 

@@ -21,7 +21,7 @@ from quantcheck.harness.results.codec import as_record, decode_row
 from quantcheck.harness.results.records import Evidence, Outcome, Request, Row
 from quantcheck.harness.runner.processes import Send
 from quantcheck.harness.runner.reads import Journal, watch_reads
-from quantcheck.harness.runner.set_up import keep_freed_memory, prepare_for_torch
+from quantcheck.harness.runner.set_up import prepare_to_judge
 from quantcheck.harness.spec.axes import Cell
 from quantcheck.harness.spec.errors import LAST_WORDS, UsageError, describe, shorten_paths
 from quantcheck.harness.spec.generations import GENERATIONS
@@ -87,17 +87,7 @@ class Result(NamedTuple):
 
 def prepare(job: Job) -> None:
     """What comes before any subject. A worker does it once, for all of its forks."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(job.compile_threads))
-    keep_freed_memory()
-    prepare_for_torch(has_a_gpu=job.gpu is not None)
-    import torch
-
-    from quantcheck.harness.compat import compiler
-    from quantcheck.harness.results.cache import inductor_cache
-
-    # Sums are split by thread, so the count must not follow the number of workers.
-    torch.set_num_threads(1)
-    compiler.keep_headers_in(inductor_cache())
+    prepare_to_judge(has_a_gpu=job.gpu is not None, compile_threads=job.compile_threads)
 
 
 def run(

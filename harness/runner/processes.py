@@ -123,6 +123,12 @@ def kill_children() -> None:
         _kill(process)
 
 
+def end_with_the_parent() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _probe(send: Send) -> None:
     import torch
 
@@ -178,9 +184,7 @@ def _converse(
 
 def _serve(pipe: Connection, work: Callable[..., object], arguments: tuple[object, ...]) -> None:
     os.setsid()  # its children can then be killed with it, and Ctrl-C fails no cell
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_the_parent()
     work(pipe.send, *arguments)
     _flush()
     pipe.send(None)

@@ -17,7 +17,21 @@ def prepare_for_torch(*, has_a_gpu: bool) -> None:
     keep_kernels_compilable()
 
 
-def keep_freed_memory() -> None:
+def prepare_to_judge(*, has_a_gpu: bool, compile_threads: int) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(compile_threads))
+    _keep_freed_memory()
+    prepare_for_torch(has_a_gpu=has_a_gpu)
+    import torch
+
+    from quantcheck.harness.compat import compiler
+    from quantcheck.harness.results.cache import inductor_cache
+
+    # Sums are split by thread, so the count must not follow the number of workers.
+    torch.set_num_threads(1)
+    compiler.keep_headers_in(inductor_cache())
+
+
+def _keep_freed_memory() -> None:
     """By default glibc hands each of the oracle's temporaries back, and faults it in again."""
     if platform.libc_ver()[0] == "glibc":
         sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**24}

@@ -47,13 +47,15 @@ def _judge_all(config: CellConfig, instances: Instances) -> CheckResult:
             note += f"; refuses {inputs.label} inputs ({refusal})"
             continue
         is_usual = inputs == config.inputs
-        calls = _judge(config, instances, inputs, always_wrong, _REPEATS * is_usual)
+        calls = judged_on(config, instances, inputs, always_wrong, _REPEATS * is_usual)
         judged.append((inputs, calls))
+        if config.stops_early and any(v.problem for call in calls for v in call.verdicts.values()):
+            return CheckResult([_summarise(*each, note) for each in _by_tensor(judged).items()])
         always_wrong.update(*(confirmed(call.verdicts) for call in calls if is_usual))
     small = _by_tensor(judged)
     # Real sizes are for the tensors that are right on the usual inputs.
     wrong = {name for name, verdicts in small.items() if verdicts[0][1].problem}
-    at_a_real_size, shapes = functools.partial(_judge, config, instances, leave_out=wrong), []
+    at_a_real_size, shapes = functools.partial(judged_on, config, instances, leave_out=wrong), []
     if wrong != small.keys():
         judged += real_sizes.judged(config, instances, at_a_real_size)
     for shape in config.own_shapes:
@@ -115,11 +117,11 @@ def _refusal(instances: Instances, inputs: Inputs) -> str | None:
     return None
 
 
-def _judge(
+def judged_on(
     config: CellConfig,
     instances: Instances,
     inputs: Inputs,
-    leave_out: Collection[str],
+    leave_out: Collection[str] = (),
     repeats: int = 0,
 ) -> list[Judged]:
     stateful = config.setting.recipe.stateful

@@ -1,0 +1,121 @@
+"""Drawing faults, and finding the fate of each."""
+
+import functools
+import multiprocessing
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from quantcheck.harness.runner.processes import end_with_the_parent, kill_children
+from quantcheck.suites.mutants.generated.places import Place, places
+from quantcheck.suites.mutants.generated.source import Change, changes_in
+from quantcheck.suites.mutants.generated.trial import Survey, Trials
+
+
+class Fate(StrEnum):
+    CAUGHT = "caught"
+    SURVIVED = "survived"
+    RAISES = "raises"  # which any test would notice
+    NO_WITNESS = "no witness"
+    VOID = "void"  # the cell in which it failed fails without it too
+
+
+@dataclass(frozen=True)
+class Fault:
+    change: Change
+    place: Place  # where it was drawn
+    fate: Fate
+    witness: str = ""  # or its error
+    failure: str = ""
+    failed_in: Place | None = None  # a whole cell, if the usual inputs did not show it
+
+
+@dataclass
+class Campaign:
+    trials: Trials
+    workers: int
+    surveys: dict[Place, Survey] = field(default_factory=dict)
+
+    def survey(self, wanted: Sequence[Place]) -> None:
+        new = [place for place in dict.fromkeys(wanted) if place not in self.surveys]
+        self.surveys |= zip(new, self._mapped(self.trials.survey, new), strict=True)
+
+    def draw(self, count: int, seed: int, admits: Callable[[Change], bool]) -> dict[Change, Place]:
+        """An op, then one of its cells, then a rule and its change to a line that the cell runs."""
+        rng, drawn = random.Random(seed), dict[Change, Place]()
+        left = places(self.trials.planner, quick=True)
+        while left and len(drawn) < count:
+            ops = list(dict.fromkeys(place.cell.op for place in left))
+            by_op = [[place for place in left if place.cell.op == op] for op in ops]
+            chosen = [rng.choice(rng.choice(by_op)) for _ in range(count - len(drawn))]
+            self.survey(chosen)
+            for place in chosen:
+                if new := [c for c in self._reached(place) if c not in drawn and admits(c)]:
+                    rule = rng.choice(sorted({change.rule for change in new}))
+                    drawn[rng.choice([change for change in new if change.rule == rule])] = place
+                elif place in left:
+                    left.remove(place)
+        return drawn
+
+    def fates(self, drawn: dict[Change, Place]) -> Iterator[Fault]:
+        everywhere = places(self.trials.planner, quick=False)
+        jobs = [
+            (change, self.surveys[place], [place, *_beside(place, everywhere)])
+            for change, place in drawn.items()
+        ]
+        return self._mapped(functools.partial(_fate, self.trials), jobs)
+
+    def unreached(self) -> list[Change]:
+        """In the files that some surveyed cell has run."""
+        files = {file for survey in self.surveys.values() for file in survey.lines}
+        reached = {change for place in self.surveys for change in self._reached(place)}
+        return [c for file in sorted(files) for c in _changes_in(*file) if c not in reached]
+
+    def _reached(self, place: Place) -> list[Change]:
+        files = sorted(self.surveys[place].lines.items(), key=lambda each: each[0][1])
+        return [c for file, lines in files for c in _changes_in(*file) if c.line in lines]
+
+    def _mapped(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
+        context = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(self.workers, context, initializer=end_with_the_parent)
+        try:
+            yield from pool.map(work, jobs)
+        except BaseException:
+            kill_children()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+_changes_in = functools.cache(changes_in)
+
+
+def _beside(place: Place, everywhere: Sequence[Place]) -> list[Place]:
+    """The other variants."""
+    return [
+        other
+        for other in everywhere
+        if other != place
+        and other.target == place.target
+        and other.cell._replace(variant="", shapes="") == place.cell._replace(variant="", shapes="")
+    ]
+
+
+def _fate(trials: Trials, job: tuple[Change, Survey, Sequence[Place]]) -> Fault:
+    change, survey, cells = job
+    look = trials.look(change, cells[0], survey)
+    if not look.witness:
+        return Fault(change, cells[0], Fate.RAISES if look.error else Fate.NO_WITNESS, look.error)
+    fault = Fault(change, cells[0], Fate.SURVIVED, look.witness)
+    if look.failure:
+        return replace(fault, fate=Fate.CAUGHT, failure=look.failure)
+    for place in cells:
+        if failure := trials.failure(change, place):
+            if not trials.fails_as_it_is(place):
+                return replace(fault, fate=Fate.CAUGHT, failure=failure, failed_in=place)
+            if place == cells[0]:
+                return replace(fault, fate=Fate.VOID, failure=failure)
+    return fault

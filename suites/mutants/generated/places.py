@@ -1,0 +1,111 @@
+"""Where faults are planted: a subject's cell, on the CPU or on a simulated GPU."""
+
+import contextlib
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from quantcheck.harness.execution.config import CellConfig
+from quantcheck.harness.execution.simulation.device import HOST
+from quantcheck.harness.execution.simulation.gpu import simulated
+from quantcheck.harness.results.records import Request
+from quantcheck.harness.runner.plan.planner import PlannedCell, Planner
+from quantcheck.harness.runner.plan.tiers import full_tier, quick_tier
+from quantcheck.harness.runner.processes import Send, messages_from
+from quantcheck.harness.spec.axes import EAGER, MODES, NO_FALLBACK, Cell
+from quantcheck.harness.spec.generations import CPU, find_generation, find_target
+
+_OURS = Path(__file__).resolve().parents[3]
+_OUR_HOSTS = (_OURS / "reference_impl", _OURS / "suites/mutants/plain")
+_NEVER = ("torch", "triton", "numpy")
+
+
+class Place(NamedTuple):
+    cell: Cell
+    target: str | None = None
+
+    def __str__(self) -> str:
+        return self.cell.id + (f" on {self.target}" if self.target else "")
+
+    def planned(self, planner: Planner) -> PlannedCell:
+        return planner.plan(self.cell, find_generation(self.target) if self.target else CPU)
+
+    def config(self, planner: Planner) -> CellConfig:
+        """It imports the subject."""
+        planner.load(self.cell.subject)
+        if self.target:
+            return planner.config(self.cell, HOST, find_target(self.target))
+        return replace(planner.config(self.cell, torch.device("cpu"), CPU), targets=())
+
+    @contextlib.contextmanager
+    def entered(self, planner: Planner) -> Iterator[CellConfig]:
+        if self.target is None:
+            yield self.config(planner)
+            return
+        with simulated(target := find_target(self.target)):
+            yield replace(self.config(planner).standing_in(target, HOST), simulated=True)
+
+
+def planner_for(subjects: Sequence[str], ops: Sequence[str], target: str | None) -> Planner:
+    """Without any, of the reference and the controls. No subject is imported into this process."""
+    (sources,) = [subjects] if subjects else messages_from(_send_our_own, fork=True)
+    request = Request(axes={"subject": sources, "op": ops}, targets=[target] if target else [])
+    return Planner(request, imports=False)
+
+
+def _send_our_own(send: Send) -> None:
+    from quantcheck.suites.mutants.catalogue import source
+    from quantcheck.suites.mutants.controls import CONTROLS
+
+    send(["reference", *(source(each.name) for each in CONTROLS)])
+
+
+def places(planner: Planner, *, quick: bool) -> list[Place]:
+    """Of a tier: the eager cells on one rank, and the compiled ones that are there for a pass."""
+    found = []
+    for loaded in planner.subjects.values():
+        for cell in (quick_tier if quick else full_tier)(loaded.subject, {}, on_gpu=False):
+            op = planner.op(cell.subject, cell.op)
+            has_a_pass = bool(op.graph_pass or op.model) and MODES[cell.mode].inductor
+            if (
+                cell.op in planner.named.get("op", [cell.op])
+                and (cell.fallback, cell.shapes) == (NO_FALLBACK, op.variants[cell.variant].shapes)
+                and planner.ranks_of(cell) == 1
+                and (cell.mode == EAGER.name or has_a_pass)
+            ):
+                targets = [] if has_a_pass else planner.targets(CPU)
+                found += [Place(cell), *(Place(cell, each.name) for each in targets)]
+    return [place for place in found if place.planned(planner).skip is None]
+
+
+def shown_name(path: str, planner: Planner, subject: str) -> str | None:
+    """Of a file of the subject's own. None for Python's, torch's, other libraries' and ours."""
+    file = Path(path).resolve()
+    if file.suffix != ".py" or not file.is_file():
+        return None
+    for folder in filter(file.is_relative_to, _OUR_HOSTS):
+        return str(folder.relative_to(_OURS) / file.relative_to(folder))
+    for name in planner.subjects[subject].subject.requires:
+        package = name.partition(".")[0]
+        for folder in getattr(sys.modules.get(package), "__path__", ()):
+            if package not in _NEVER and file.is_relative_to(own := Path(folder).resolve()):
+                return str(file.relative_to(own.parent))
+    installed = (
+        Path(sysconfig.get_path(each)).resolve() for each in ("stdlib", "purelib", "platlib")
+    )
+    ours = (
+        _OURS / each for each in ("harness", "suites", "quantcheck", "reference.py", "__init__.py")
+    )
+    if any(map(file.is_relative_to, (*installed, *ours))) or "site-packages" in file.parts:
+        return None
+    folders = (Path(each).resolve() for each in sys.path)
+    return min(
+        (str(file.relative_to(f)) for f in folders if file.is_relative_to(f)),
+        key=len,
+        default=file.name,
+    )

@@ -1,0 +1,70 @@
+"""What is printed and stored of generated faults."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from quantcheck.suites.mutants.generated.campaign import Fate, Fault
+from quantcheck.suites.mutants.generated.source import Change
+
+WORKING, HELD_OUT = "working", "held-out"
+_LONGEST = 100  # characters of code
+
+
+def share_of(change: Change) -> str:
+    return HELD_OUT if change.is_held_out else WORKING
+
+
+def record(fault: Fault) -> dict[str, object]:
+    change = fault.change
+    return {
+        **{key: getattr(change, key) for key in ("file", "line", "rule", "before", "after")},
+        "share": share_of(change),
+        "cell": fault.place.cell.id,
+        "target": fault.place.target,
+        "fate": fault.fate,
+        "witness": fault.witness,
+        "failure": fault.failure,
+        "failed_in": fault.failed_in and fault.failed_in.cell.id,
+    }
+
+
+def lines(faults: Sequence[Fault], *, has_shares: bool) -> Iterator[str]:
+    fates = Counter(each.fate for each in faults)
+    counted = [each for each in faults if each.fate in (Fate.CAUGHT, Fate.SURVIVED)]
+    yield f"\nCaught: {_rate(counted)} faults that have a witness"
+    if has_shares:
+        yield from _table(counted, lambda each: share_of(each.change))
+    raising, alike = fates[Fate.RAISES], fates[Fate.NO_WITNESS]
+    yield f"Not counted: {raising} that raise, and {alike} with no witness"
+    if fates[Fate.VOID]:
+        yield f"Nor {fates[Fate.VOID]} whose cell fails without them too"
+    yield "\nBy op:"
+    yield from _table(counted, lambda each: each.place.cell.op)
+    yield "By rule:"
+    yield from _table(counted, lambda each: each.change.rule)
+    survivors = [each for each in counted if each.fate is Fate.SURVIVED]
+    if survivors:
+        yield "\nNo cell noticed these changes:"
+    for each in sorted(survivors, key=lambda each: (each.change.file, each.change.span)):
+        change = each.change
+        yield f"{change.file}:{change.line}: {change.rule}"
+        yield from (f"  - {change.before:.{_LONGEST}}", f"  + {change.after:.{_LONGEST}}")
+        yield f"  in {each.place}, {each.witness}"
+
+
+def unreached_lines(changes: Sequence[Change]) -> Iterator[str]:
+    if changes:
+        yield "\nNo eager call of the quick tier ran these lines:"
+    for file, own in itertools.groupby(changes, lambda change: change.file):
+        yield f"{file}: {', '.join(map(str, sorted({change.line for change in own})))}"
+
+
+def _table(faults: Sequence[Fault], key: Callable[[Fault], str]) -> Iterator[str]:
+    for name, own in itertools.groupby(sorted(faults, key=key), key):
+        yield f"  {name:20}{_rate(list(own))}"
+
+
+def _rate(faults: Sequence[Fault]) -> str:
+    caught = sum(each.fate is Fate.CAUGHT for each in faults)
+    return f"{caught} of {len(faults)}" + (f" ({caught / len(faults):.1%})" if faults else "")

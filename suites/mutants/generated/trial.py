@@ -1,0 +1,250 @@
+"""Running an original or a changed program, each time in a process of its own."""
+
+import contextlib
+import gc
+import hashlib
+import os
+import pickle
+import resource
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from quantcheck.harness.compat import dispatch
+from quantcheck.harness.execution.config import CellConfig
+from quantcheck.harness.execution.instances import Instances
+from quantcheck.harness.execution.isolation import isolated
+from quantcheck.harness.judge.cell import run_cell
+from quantcheck.harness.judge.checks import numerics
+from quantcheck.harness.judge.outcomes import conclude
+from quantcheck.harness.judge.simulation import simulate_cell
+from quantcheck.harness.judge.verdicts import problems
+from quantcheck.harness.ops.samples import Inputs
+from quantcheck.harness.results.records import Evidence, Outcome
+from quantcheck.harness.runner.plan.planner import Planner
+from quantcheck.harness.runner.processes import EndedError, Send, messages_from
+from quantcheck.harness.spec.errors import Unsupported, describe
+from quantcheck.harness.spec.generations import find_target
+from quantcheck.suites.mutants.generated import fuzz, witness
+from quantcheck.suites.mutants.generated.places import Place, shown_name
+from quantcheck.suites.mutants.generated.source import Change, import_with
+
+_CALLS, _COSTLY_CALLS = 24, 8  # the second where a kernel is interpreted, or a model compiled
+# These quantise no value that they have computed, so no legal rounding can flip a code.
+_ONE_STAGE = ("quantize", "linear", "grouped_linear", "gemm", "grouped_gemm")
+_MORE_BYTES = 2**32  # than its process starts with, since a changed size may take any
+_PATIENCE = 20  # times what the original took
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the original has shown in one place."""
+
+    problem: str = ""  # why no fault can be judged there
+    lines: Mapping[tuple[str, str], frozenset[int]] = field(default_factory=dict)  # by path, name
+    results: str = ""  # the file with its results on the search's calls
+    seconds: float = 0.0
+    passes_at_once: bool = False  # on the usual inputs, with no xfail's help
+
+
+class Look(NamedTuple):
+    """What a changed program has shown in the place where it was drawn."""
+
+    error: str = ""
+    witness: str = ""
+    failure: str = ""  # on the usual inputs
+
+
+@dataclass(frozen=True)
+class Trials:
+    planner: Planner
+    scratch: Path
+
+    def survey(self, place: Place) -> Survey:
+        try:
+            found: Survey = self._apart(self._survey, None, place)
+        except _LostError as error:
+            return Survey(str(error))
+        return found
+
+    def look(self, change: Change, place: Place, survey: Survey) -> Look:
+        try:
+            seconds = _PATIENCE * survey.seconds + 30
+            found: Look = self._apart(self._look, change, place, survey, seconds=seconds)
+        except _LostError as error:
+            return Look(str(error))
+        return found
+
+    def failure(self, change: Change | None, place: Place) -> str:
+        """The first of a whole cell, if any. A run fails for a crash or a hang too."""
+        try:
+            return str(self._apart(self._failure, change, place))
+        except _LostError as error:
+            return str(error)
+
+    def fails_as_it_is(self, place: Place) -> bool:
+        """The first worker to ask runs it."""
+        path = self.scratch / hashlib.sha256(str(place).encode()).hexdigest()
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                path.write_text(self.failure(None, place), "utf-8")
+            return bool(path.stat().st_size)
+
+    def _apart(
+        self, work: Callable[..., object], change: Change | None, *given: object, seconds: float = 0
+    ) -> Any:
+        seconds = seconds or self.planner.request.simulation_timeout
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as own:
+            arguments = Path(own), change, work, *given
+            try:
+                (found,) = messages_from(_serve, *arguments, fork=True, seconds=lambda: seconds)
+            except EndedError as error:
+                raise _LostError(f"the process died ({error})") from None
+            except TimeoutError:
+                raise _LostError(f"no result within {seconds:.0f} s") from None
+        if isinstance(found, _LostError):
+            raise found
+        return found
+
+    def _survey(self, place: Place) -> Survey:
+        started = time.perf_counter()
+        with place.entered(self.planner) as config, _started(config) as instances:
+            passes_at_once = not _usual_failure(config, instances)
+            if not (passes_at_once or place.planned(self.planner).entries):
+                return Survey("the original fails there")
+            calls, is_one_stage = _calls(config, instances), _is_one_stage(config)
+            with _lines_run() as lines:
+                originals = list(_results(instances, calls))
+            forms = [
+                _results(instances, _calls(config, instances, dither * (not is_one_stage)))
+                for dither in (1, 2)[: 2 - (is_one_stage and not config.inputs.is_stochastic)]
+            ]
+            floor = witness.EXACT if is_one_stage and not config.op.has_gemm else witness.ROUNDED
+            each = list(zip(originals, *forms, strict=True))
+            with dispatch.unwatched():
+                known = [None if None in (o, *f) else witness.known(o, f, floor) for o, *f in each]
+        with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as file:
+            pickle.dump(known, file)
+        names = {path: shown_name(path, self.planner, place.cell.subject) for path in lines}
+        own = {(str(Path(p).resolve()), n): frozenset(lines[p]) for p, n in names.items() if n}
+        return Survey("", own, file.name, time.perf_counter() - started, passes_at_once)
+
+    def _look(self, place: Place, survey: Survey) -> Look:
+        known = pickle.loads(Path(survey.results).read_bytes())
+        with place.entered(self.planner) as config, _started(config) as instances:
+            failure = _usual_failure(config, instances) if survey.passes_at_once else ""
+            calls, error = _calls(config, instances, count=len(known)), ""
+            for inputs, got, own in zip(calls, _results(instances, calls), known, strict=True):
+                if own is not None and got is None:
+                    error = error or f"it raises in {inputs.label}"
+                elif own is not None and got is not None:
+                    with dispatch.unwatched():
+                        if words := witness.difference(got, own):
+                            return Look("", f"{inputs.label}: {words}", failure)
+        return Look(error)
+
+    def _failure(self, place: Place) -> str:
+        def load() -> CellConfig:
+            return replace(place.config(self.planner), stops_early=not entries)
+
+        entries = place.planned(self.planner).entries
+        if place.target:
+            target = find_target(place.target)
+            findings = simulate_cell(load, target, entries).on(target, entries).findings
+            row = conclude(place.cell, Evidence.OFFLINE, findings, ())
+        else:
+            row = run_cell(load(), entries).row
+        return row.reason * (row.outcome is Outcome.FAILED)
+
+
+class _LostError(Exception):
+    """It raised, died or hung."""
+
+
+def _serve(
+    send: Send, folder: Path, change: Change | None, work: Callable[..., object], *given: object
+) -> None:
+    gc.freeze()
+    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_DATA, (held + _MORE_BYTES,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+    with Path(os.devnull).open("w") as nowhere:
+        for stream in (1, 2):
+            os.dup2(nowhere.fileno(), stream)
+    try:
+        if change:
+            import_with(change, folder)
+        send(work(*given))
+    except BaseException as error:
+        is_refusal = isinstance(error, Unsupported)
+        send(_LostError(f"unsupported: {error}" if is_refusal else describe(error).splitlines()[0]))
+
+
+@contextlib.contextmanager
+def _started(config: CellConfig) -> Iterator[Instances]:
+    instances = Instances(config)
+    with isolated(config), instances.interpreting():
+        instances.run_eagerly()
+        instances = instances.for_its_launches()
+        with instances.tracing_launches():
+            yield instances
+
+
+def _usual_failure(config: CellConfig, instances: Instances) -> str:
+    calls = numerics.judged_on(config, instances, config.inputs)
+    found = (each for call in calls for each in problems(call.verdicts, config.inputs.label))
+    return next((f"numerics: {each}" for each in found), "")
+
+
+def _is_one_stage(config: CellConfig) -> bool:
+    return config.cell.op in _ONE_STAGE
+
+
+def _calls(
+    config: CellConfig, instances: Instances, dither: int = 0, count: int = 0
+) -> list[Inputs]:
+    count = count or (_COSTLY_CALLS if instances.kernels or config.op.model else _CALLS)
+    return fuzz.calls(config, count, wide=_is_one_stage(config), dither=dither)
+
+
+def _results(instances: Instances, calls: Sequence[Inputs]) -> Iterator[witness.Results | None]:
+    """Of one instance, so that its state shows. None for a call that raises."""
+    instance = instances.build()
+    for inputs in calls:
+        try:
+            seen = instance.run(inputs)
+        except Exception:
+            yield None
+        else:
+            with dispatch.unwatched():
+                results = witness.results_of(seen)
+            yield results
+
+
+@contextlib.contextmanager
+def _lines_run() -> Iterator[dict[str, set[int]]]:
+    lines: dict[str, set[int]] = defaultdict(set)
+
+    def in_a_frame(frame: FrameType, event: str, argument: object) -> Any:
+        lines[frame.f_code.co_filename].add(frame.f_lineno)
+        return in_a_frame
+
+    def at_a_call(frame: FrameType, event: str, argument: object) -> Any:
+        return None if frame.f_code.co_filename.startswith(folders) else in_a_frame
+
+    libraries = (sys.modules.get(name) for name in ("torch", "triton", "quantcheck.harness"))
+    folders = tuple(f"{folder}/" for each in libraries if each for folder in each.__path__)
+    sys.settrace(at_a_call)
+    try:
+        yield lines
+    finally:
+        sys.settrace(None)
