@@ -6,6 +6,7 @@ Run one with `--subject quantcheck.suites.mutants.catalogue:SUBJECTS.<name>`.
 from collections.abc import Callable
 from types import SimpleNamespace
 
+from quantcheck.harness.spec.axes import Cell
 from quantcheck.suites.mutants.controls import CONTROLS
 from quantcheck.suites.mutants.faults import (
     compiling,
@@ -21,7 +22,7 @@ from quantcheck.suites.mutants.faults import (
     sizes,
     state,
 )
-from quantcheck.suites.mutants.mutant import as_subject, only_on_a_gpu
+from quantcheck.suites.mutants.mutant import Control, as_subject, only_on_a_gpu
 from quantcheck.suites.mutants.plain.linears import Builder
 
 MUTANTS = tuple(
@@ -44,11 +45,14 @@ MUTANTS = tuple(
 )
 
 
+def cells_of(control: Control) -> list[Cell]:
+    return [control.cell, *(mutant.twin for mutant in MUTANTS if mutant.over is control)]
+
+
 def _subjects(change: Callable[[Builder], Builder]) -> SimpleNamespace:
     subjects = {m.name: as_subject(m.over, change(m.build), [m.cell]) for m in MUTANTS}
     for control in CONTROLS:
-        cells = [control.cell, *(m.twin for m in MUTANTS if m.over is control)]
-        subjects[control.name] = as_subject(control, change(control.build), cells)
+        subjects[control.name] = as_subject(control, change(control.build), cells_of(control))
     return SimpleNamespace(**subjects)
 
 

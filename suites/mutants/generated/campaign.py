@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 from quantcheck.harness.runner.processes import end_with_the_parent, kill_children
-from quantcheck.suites.mutants.generated.places import Place, places
+from quantcheck.suites.mutants.generated.places import Hosts, Place
 from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
@@ -35,6 +35,7 @@ class Fault:
 
 @dataclass
 class Campaign:
+    hosts: Hosts
     trials: Trials
     workers: int
     surveys: dict[Place, Survey] = field(default_factory=dict)
@@ -46,7 +47,7 @@ class Campaign:
     def draw(self, count: int, seed: int, admits: Callable[[Change], bool]) -> dict[Change, Place]:
         """An op, then one of its cells, then a rule and its change to a line that the cell runs."""
         rng, drawn = random.Random(seed), dict[Change, Place]()
-        left = places(self.trials.planner, quick=True)
+        left = self.hosts.places(quick=True)
         while left and len(drawn) < count:
             ops = list(dict.fromkeys(place.cell.op for place in left))
             by_op = [[place for place in left if place.cell.op == op] for op in ops]
@@ -61,7 +62,7 @@ class Campaign:
         return drawn
 
     def fates(self, drawn: dict[Change, Place]) -> Iterator[Fault]:
-        everywhere = places(self.trials.planner, quick=False)
+        everywhere = self.hosts.places(quick=False)
         jobs = [
             (change, self.surveys[place], [place, *_beside(place, everywhere)])
             for change, place in drawn.items()

@@ -39,20 +39,22 @@ def run(
     from quantcheck.harness.spec.generations import CPU
     from quantcheck.suites.mutants.generated import scores
     from quantcheck.suites.mutants.generated.campaign import Campaign, Fate
-    from quantcheck.suites.mutants.generated.places import places, planner_for
+    from quantcheck.suites.mutants.generated.places import Hosts
     from quantcheck.suites.mutants.generated.trial import Trials
 
     compiler.import_compiler()
-    planner = planner_for(subjects, ops, target)
+    planner = (hosts := Hosts.of(subjects, ops, target)).planner
     if planner.targets(CPU):
         tensor_cores.library()
     out = out or fresh_folder(datetime.datetime.now(datetime.UTC))
     if (out / _FAULTS).exists():
         raise UsageError(f"{out} holds generated faults already: choose another --out")
     with tempfile.TemporaryDirectory(prefix="quantcheck-") as scratch:
-        campaign = Campaign(Trials(planner, Path(scratch)), workers or len(os.sched_getaffinity(0)))
+        campaign = Campaign(
+            hosts, Trials(planner, Path(scratch)), workers or len(os.sched_getaffinity(0))
+        )
         click.echo("Running the originals, to see which lines each cell reaches.")
-        campaign.survey(places(planner, quick=True) if subjects else [])
+        campaign.survey(hosts.places(quick=True) if subjects else [])
         drawn = campaign.draw(count, seed, lambda c: share in (None, scores.share_of(c)))
         left_out = {str(p): s.problem for p, s in campaign.surveys.items() if s.problem}
         for place, problem in left_out.items():

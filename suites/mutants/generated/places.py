@@ -3,8 +3,8 @@
 import contextlib
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,36 +51,48 @@ class Place(NamedTuple):
             yield replace(self.config(planner).standing_in(target, HOST), simulated=True)
 
 
-def planner_for(subjects: Sequence[str], ops: Sequence[str], target: str | None) -> Planner:
-    """Without any, of the reference and the controls. No subject is imported into this process."""
-    (sources,) = [subjects] if subjects else messages_from(_send_our_own, fork=True)
-    request = Request(axes={"subject": sources, "op": ops}, targets=[target] if target else [])
-    return Planner(request, imports=False)
+@dataclass(frozen=True)
+class Hosts:
+    """The subjects in which faults are planted."""
+
+    planner: Planner
+    variants: Mapping[str, Collection[str]]  # of those that are written for only some
+
+    @classmethod
+    def of(cls, subjects: Sequence[str], ops: Sequence[str], target: str | None) -> "Hosts":
+        """Without any, the reference and the controls. None is imported into this process."""
+        ((subjects, variants),) = (
+            [(subjects, {})] if subjects else messages_from(_send_ours, fork=True)
+        )
+        request = Request(axes={"subject": subjects, "op": ops}, targets=[target] if target else [])
+        return cls(Planner(request, imports=False), variants)
+
+    def places(self, *, quick: bool) -> list[Place]:
+        """Of a tier: the eager cells on one rank, and those that compile for a pass."""
+        planner, found = self.planner, list[Place]()
+        for name, loaded in planner.subjects.items():
+            for cell in (quick_tier if quick else full_tier)(loaded.subject, {}, on_gpu=False):
+                op = planner.op(name, cell.op)
+                has_a_pass = bool(op.graph_pass or op.model) and MODES[cell.mode].inductor
+                if (
+                    cell.op in planner.named.get("op", [cell.op])
+                    and cell.variant in self.variants.get(name, [cell.variant])
+                    and (cell.fallback, cell.shapes)
+                    == (NO_FALLBACK, op.variants[cell.variant].shapes)
+                    and planner.ranks_of(cell) == 1
+                    and (cell.mode == EAGER.name or has_a_pass)
+                ):
+                    targets = [] if has_a_pass else planner.targets(CPU)
+                    found += [Place(cell), *(Place(cell, each.name) for each in targets)]
+        return [place for place in found if place.planned(planner).skip is None]
 
 
-def _send_our_own(send: Send) -> None:
-    from quantcheck.suites.mutants.catalogue import source
+def _send_ours(send: Send) -> None:
+    from quantcheck.suites.mutants.catalogue import cells_of, source
     from quantcheck.suites.mutants.controls import CONTROLS
 
-    send(["reference", *(source(each.name) for each in CONTROLS)])
-
-
-def places(planner: Planner, *, quick: bool) -> list[Place]:
-    """Of a tier: the eager cells on one rank, and the compiled ones that are there for a pass."""
-    found = []
-    for loaded in planner.subjects.values():
-        for cell in (quick_tier if quick else full_tier)(loaded.subject, {}, on_gpu=False):
-            op = planner.op(cell.subject, cell.op)
-            has_a_pass = bool(op.graph_pass or op.model) and MODES[cell.mode].inductor
-            if (
-                cell.op in planner.named.get("op", [cell.op])
-                and (cell.fallback, cell.shapes) == (NO_FALLBACK, op.variants[cell.variant].shapes)
-                and planner.ranks_of(cell) == 1
-                and (cell.mode == EAGER.name or has_a_pass)
-            ):
-                targets = [] if has_a_pass else planner.targets(CPU)
-                found += [Place(cell), *(Place(cell, each.name) for each in targets)]
-    return [place for place in found if place.planned(planner).skip is None]
+    variants = {each.name: {cell.variant for cell in cells_of(each)} for each in CONTROLS}
+    send((["reference", *map(source, variants)], variants))
 
 
 def shown_name(path: str, planner: Planner, subject: str) -> str | None:

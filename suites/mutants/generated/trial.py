@@ -1,8 +1,10 @@
 """Running an original or a changed program, each time in a process of its own."""
 
 import contextlib
+import functools
 import gc
 import hashlib
+import itertools
 import os
 import pickle
 import resource
@@ -37,7 +39,7 @@ from quantcheck.suites.mutants.generated import fuzz, witness
 from quantcheck.suites.mutants.generated.places import Place, shown_name
 from quantcheck.suites.mutants.generated.source import Change, import_with
 
-_CALLS, _COSTLY_CALLS = 24, 8  # the second where a kernel is interpreted, or a model compiled
+_RUNS, _COSTLY_RUNS = 8, 3  # the second where a kernel is interpreted, or a model compiled
 # These quantise no value that they have computed, so no legal rounding can flip a code.
 _ONE_STAGE = ("quantize", "linear", "grouped_linear", "gemm", "grouped_gemm")
 _MORE_BYTES = 2**32  # than its process starts with, since a changed size may take any
@@ -120,17 +122,20 @@ class Trials:
             passes_at_once = not _usual_failure(config, instances)
             if not (passes_at_once or place.planned(self.planner).entries):
                 return Survey("the original fails there")
-            calls, is_one_stage = _calls(config, instances), _is_one_stage(config)
+            is_one_stage = place.cell.op in _ONE_STAGE
+            runs = functools.partial(self._runs, place, instances)
             with _lines_run() as lines:
-                originals = list(_results(instances, calls))
+                originals = list(_results(instances, runs()))
             forms = [
-                _results(instances, _calls(config, instances, dither * (not is_one_stage)))
+                list(_results(instances, runs(dither * (not is_one_stage))))
                 for dither in (1, 2)[: 2 - (is_one_stage and not config.inputs.is_stochastic)]
             ]
             floor = witness.EXACT if is_one_stage and not config.op.has_gemm else witness.ROUNDED
-            each = list(zip(originals, *forms, strict=True))
             with dispatch.unwatched():
-                known = [None if None in (o, *f) else witness.known(o, f, floor) for o, *f in each]
+                known = [
+                    witness.known(first, others, floor) if all((first, *others)) else {}
+                    for first, *others in zip(originals, *forms, strict=True)
+                ]
         with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as file:
             pickle.dump(known, file)
         names = {path: shown_name(path, self.planner, place.cell.subject) for path in lines}
@@ -141,15 +146,21 @@ class Trials:
         known = pickle.loads(Path(survey.results).read_bytes())
         with place.entered(self.planner) as config, _started(config) as instances:
             failure = _usual_failure(config, instances) if survey.passes_at_once else ""
-            calls, error = _calls(config, instances, count=len(known)), ""
-            for inputs, got, own in zip(calls, _results(instances, calls), known, strict=True):
-                if own is not None and got is None:
-                    error = error or f"it raises in {inputs.label}"
-                elif own is not None and got is not None:
-                    with dispatch.unwatched():
-                        if words := witness.difference(got, own):
-                            return Look("", f"{inputs.label}: {words}", failure)
+            runs, error = self._runs(place, instances), ""
+            each = zip(itertools.chain(*runs), _results(instances, runs), known, strict=False)
+            for inputs, got, own in each:
+                differs = witness.lost_nan if inputs.family.nonfinite else witness.difference
+                with dispatch.unwatched():
+                    if got and (words := differs(got, own)):
+                        return Look("", f"{inputs.label}: {words}", failure)
+                error = error or f"it raises in {inputs.label}" * bool(own and not got)
         return Look(error)
+
+    def _runs(self, place: Place, instances: Instances, dither: int = 0) -> list[list[Inputs]]:
+        config, found = instances.config, place.planned(self.planner).implementation
+        count = _COSTLY_RUNS if instances.kernels or config.mode.compiled else _RUNS
+        wide, ragged = place.cell.op in _ONE_STAGE, bool(found and "ragged" in found.variants)
+        return fuzz.runs(config, count, wide=wide, ragged=ragged, dither=dither)
 
     def _failure(self, place: Place) -> str:
         def load() -> CellConfig:
@@ -205,28 +216,22 @@ def _usual_failure(config: CellConfig, instances: Instances) -> str:
     return next((f"numerics: {each}" for each in found), "")
 
 
-def _is_one_stage(config: CellConfig) -> bool:
-    return config.cell.op in _ONE_STAGE
-
-
-def _calls(
-    config: CellConfig, instances: Instances, dither: int = 0, count: int = 0
-) -> list[Inputs]:
-    count = count or (_COSTLY_CALLS if instances.kernels or config.op.model else _CALLS)
-    return fuzz.calls(config, count, wide=_is_one_stage(config), dither=dither)
-
-
-def _results(instances: Instances, calls: Sequence[Inputs]) -> Iterator[witness.Results | None]:
-    """Of one instance, so that its state shows. None for a call that raises."""
-    instance = instances.build()
-    for inputs in calls:
-        try:
-            seen = instance.run(inputs)
-        except Exception:
-            yield None
-        else:
-            with dispatch.unwatched():
-                results = witness.results_of(seen)
+def _results(instances: Instances, runs: Sequence[Sequence[Inputs]]) -> Iterator[witness.Results]:
+    """A call that raises has none."""
+    for calls in runs:
+        build = functools.cache(functools.partial(instances.build, calls[0]))
+        for inputs in calls:
+            try:
+                if instances.config.fixed_weights:
+                    seen = instances.build(own := replace(inputs, rebuilt=True)).run(own)
+                else:
+                    seen = (instances.main if instances.config.mode.compiled else build()).run(
+                        inputs
+                    )
+                with dispatch.unwatched():
+                    results = witness.results_of(seen)
+            except Exception:
+                results = {}
             yield results
 
 

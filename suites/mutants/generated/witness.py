@@ -20,6 +20,7 @@ Results = dict[str, Tensor]  # of one call, as matrices
 # Relative to a result: a few roundings to bfloat16, or to float32 where there is no product.
 ROUNDED, EXACT = 2.0**-7, 2.0**-16
 _BEYOND = 3.0  # times the distance of the original's own forms
+_CANCELLED = 16.0
 _SHORTEST_LINE = 32  # fewer values may all be small by chance
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
@@ -38,7 +39,7 @@ def results_of(seen: Observation) -> Results:
             result = inputs.op.specified(inputs.setting, inputs.sample, result)
         if isinstance(result, Quantized | Scaled | Shifted):
             result = _decoded(result, inputs.setting.recipe.input.format)
-        for index, tensor in enumerate(pytree.tensors_in(result)):
+        for index, tensor in enumerate(filter(Tensor.numel, pytree.tensors_in(result))):
             rows = torch.atleast_2d(tensor).flatten(0, -2)
             found[f"{name}.{index}" if index else name] = rows.float()
     return found
@@ -74,9 +75,18 @@ def known(original: Results, forms: Sequence[Results], floor: float) -> dict[str
             spread = torch.stack([size * 0, *(each[measure] for each in spreads)]).amax(dim=0)
             # A code that flips in one line could as well have flipped in another.
             usual = (spread / size).nan_to_num(0.0, 0.0).max()
-            limits[measure] = size * torch.clamp(_BEYOND * usual, min=floor) + _BEYOND * spread
+            # A faint line may be so by cancelling, which leaves the roundings of its terms.
+            least = floor * size.clamp(min=size.median()).minimum(_CANCELLED * size)
+            limits[measure] = least + _BEYOND * (usual * size + spread)
         found[name] = Known(values, limits)
     return found
+
+
+def lost_nan(results: Results, original: Mapping[str, Known]) -> str | None:
+    """How far a NaN among the inputs spreads is free, but it must not vanish."""
+    had_one = (name for name, (values, _) in original.items() if values.isnan().any())
+    lost = (name for name in had_one if name in results and results[name].isfinite().all())
+    return next((f"its {name} has lost a NaN" for name in lost), None)
 
 
 def difference(results: Results, original: Mapping[str, Known]) -> str | None:
