@@ -15,6 +15,9 @@ from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
 
+_AT_A_TIME = 10  # faults in one cell, since running its original costs as much as several do
+
+
 class Fate(StrEnum):
     CAUGHT = "caught"
     SURVIVED = "survived"
@@ -51,9 +54,10 @@ class Campaign:
         while left and len(drawn) < count:
             ops = list(dict.fromkeys(place.cell.op for place in left))
             by_op = [[place for place in left if place.cell.op == op] for op in ops]
-            chosen = [rng.choice(rng.choice(by_op)) for _ in range(count - len(drawn))]
+            missing = count - len(drawn)
+            chosen = [rng.choice(rng.choice(by_op)) for _ in range(0, missing, _AT_A_TIME)]
             self.survey(chosen)
-            for place in chosen:
+            for place in (chosen * _AT_A_TIME)[:missing]:
                 if new := [c for c in self._reached(place) if c not in drawn and admits(c)]:
                     rule = rng.choice(sorted({change.rule for change in new}))
                     drawn[rng.choice([change for change in new if change.rule == rule])] = place
