@@ -19,6 +19,7 @@ nav:
       - docs/how-to/check-another-gpu.md
       - docs/how-to/check-a-graph-pass.md
       - docs/how-to/test-on-several-ranks.md
+      - docs/how-to/mutate-your-code.md
       - docs/how-to/run-nightly.md
       - docs/how-to/benchmark.md
   - Concepts:

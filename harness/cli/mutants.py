@@ -67,11 +67,10 @@ def mutants(context: click.Context, /, **values: Any) -> None:
     1 if a fault survived or got a wrong cause, or if a correct implementation failed.
     """
     module, other = (_GENERATED, _WRITTEN) if values["count"] else (_WRITTEN, _GENERATED)
+    relation = "does not go with" if module == _GENERATED else "needs"
     for key, flag in _OWN_FLAGS[other].items():
         if context.get_parameter_source(key) is not ParameterSource.DEFAULT:
-            raise UsageError(
-                f"{flag} {'does not go with' if values['count'] else 'needs'} --generated"
-            )
+            raise UsageError(f"{flag} {relation} --generated")
         del values[key]
     check_writable(values["out"] or Path())
     with terminate_like_ctrl_c():

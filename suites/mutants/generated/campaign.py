@@ -14,7 +14,6 @@ from quantcheck.suites.mutants.generated.places import Hosts, Place
 from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
-
 _AT_A_TIME = 10  # faults in one cell, since running its original costs as much as several do
 
 

@@ -81,7 +81,11 @@ def run(
         *("", machine(environment), f"Details: {out / _FAULTS}", NO_GPU),
     ):
         click.echo(line)
-    fates = {each.fate for each in faults}
-    if not fates & {Fate.CAUGHT, Fate.SURVIVED}:
+    fates = {each.fate: each for each in faults}
+    if void := fates.get(Fate.VOID):
+        raise UsageError(
+            f"{void.place} fails as it is, which hides its survivors: mend it, or add an xfail"
+        )
+    if not fates.keys() & {Fate.CAUGHT, Fate.SURVIVED}:
         raise UsageError("no fault had a witness, so nothing was measured: draw more")
     return int(Fate.SURVIVED in fates)

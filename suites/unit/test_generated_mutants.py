@@ -1,0 +1,185 @@
+"""Faults that are drawn by rule, their witnesses, and the command."""
+
+import ast
+import json
+import runpy
+
+import pytest
+import torch
+
+from quantcheck.suites.mutants.generated import witness
+from quantcheck.suites.mutants.generated.rules import RULES
+from quantcheck.suites.mutants.generated.source import changes_in
+from suites.unit.helpers import ROOT, command, write
+
+EXAMPLES = {
+    "dtype": ("y = x.float()", "y = x.bfloat16()"),
+    "axis": ("y = x.sum(dim=0)", "y = x.sum(dim=1)"),
+    "mask": ("y = tl.load(x, mask=m, other=0.0)", "y = tl.load(x)"),
+    "stride": ("y = row_stride + column_stride", "y = row_stride + row_stride"),
+    "rounding": ("y = tl.cdiv(x, 4) * 4", "y = (x // 4) * 4"),
+    "missing_clamp": ("y = (x + 1).clamp(-1, 1)", "y = (x + 1)"),
+    "missing_cast": ("y = x.to(m)", "y = x"),
+    "reduction": ("y = torch.abs(x).amax()", "y = x.amax()"),
+    "missing_update": ("x.copy_(m)", "pass"),
+    "operator": ("y = x - m - 1", "y = (x + m) - 1"),
+    "comparison": ("y = x < m", "y = (x <= m)"),
+    "constant": ("y = x ** 0", "y = x ** (-1)"),
+    "index": ("y = x[m, :4]", "y = x[m, :]"),
+    "swapped_arguments": ("y = f(x, m)", "y = f(m, x)"),
+    "dropped_statement": ("x = f(x)", "pass"),
+    "dropped_term": ("y = x * m", "y = m"),
+    "branch": ("if x: y = m", "if True: y = m"),
+}
+
+
+def changes(tmp_path, content):
+    (path := tmp_path / "file.py").write_bytes(content)
+    return changes_in(str(path), path.name)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule(rule, tmp_path):
+    before, after = (f"def f(x, m):\n    {each}\n".encode() for each in EXAMPLES[rule])
+    assert after in [each.applied() for each in changes(tmp_path, before) if each.rule == rule]
+
+
+@pytest.mark.parametrize("file", ["kernels/tiles_triton.py", "quantizers/delayed.py"])
+def test_each_change_is_another_program(file):
+    path = ROOT / "reference_impl" / file
+    found = changes_in(str(path), file)[::5]
+    trees = {ast.dump(ast.parse(each.applied())) for each in found}
+    assert len(trees) > 10
+    assert ast.dump(ast.parse(path.read_bytes())) not in trees
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("# first", "# coding: latin-1").encode("latin-1"),
+    ],
+    ids=["a byte order mark", "CRLF", "Latin-1"],
+)
+def test_a_file_as_it_may_be_saved(saved, tmp_path):
+    found = changes(tmp_path, saved("# first\ndef f(x):\n    return 'é\f', x - 3\n"))
+    change = next(each for each in found if each.rule == "operator")
+    (tmp_path / "changed.py").write_bytes(change.applied())
+    assert (change.line, runpy.run_path(tmp_path / "changed.py")["f"](1)) == (3, ("é\f", 4))
+
+
+def test_messages_and_annotations_are_left_alone(tmp_path):
+    content = b"A = 1\ndef f(x: list[1]) -> tuple[2]:\n    assert x > 3\n    raise E(f'{x - 4}')\n"
+    assert not changes(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("change", "noise", "shows"),
+    [
+        (lambda y: y.bfloat16().float(), 0.0, None),
+        (lambda y: y * 1.02, 0.0, "the whole"),
+        (lambda y: y * 1.02, 0.03, "the gain"),
+        (lambda y: y + torch.randn_like(y) * 0.03, 0.03, None),
+        (lambda y: y.index_fill(0, torch.tensor(0), 0), 0.0, "a row"),
+        (lambda y: y.index_fill(1, torch.tensor(3), torch.nan), 0.03, "not finite"),
+    ],
+)
+def test_a_witness_lies_beyond_the_originals_own_forms(change, noise, shows):
+    torch.manual_seed(0)
+    y = torch.randn(128, 128)
+    y[0] *= 2.0**-20 if not noise else 1
+    forms = [{"y": y + torch.randn_like(y) * noise} for _ in range(2)]
+    found = witness.difference({"y": change(y)}, witness.known({"y": y}, forms, witness.ROUNDED))
+    assert shows in found if shows else found is None
+
+
+SUBJECT = """
+import torch
+import quantcheck
+from its_library import cast
+
+subject = quantcheck.Subject("mine", expectations=__file__.replace(".py", ".toml"))
+subject.implements("quantize", recipes=["fp8_current"])(lambda case: cast)
+"""
+LIBRARY = """
+import torch
+
+def cast(x):
+    scale = 448 / x.abs().max().float().clamp(min=1e-12)
+    return (x * scale.view(1)).to(torch.float8_e4m3fn).float() / scale
+
+def unused(x):
+    return -x
+"""
+XFAIL = '[[xfail]]\nop = "quantize"\nreason = "any at all"\n'
+
+
+def generated(folder, *flags, library=LIBRARY, expectations=""):
+    write(folder / "mine.py", SUBJECT), write(folder / "mine.toml", expectations)
+    write(folder / "its_library.py", library)
+    flags = "--subject=mine.py", "--target=none", "--out=out", "-n2", *flags
+    status, output = command("mutants", *flags, cwd=folder)
+    assert (folder / "its_library.py").read_text() == library
+    stored = folder / "out/faults.jsonl"
+    return (
+        status,
+        output,
+        list(map(json.loads, stored.read_text().splitlines())) if stored.exists() else [],
+    )
+
+
+def test_a_seeded_sample_of_a_users_source(tmp_path):
+    status, output, faults = generated(tmp_path, "--generated=16", "--seed=1")
+    assert status == 0, output
+    assert {each["fate"] for each in faults} >= {"caught", "raises"}
+    assert {each["file"] for each in faults} == {"its_library.py"}
+    assert "ran these lines:\nits_library.py: 9\n" in output
+
+
+@pytest.mark.slow
+def test_a_fault_that_an_xfail_hides_survives(tmp_path):
+    wrong = LIBRARY.replace("448", "440")
+    status, output, faults = generated(tmp_path, "--generated=8", library=wrong, expectations=XFAIL)
+    assert status == 1, output
+    survivor = next(each for each in faults if each["fate"] == "survived")
+    assert f"its_library.py:{survivor['line']}: {survivor['rule']}" in output
+
+
+@pytest.mark.slow
+def test_a_subject_that_fails_on_later_inputs_gets_no_score(tmp_path):
+    status, output, faults = generated(
+        tmp_path, "--generated=40", library=LIBRARY.replace("1e-12", "1e-3")
+    )
+    assert (status, "fails as it is" in output) == (2, True), output
+
+
+@pytest.mark.slow
+def test_a_subject_that_fails_at_once_gets_no_score(tmp_path):
+    status, output, faults = generated(
+        tmp_path, "--generated=8", library=LIBRARY.replace("448", "440")
+    )
+    assert (status, faults) == (2, [])
+    assert "the original fails there" in output
+
+
+@pytest.mark.slow
+def test_a_seed_gives_the_same_faults_in_the_references_kernels(tmp_path):
+    flags = "--generated=10", "--op=gemm", "--share=working", "--target=none"
+    for out in "ab":
+        assert command("mutants", *flags, f"--out={out}", cwd=tmp_path)[0] == 0
+    first, second = ((tmp_path / out / "faults.jsonl").read_text() for out in "ab")
+    assert first == second
+    assert "held-out" not in first
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--subject=torchao"], "--subject needs --generated"),
+        (["--generated=5", "amax_*"], "NAME does not go with --generated"),
+    ],
+)
+def test_flags_of_the_other_kind(flags, words, tmp_path):
+    status, output = command("mutants", *flags, cwd=tmp_path)
+    assert (status, words in output) == (2, True)
