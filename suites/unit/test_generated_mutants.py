@@ -148,7 +148,7 @@ def test_a_fault_that_an_xfail_hides_survives(tmp_path):
 
 @pytest.mark.slow
 def test_a_subject_that_fails_on_later_inputs_gets_no_score(tmp_path):
-    status, output, faults = generated(
+    status, output, _ = generated(
         tmp_path, "--generated=40", library=LIBRARY.replace("1e-12", "1e-3")
     )
     assert (status, "fails as it is" in output) == (2, True), output
