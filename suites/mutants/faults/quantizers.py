@@ -152,6 +152,7 @@ MUTANTS = (
         schemes.both_copies(lambda x, rowwise: rowwise),
         "columnwise",
         cause="rounding",
+        operands="the column-wise input",
     ),
     _fault("nvfp4_blocks_of_32", _NVFP4, "gaussian", "granularity", block=(1, 32)),
     _fault(

@@ -76,7 +76,7 @@ class Hosts:
                 has_a_pass = bool(op.graph_pass or op.model) and MODES[cell.mode].inductor
                 if (
                     cell.op in planner.named.get("op", [cell.op])
-                    and cell.variant in self.variants.get(name, [cell.variant])
+                    and (cell.variant in self.variants.get(name, [cell.variant]) or not quick)
                     and (cell.fallback, cell.shapes)
                     == (NO_FALLBACK, op.variants[cell.variant].shapes)
                     and planner.ranks_of(cell) == 1

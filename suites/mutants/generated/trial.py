@@ -43,7 +43,7 @@ _RUNS, _COSTLY_RUNS = 8, 3  # the second where a kernel is interpreted, or a mod
 # These quantise no value that they have computed, so no legal rounding can flip a code.
 _ONE_STAGE = ("quantize", "linear", "grouped_linear", "gemm", "grouped_gemm")
 _MORE_BYTES = 2**32  # than its process starts with, since a changed size may take any
-_PATIENCE = 20  # times what the original took
+_PATIENCE = 3  # times the survey, which makes each call more than once
 
 
 @dataclass(frozen=True)
