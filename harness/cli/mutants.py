@@ -1,6 +1,6 @@
 """`quantcheck mutants`."""
 
-import importlib
+import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,12 @@ from quantcheck.harness.cli.common import PATH, WORKERS, check_writable, count
 from quantcheck.harness.runner.signals import terminate_like_ctrl_c
 from quantcheck.harness.spec.errors import UsageError
 
-# They need the reference, so they are only named here.
-_WRITTEN = "quantcheck.suites.mutants.command"
+# They need the reference, so they are only named here. Each has the flags that it alone takes.
 _GENERATED = "quantcheck.suites.mutants.generated.command"
-_OWN_FLAGS = {
-    _WRITTEN: {"names": "NAME", "seeds": "--seeds", "only_list": "--list"},
-    _GENERATED: {
-        "count": "--generated",
-        "seed": "--seed",
-        "subjects": "--subject",
-        "ops": "--op",
-        "share": "--share",
-    },
+_KINDS = {
+    "count": (f"{_GENERATED}:faults", ("count", "seed", "subjects", "ops", "share")),
+    "rewrites": (f"{_GENERATED}:rewrites", ("rewrites", "seed", "ops")),
+    None: ("quantcheck.suites.mutants.command:run", ("names", "seeds", "only_list")),
 }
 _MOST_FAULTS = 100_000
 
@@ -38,6 +32,12 @@ _MOST_FAULTS = 100_000
     type=click.IntRange(1, _MOST_FAULTS),
     metavar="N",
     help="Draw this many faults by rule, in place of the written ones.",
+)
+@click.option(
+    "--rewrites",
+    type=click.IntRange(1, _MOST_FAULTS),
+    metavar="N",
+    help="Draw this many rewrites that keep the meaning, none of which may fail.",
 )
 @count("--seed", 0, 0, "From which they are drawn.")
 @click.option(
@@ -66,12 +66,14 @@ def mutants(context: click.Context, /, **values: Any) -> None:
     NAME is a mutant's or a control's, or a pattern such as 'amax_*'. The default is all. Exits with
     1 if a fault survived or got a wrong cause, or if a correct implementation failed.
     """
-    module, other = (_GENERATED, _WRITTEN) if values["count"] else (_WRITTEN, _GENERATED)
-    relation = "does not go with" if module == _GENERATED else "needs"
-    for key, flag in _OWN_FLAGS[other].items():
+    kind = next((key for key in _KINDS if key and values[key]), None)
+    function, taken = _KINDS[kind]
+    flags = {each.name: each.opts[0] for each in context.command.params} | {"names": "NAME"}
+    for key in dict.fromkeys(key for _, own in _KINDS.values() for key in own if key not in taken):
         if context.get_parameter_source(key) is not ParameterSource.DEFAULT:
-            raise UsageError(f"{flag} {relation} --generated")
+            relation = f"does not go with {flags[kind]}" if kind else "needs --generated"
+            raise UsageError(f"{flags[key]} {relation}")
         del values[key]
     check_writable(values["out"] or Path())
     with terminate_like_ctrl_c():
-        sys.exit(importlib.import_module(module).run(**values))
+        sys.exit(pkgutil.resolve_name(function)(**values))

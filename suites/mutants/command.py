@@ -28,6 +28,7 @@ from quantcheck.suites.mutants import gates
 from quantcheck.suites.mutants.catalogue import MUTANTS, source
 from quantcheck.suites.mutants.controls import CONTROLS
 from quantcheck.suites.mutants.mutant import Control, Mutant
+from quantcheck.suites.mutants.peers import catching
 from quantcheck.suites.mutants.scoring import (
     CAUGHT,
     NUMERICAL,
@@ -194,9 +195,7 @@ def _peers(mutants: Sequence[Mutant], environment: Environment) -> dict[str, dic
     for mutant in mutants:
         planner = Planner(Request(cells=[mutant.cell.id]), [source(mutant.name)])
         device, generation = torch.device(environment.device), GENERATIONS[environment.generation]
-        on_gaussian, on_ours = gates.catching(
-            mutant, planner.config(mutant.cell, device, generation)
-        )
+        on_gaussian, on_ours = catching(mutant, planner.config(mutant.cell, device, generation))
         found[mutant.name] = {"peers_gaussian": sorted(on_gaussian), "peers_ours": sorted(on_ours)}
     return found
 

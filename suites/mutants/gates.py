@@ -1,4 +1,4 @@
-"""Other projects' published thresholds, applied to our numerical mutants.
+"""Other projects' published thresholds.
 
 These are their gates and not their suites, which hold other tests too. A gate counts as catching a
 fault only on inputs where it accepts the correct form.
@@ -13,19 +13,14 @@ import torch
 from torch import Tensor
 
 from quantcheck.harness.execution.config import CellConfig
-from quantcheck.harness.execution.instance import Observation
+from quantcheck.harness.execution.instance import Instance, Observation
 from quantcheck.harness.execution.instances import Instances
-from quantcheck.harness.execution.isolation import isolated
 from quantcheck.harness.judge.diagnosis.witnesses import Witness
 from quantcheck.harness.ops.gemm_base import GemmOp
-from quantcheck.harness.ops.inputs.families import STEPS
 from quantcheck.harness.ops.samples import Inputs
 from quantcheck.harness.ops.signature import OUTPUT
 from quantcheck.harness.oracle.verdict import Showable
-from quantcheck.harness.spec.axes import EAGER
 from quantcheck.harness.spec.recipes import UNQUANTISED, Gemm
-from quantcheck.suites.mutants.faults import sizes
-from quantcheck.suites.mutants.mutant import Mutant
 
 _SQNR = {  # torchao's floors in dB: a cast, a layer's output and its gradients
     Gemm.MX: (18, 25, 25),
@@ -33,6 +28,15 @@ _SQNR = {  # torchao's floors in dB: a cast, a layer's output and its gradients
 }
 _FLOAT8_SQNR = (25, 18, 17)
 _GEMM_SQNR = 80  # against the product of its dequantised operands
+
+
+class Answer(NamedTuple):
+    got: Tensor
+    eager: Tensor  # of the same implementation
+
+
+Answers = dict[tuple[int, str], Answer]  # by call and tensor
+Standards = dict[tuple[int, str], tuple[Answer, Tensor]]  # each with the unquantised result
 
 
 class Tried(NamedTuple):
@@ -108,50 +112,43 @@ GATES = (
 )
 
 
-def catching(mutant: Mutant, config: CellConfig) -> tuple[set[str], set[str]]:
-    """The gates that catch it on Gaussian inputs, and those that do on any of ours."""
-    usual = config.inputs
-    # Delayed scaling's first call has no scale yet.
-    gaussian = [usual] * (1 + config.recipe.stateful)
-    ours = [replace(usual, family=family) for family in (*STEPS, *usual.families)]
-    if config.shapes.varies:
-        ours += [replace(usual, tokens=tokens) for tokens in config.setting.token_counts[1:]]
-    sequences = [[*gaussian, *ours]]
-    if config.mode.thorough and config.is_plain and not config.shapes.varies:
-        sequences += [[replace(usual, layout=layout)] for layout in config.op.layouts]
-    if mutant in sizes.MUTANTS:  # the others show on smaller inputs, which cost far less
-        sequences += [[usual.at(real)] for real in config.op.real_sizes(config.setting)]
-    on_gaussian = _catching(mutant, config, gaussian)
-    return on_gaussian, on_gaussian.union(*(_catching(mutant, config, each) for each in sequences))
+def gaussian_calls(config: CellConfig) -> list[Inputs]:
+    """Delayed scaling's first call has no scale yet."""
+    return [config.inputs] * (1 + config.recipe.stateful)
 
 
-def _catching(mutant: Mutant, config: CellConfig, calls: Sequence[Inputs]) -> set[str]:
-    right = replace(config, builder=mutant.over.build)
-    plain = config.recipe.with_casts(lambda cast: UNQUANTISED)
-    with isolated(config), Instances(config).interpreting():
-        faulty, seen = _results(config, calls), _observed(right, calls)
-        correct = [dict(_readable(each)) for each in seen]
-        faulty_eager, correct_eager = (
-            _results(replace(each, part_of_stack=EAGER), calls) if config.mode.compiled else own
-            for each, own in ((config, faulty), (right, correct))
-        )
-    caught = set()
-    for index, inputs in enumerate(calls):
-        # The kernel ops' operands come quantised, so their reference is the exact product.
-        is_given = isinstance(config.op, GemmOp) or config.op.recipes is not None
+def answers(instances: Instances, calls: Sequence[Inputs]) -> Answers:
+    return _answers(instances, calls, _observed(instances.build(calls[0]), calls))
+
+
+def standards(instances: Instances, calls: Sequence[Inputs]) -> Standards:
+    """From a correct implementation."""
+    config, seen = instances.config, _observed(instances.build(calls[0]), calls)
+    # The kernel ops' operands come quantised, so their reference is the exact product.
+    is_given = isinstance(config.op, GemmOp) or config.op.recipes is not None
+    plain, exact = config.recipe.with_casts(lambda cast: UNQUANTISED), []
+    for inputs, each in zip(calls, seen, strict=True):
         setting = inputs.setting if is_given else replace(inputs.setting, recipe=plain)
-        written = {name: seen[index].results[name] for name in inputs.signature.caches}
-        exact = config.op.expect(setting, replace(inputs.sample, written=written), {}).tensors
-        for name in faulty[index].keys() & correct[index].keys():
-            reference, good = _legal(exact[name]), correct[index][name]
-            pair = (
-                Tried(config, name, good, reference, correct_eager[index][name], good),
-                Tried(
-                    config, name, faulty[index][name], reference, faulty_eager[index][name], good
-                ),
-            )
-            caught |= {g.name for g in GATES if [g.accepts(t) for t in pair] == [True, False]}
-    return caught
+        written = {name: each.results[name] for name in inputs.signature.caches}
+        exact.append(config.op.expect(setting, replace(inputs.sample, written=written), {}).tensors)
+    return {
+        (index, name): (answer, _legal(exact[index][name]))
+        for (index, name), answer in _answers(instances, calls, seen).items()
+    }
+
+
+def rejecting(config: CellConfig, faulty: Answers, correct: Standards) -> set[str]:
+    """A result that is missing fails every gate."""
+
+    def catches(gate: Gate, key: tuple[int, str]) -> bool:
+        good, exact = correct[key]
+
+        def accepts(answer: Answer) -> bool | None:
+            return gate.accepts(Tried(config, key[1], answer.got, exact, answer.eager, good.got))
+
+        return accepts(good) is True and (key not in faulty or accepts(faulty[key]) is False)
+
+    return {gate.name for gate in GATES if any(catches(gate, key) for key in correct)}
 
 
 def _legal(expectation: object) -> Tensor:
@@ -159,16 +156,19 @@ def _legal(expectation: object) -> Tensor:
     return expectation.legal()
 
 
-def _results(config: CellConfig, calls: Sequence[Inputs]) -> list[dict[str, Tensor]]:
-    return [dict(_readable(seen)) for seen in _observed(config, calls)]
-
-
-def _observed(config: CellConfig, calls: Sequence[Inputs]) -> list[Observation]:
-    instance = Instances(config).build(calls[0])
+def _observed(instance: Instance, calls: Sequence[Inputs]) -> list[Observation]:
     return [instance.run(inputs) for inputs in calls]
 
 
-def _readable(seen: Observation) -> Iterator[tuple[str, Tensor]]:
-    for name in seen.results:
-        if (witness := Witness([seen], name)).is_readable:
-            yield name, witness.got
+def _answers(instances: Instances, calls: Sequence[Inputs], seen: Sequence[Observation]) -> Answers:
+    got = eager = dict(_readable(seen))
+    if instances.config.mode.compiled:
+        eager = dict(_readable(_observed(instances.eager(calls[0]), calls)))
+    return {key: Answer(got[key], eager.get(key, got[key])) for key in got}
+
+
+def _readable(seen: Sequence[Observation]) -> Iterator[tuple[tuple[int, str], Tensor]]:
+    for index, call in enumerate(seen):
+        for name in call.results:
+            if (witness := Witness([call], name)).is_readable:
+                yield (index, name), witness.got

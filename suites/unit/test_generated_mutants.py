@@ -2,14 +2,18 @@
 
 import ast
 import json
+import os
 import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from quantcheck.suites.mutants.generated import witness
+from quantcheck.suites.mutants.generated import forms, witness
+from quantcheck.suites.mutants.generated.rewrites import FORMS, REWRITES
 from quantcheck.suites.mutants.generated.rules import RULES
-from quantcheck.suites.mutants.generated.source import changes_in
+from quantcheck.suites.mutants.generated.source import applied, changes_in
 from suites.unit.helpers import ROOT, command, write
 
 EXAMPLES = {
@@ -41,14 +45,14 @@ def changes(tmp_path, content):
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule(rule, tmp_path):
     before, after = (f"def f(x, m):\n    {each}\n".encode() for each in EXAMPLES[rule])
-    assert after in [each.applied() for each in changes(tmp_path, before) if each.rule == rule]
+    assert after in [applied(each) for each in changes(tmp_path, before) if each.rule == rule]
 
 
 @pytest.mark.parametrize("file", ["kernels/tiles_triton.py", "quantizers/delayed.py"])
 def test_each_change_is_another_program(file):
     path = ROOT / "reference_impl" / file
     found = changes_in(str(path), file)[::5]
-    trees = {ast.dump(ast.parse(each.applied())) for each in found}
+    trees = {ast.dump(ast.parse(applied(each))) for each in found}
     assert len(trees) > 10
     assert ast.dump(ast.parse(path.read_bytes())) not in trees
 
@@ -65,7 +69,7 @@ def test_each_change_is_another_program(file):
 def test_a_file_as_it_may_be_saved(saved, tmp_path):
     found = changes(tmp_path, saved("# first\ndef f(x):\n    return 'é\f', x - 3\n"))
     change = next(each for each in found if each.rule == "operator")
-    (tmp_path / "changed.py").write_bytes(change.applied())
+    (tmp_path / "changed.py").write_bytes(applied(change))
     assert (change.line, runpy.run_path(tmp_path / "changed.py")["f"](1)) == (3, ("é\f", 4))
 
 
@@ -92,6 +96,61 @@ def test_a_witness_lies_beyond_the_originals_own_forms(change, noise, shows):
     forms = [{"y": y + torch.randn_like(y) * noise} for _ in range(2)]
     found = witness.difference({"y": change(y)}, witness.known({"y": y}, forms, witness.ROUNDED))
     assert shows in found if shows else found is None
+
+
+ARITHMETIC = b"""
+import torch
+import torch.nn.functional as F
+
+def f(x, w):
+    y = F.layer_norm(x @ w, (48,), w[0], w[1], 1e-5) / (x.square().mean(dim=1, keepdim=True) + 1)
+    y = torch.addmm(w[0], F.silu(y) * y.sigmoid(), w[:48]).sum(dim=0) * (w[0] * w[0] + 1).rsqrt()
+    return y, torch.tensor([1e-40, 0, 3e38]) / torch.tensor([1e-40, 2, 3e38]), 3 * [0]
+"""
+
+
+def test_each_rewrite_keeps_the_meaning_and_most_move_a_bit(tmp_path):
+    (path := tmp_path / "file.py").write_bytes(ARITHMETIC)
+    torch.manual_seed(0)
+    x, w = torch.randn(64, 96), torch.randn(96, 48)
+
+    def results(source):
+        exec(source, names := {FORMS: forms})
+        return names["f"](x, w)
+
+    usual, moved = results(ARITHMETIC), []
+    for change in changes_in(str(path), path.name, REWRITES):
+        found = results(applied(change))
+        assert (found[0] - usual[0]).norm() < 1e-5 * usual[0].norm(), change
+        torch.testing.assert_close(found[1:], usual[1:], rtol=3e-7, atol=0)
+        moved.append(not torch.equal(found[0], usual[0]))
+    assert sum(moved) > len(moved) / 2 > 10
+
+
+@pytest.mark.slow
+def test_no_rewrite_of_a_seeded_sample_fails(tmp_path):
+    flags = "--rewrites=6", "--op=linear", "--target=none", "--out=out"
+    status, output = command("mutants", *flags, cwd=tmp_path)
+    assert (status, "False alarms: 0 in" in output) == (0, True), output
+
+
+@pytest.mark.slow
+def test_a_rewrite_that_loses_the_meaning_is_an_alarm(tmp_path):
+    program = (
+        "from quantcheck.suites.mutants.generated import forms\n"
+        "from quantcheck.harness.cli.main import main\n"
+        "forms.product = lambda a, b, order: a @ b * 1.02\n"
+        "main()"
+    )
+    flags = "--rewrites=6", "--op=linear", "--target=none", "--out=out"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "mutants", *flags],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "FALSE ALARM" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
 SUBJECT = """
@@ -134,6 +193,7 @@ def test_a_seeded_sample_of_a_users_source(tmp_path):
     assert status == 0, output
     assert {each["fate"] for each in faults} >= {"caught", "raises"}
     assert {each["file"] for each in faults} == {"its_library.py"}
+    assert any(each["peers"] for each in faults)
     assert "ran these lines:\nits_library.py: 9\n" in output
 
 
@@ -177,6 +237,8 @@ def test_a_seed_gives_the_same_faults_in_the_references_kernels(tmp_path):
     ("flags", "words"),
     [
         (["--subject=torchao"], "--subject needs --generated"),
+        (["--rewrites=5", "--subject=torchao"], "--subject does not go with --rewrites"),
+        (["--rewrites=5", "--generated=5"], "--rewrites does not go with --generated"),
         (["--generated=5", "amax_*"], "NAME does not go with --generated"),
     ],
 )

@@ -20,7 +20,7 @@ from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.plan.tiers import full_tier
 from quantcheck.harness.runner.simulations import in_this_process
 from quantcheck.harness.spec.generations import GENERATIONS
-from quantcheck.suites.mutants import gates
+from quantcheck.suites.mutants import peers
 from quantcheck.suites.mutants.catalogue import MUTANTS, SUBJECTS
 from quantcheck.suites.mutants.controls import CONTROLS
 from quantcheck.suites.mutants.faults import neighbours
@@ -88,7 +88,7 @@ def test_a_mutant_is_caught_and_gets_its_true_cause_or_none(mutant):
 def test_the_peers_gates_take_an_op_that_writes_a_cache():
     mutant = BY_NAME["sinks_of_other_heads"]
     config = config_of(mutant.build, "paged_attention", "fp8_static", "sinks")
-    assert "DeepGEMM: squared error over energy" in gates.catching(mutant, config)[0]
+    assert "DeepGEMM: squared error over energy" in peers.catching(mutant, config)[0]
 
 
 def test_the_map_shows_where_the_error_lies():

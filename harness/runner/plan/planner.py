@@ -9,7 +9,7 @@ import torch
 
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.judge.checks import CHECK_NAMES
-from quantcheck.harness.ops import ops_of
+from quantcheck.harness.ops import OPS, ops_of
 from quantcheck.harness.ops.base import Op
 from quantcheck.harness.ops.user_shapes import dimensions_of
 from quantcheck.harness.ops.variants import PAST_INT32
@@ -131,7 +131,7 @@ class Planner:
 
     def op(self, subject: str, name: str) -> Op:
         """The subject's own of that name, or else any other's."""
-        return ops_of(*self._all, self.subjects[subject].subject)[name]
+        return OPS.get(name) or ops_of(*self._all, self.subjects[subject].subject)[name]
 
     def load(self, name: str) -> None:
         if self._imported:

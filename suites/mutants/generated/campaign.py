@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -11,6 +11,7 @@ from typing import Any
 
 from quantcheck.harness.runner.processes import end_with_the_parent, kill_children
 from quantcheck.suites.mutants.generated.places import Hosts, Place
+from quantcheck.suites.mutants.generated.rules import RULES, Rule
 from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
@@ -33,6 +34,7 @@ class Fault:
     witness: str = ""  # or its error
     failure: str = ""
     failed_in: Place | None = None  # a whole cell, if the usual inputs did not show it
+    peers: Sequence[str] | None = None  # their gates that catch it, where any could
 
 
 @dataclass
@@ -44,25 +46,41 @@ class Campaign:
 
     def survey(self, wanted: Sequence[Place]) -> None:
         new = [place for place in dict.fromkeys(wanted) if place not in self.surveys]
-        self.surveys |= zip(new, self._mapped(self.trials.survey, new), strict=True)
+        self.surveys |= zip(new, self.mapped(self.trials.survey, new), strict=True)
 
     def draw(self, count: int, seed: int, admits: Callable[[Change], bool]) -> dict[Change, Place]:
         """An op, then one of its cells, then a rule and its change to a line that the cell runs."""
         rng, drawn = random.Random(seed), dict[Change, Place]()
-        left = self.hosts.places(quick=True)
-        while left and len(drawn) < count:
+
+        def add(place: Place) -> bool:
+            if new := [c for c in self.reached(place) if c not in drawn and admits(c)]:
+                rule = rng.choice(sorted({change.rule for change in new}))
+                drawn[rng.choice([change for change in new if change.rule == rule])] = place
+            return bool(new)
+
+        self.visit(self.hosts.places(quick=True), count, _AT_A_TIME, rng, add)
+        return drawn
+
+    def visit(
+        self,
+        places: Sequence[Place],
+        count: int,
+        at_a_time: int,
+        rng: random.Random,
+        add: Callable[[Place], bool],
+    ) -> None:
+        """Surveyed places, with each op as likely as the next, until `count` have added one."""
+        left = list(places)
+        while left and count:
             ops = list(dict.fromkeys(place.cell.op for place in left))
             by_op = [[place for place in left if place.cell.op == op] for op in ops]
-            missing = count - len(drawn)
-            chosen = [rng.choice(rng.choice(by_op)) for _ in range(0, missing, _AT_A_TIME)]
+            chosen = [rng.choice(rng.choice(by_op)) for _ in range(0, count, at_a_time)]
             self.survey(chosen)
-            for place in (chosen * _AT_A_TIME)[:missing]:
-                if new := [c for c in self._reached(place) if c not in drawn and admits(c)]:
-                    rule = rng.choice(sorted({change.rule for change in new}))
-                    drawn[rng.choice([change for change in new if change.rule == rule])] = place
+            for place in (chosen * at_a_time)[:count]:
+                if add(place):
+                    count -= 1
                 elif place in left:
                     left.remove(place)
-        return drawn
 
     def fates(self, drawn: dict[Change, Place]) -> Iterator[Fault]:
         everywhere = self.hosts.places(quick=False)
@@ -70,19 +88,20 @@ class Campaign:
             (change, self.surveys[place], [place, *_beside(place, everywhere)])
             for change, place in drawn.items()
         ]
-        return self._mapped(functools.partial(_fate, self.trials), jobs)
+        return self.mapped(functools.partial(_fate, self.trials), jobs)
 
     def unreached(self) -> list[Change]:
         """In the files that some surveyed cell has run."""
         files = {file for survey in self.surveys.values() for file in survey.lines}
-        reached = {change for place in self.surveys for change in self._reached(place)}
-        return [c for file in sorted(files) for c in _changes_in(*file) if c not in reached]
+        reached = {change for place in self.surveys for change in self.reached(place)}
+        return [c for file in sorted(files) for c in changes_in(*file) if c not in reached]
 
-    def _reached(self, place: Place) -> list[Change]:
+    def reached(self, place: Place, rules: Mapping[str, Rule] = RULES) -> list[Change]:
         files = sorted(self.surveys[place].lines.items(), key=lambda each: each[0][1])
-        return [c for file, lines in files for c in _changes_in(*file) if c.line in lines]
+        named = tuple(rules.items())
+        return [c for file, lines in files for c in _changes_in(*file, named) if c.line in lines]
 
-    def _mapped(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
+    def mapped(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
         context = multiprocessing.get_context("fork")
         pool = ProcessPoolExecutor(self.workers, context, initializer=end_with_the_parent)
         try:
@@ -94,7 +113,9 @@ class Campaign:
             pool.shutdown(cancel_futures=True)
 
 
-_changes_in = functools.cache(changes_in)
+@functools.cache
+def _changes_in(path: str, file: str, rules: tuple[tuple[str, Rule], ...]) -> list[Change]:
+    return changes_in(path, file, dict(rules))
 
 
 def _beside(place: Place, everywhere: Sequence[Place]) -> list[Place]:
@@ -113,11 +134,11 @@ def _fate(trials: Trials, job: tuple[Change, Survey, Sequence[Place]]) -> Fault:
     look = trials.look(change, cells[0], survey)
     if not look.witness:
         return Fault(change, cells[0], Fate.RAISES if look.error else Fate.NO_WITNESS, look.error)
-    fault = Fault(change, cells[0], Fate.SURVIVED, look.witness)
+    fault = Fault(change, cells[0], Fate.SURVIVED, look.witness, peers=look.peers)
     if look.failure:
         return replace(fault, fate=Fate.CAUGHT, failure=look.failure)
     for place in cells:
-        if failure := trials.failure(change, place):
+        if failure := trials.failure([change], place):
             if not trials.fails_as_it_is(place):
                 return replace(fault, fate=Fate.CAUGHT, failure=failure, failed_in=place)
             if place == cells[0]:

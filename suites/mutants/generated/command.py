@@ -1,12 +1,14 @@
-"""`quantcheck mutants --generated`."""
+"""`quantcheck mutants --generated`, and `--rewrites`."""
 
+import contextlib
 import datetime
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -14,11 +16,15 @@ from quantcheck.harness.results.cache import check_room, use_own_caches
 from quantcheck.harness.runner.set_up import prepare_to_judge
 from quantcheck.harness.spec.errors import UsageError
 
-_FAULTS, _SUMMARY = "faults.jsonl", "generated.json"
+if TYPE_CHECKING:
+    from quantcheck.suites.mutants.generated.campaign import Campaign
+
+_T = TypeVar("_T")
+_FAULTS, _REWRITES, _SUMMARY = "faults.jsonl", "rewrites.jsonl", "generated.json"
 _STEPS = 20  # lines of progress
 
 
-def run(
+def faults(
     count: int,
     seed: int,
     subjects: Sequence[str],
@@ -28,60 +34,21 @@ def run(
     out: Path | None,
     workers: int | None,
 ) -> int:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a wrong kernel could spoil a GPU for other work
-    use_own_caches()
-    check_room()
-    prepare_to_judge(has_a_gpu=False, compile_threads=1)
-    from quantcheck.harness.compat import compiler
-    from quantcheck.harness.execution.simulation import tensor_cores
-    from quantcheck.harness.report.messages import NO_GPU, machine
-    from quantcheck.harness.runner.session import fresh_folder
-    from quantcheck.harness.spec.generations import CPU
-    from quantcheck.suites.mutants.generated import scores
-    from quantcheck.suites.mutants.generated.campaign import Campaign, Fate
-    from quantcheck.suites.mutants.generated.places import Hosts
-    from quantcheck.suites.mutants.generated.trial import Trials
+    with _campaign(subjects, ops, target, workers, seeks_witnesses=True) as campaign:
+        from quantcheck.suites.mutants.generated import scores
+        from quantcheck.suites.mutants.generated.campaign import Fate, Fault
 
-    compiler.import_compiler()
-    planner = (hosts := Hosts.of(subjects, ops, target)).planner
-    if planner.targets(CPU):
-        tensor_cores.library()
-    out = out or fresh_folder(datetime.datetime.now(datetime.UTC))
-    if (out / _FAULTS).exists():
-        raise UsageError(f"{out} holds generated faults already: choose another --out")
-    with tempfile.TemporaryDirectory(prefix="quantcheck-") as scratch:
-        campaign = Campaign(
-            hosts, Trials(planner, Path(scratch)), workers or len(os.sched_getaffinity(0))
-        )
-        click.echo("Running the originals, to see which lines each cell reaches.")
-        campaign.survey(hosts.places(quick=True) if subjects else [])
+        file = _new_file(out, _FAULTS)
+        campaign.survey(campaign.hosts.places(quick=True) if subjects else [])
         drawn = campaign.draw(count, seed, lambda c: share in (None, scores.share_of(c)))
-        left_out = {str(p): s.problem for p, s in campaign.surveys.items() if s.problem}
-        for place, problem in left_out.items():
-            if not problem.startswith("unsupported"):
-                click.echo(f"Left out {place}: {problem}")
-        if not drawn:
-            raise UsageError("no cell that passes runs any line that a rule can change")
-        every = ", which is all there are" * (len(drawn) < count)
-        click.echo(f"{len(drawn)} faults{every}, into {out}")
-        out.mkdir(parents=True, exist_ok=True)
-        faults = []
-        with (out / _FAULTS).open("w", encoding="utf-8") as file:
-            for fault in campaign.fates(drawn):
-                faults.append(fault)
-                print(json.dumps(scores.record(fault)), file=file, flush=True)
-                if len(faults) % max(len(drawn) // _STEPS, 10) == 0:
-                    click.echo(f"{len(faults)}/{len(drawn)}")
-    environment = planner.environment()
-    summary = {"format": 1, "environment": asdict(environment), "seed": seed, "left_out": left_out}
-    (out / _SUMMARY).write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
-    for line in (
-        *scores.lines(faults, has_shares=not subjects),
-        *scores.unreached_lines(campaign.unreached() if subjects else []),
-        *("", machine(environment), f"Details: {out / _FAULTS}", NO_GPU),
-    ):
-        click.echo(line)
-    fates = {each.fate: each for each in faults}
+        _begin(campaign, len(drawn), count, seed, file)
+        found: list[Fault] = []
+        try:
+            found.extend(_stored(campaign.fates(drawn), len(drawn), scores.record, file))
+        finally:
+            unreached = scores.unreached_lines(campaign.unreached() if subjects else [])
+            _report(campaign, [*scores.lines(found, has_shares=not subjects), *unreached], file)
+    fates = {each.fate: each for each in found}
     if void := fates.get(Fate.VOID):
         raise UsageError(
             f"{void.place} fails as it is, which hides its survivors: mend it, or add an xfail"
@@ -89,3 +56,103 @@ def run(
     if not fates.keys() & {Fate.CAUGHT, Fate.SURVIVED}:
         raise UsageError("no fault had a witness, so nothing was measured: draw more")
     return int(Fate.SURVIVED in fates)
+
+
+def rewrites(
+    rewrites: int,
+    seed: int,
+    ops: Sequence[str],
+    target: str | None,
+    out: Path | None,
+    workers: int | None,
+) -> int:
+    with _campaign((), ops, target, workers, seeks_witnesses=False) as campaign:
+        from quantcheck.suites.mutants.generated import alarms
+
+        file = _new_file(out, _REWRITES)
+        drawn = alarms.draw(campaign, rewrites, seed)
+        _begin(campaign, len(drawn), rewrites, seed, file)
+        found: list[alarms.Judged] = []
+        try:
+            judged = alarms.judged(campaign, drawn)
+            found.extend(_stored(judged, len(drawn), alarms.Judged.record, file))
+        finally:
+            _report(campaign, alarms.lines(found), file)
+    if all(each.verdict is alarms.Verdict.SAME_BITS for each in found):
+        raise UsageError("no rewrite moved a bit, so nothing was measured: draw more")
+    return int(any(each.failure for each in found))
+
+
+@contextlib.contextmanager
+def _campaign(
+    subjects: Sequence[str],
+    ops: Sequence[str],
+    target: str | None,
+    workers: int | None,
+    *,
+    seeks_witnesses: bool,
+) -> Iterator["Campaign"]:
+    """torch is imported only after its caches have been chosen."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a wrong kernel could spoil a GPU for other work
+    use_own_caches()
+    check_room()
+    prepare_to_judge(has_a_gpu=False, compile_threads=1)
+    from quantcheck.harness.compat import compiler
+    from quantcheck.harness.execution.simulation import tensor_cores
+    from quantcheck.harness.spec.generations import CPU
+    from quantcheck.suites.mutants.generated.campaign import Campaign
+    from quantcheck.suites.mutants.generated.places import Hosts
+    from quantcheck.suites.mutants.generated.trial import Trials
+
+    compiler.import_compiler()
+    hosts = Hosts.of(subjects, ops, target)
+    if hosts.planner.targets(CPU):
+        tensor_cores.library()
+    with tempfile.TemporaryDirectory(prefix="quantcheck-") as scratch:
+        trials = Trials(hosts.planner, Path(scratch), seeks_witnesses)
+        yield Campaign(hosts, trials, workers or len(os.sched_getaffinity(0)))
+
+
+def _new_file(out: Path | None, name: str) -> Path:
+    from quantcheck.harness.runner.session import fresh_folder
+
+    out = out or fresh_folder(datetime.datetime.now(datetime.UTC))
+    if (out / _SUMMARY).exists():
+        raise UsageError(f"{out} holds generated changes already: choose another --out")
+    click.echo("Running the originals, to see which lines each cell reaches.")
+    return out / name
+
+
+def _begin(campaign: "Campaign", drawn: int, wanted: int, seed: int, file: Path) -> None:
+    left_out = {str(p): s.problem for p, s in campaign.surveys.items() if s.problem}
+    for place, problem in left_out.items():
+        if not problem.startswith("unsupported"):
+            click.echo(f"Left out {place}: {problem}")
+    if not drawn:
+        raise UsageError("no cell that passes runs any line that a rule can change")
+    click.echo(f"{drawn} {file.stem}{', which is all there are' * (drawn < wanted)}, into {file}")
+    environment = asdict(campaign.hosts.planner.environment())
+    summary = {"format": 1, "environment": environment, "seed": seed, "drawn": drawn}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(summary | {"left_out": left_out}, indent=1)
+    file.with_name(_SUMMARY).write_text(text + "\n", encoding="utf-8")
+
+
+def _stored(
+    results: Iterable[_T], count: int, record: Callable[[_T], object], file: Path
+) -> Iterator[_T]:
+    with file.open("w", encoding="utf-8") as stream:
+        for done, each in enumerate(results, 1):
+            print(json.dumps(record(each)), file=stream, flush=True)
+            yield each
+            if done % max(count // _STEPS, 10) == 0:
+                click.echo(f"{done}/{count}")
+
+
+def _report(campaign: "Campaign", lines: Iterable[str], file: Path) -> None:
+    """Also of a run that is stopped, whose first draws are as fair a sample as all are."""
+    from quantcheck.harness.report.messages import NO_GPU, machine
+
+    for line in (*lines, "", machine(campaign.hosts.planner.environment())):
+        click.echo(line)
+    click.echo(f"Details: {file}\n{NO_GPU}")

@@ -32,6 +32,10 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return self.cell.id + (f" on {self.target}" if self.target else "")
 
+    @property
+    def is_eager(self) -> bool:
+        return self.cell.mode == EAGER.name
+
     def planned(self, planner: Planner) -> PlannedCell:
         return planner.plan(self.cell, find_generation(self.target) if self.target else CPU)
 

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from quantcheck.suites.mutants.gates import GATES
 from quantcheck.suites.mutants.generated.campaign import Fate, Fault
 from quantcheck.suites.mutants.generated.source import Change
 
@@ -18,7 +19,7 @@ def share_of(change: Change) -> str:
 def record(fault: Fault) -> dict[str, object]:
     change = fault.change
     return {
-        **{key: getattr(change, key) for key in ("file", "line", "rule", "before", "after")},
+        **change.record(),
         "share": share_of(change),
         "cell": fault.place.cell.id,
         "target": fault.place.target,
@@ -26,6 +27,7 @@ def record(fault: Fault) -> dict[str, object]:
         "witness": fault.witness,
         "failure": fault.failure,
         "failed_in": fault.failed_in and fault.failed_in.cell.id,
+        "peers": fault.peers,
     }
 
 
@@ -43,6 +45,7 @@ def lines(faults: Sequence[Fault], *, has_shares: bool) -> Iterator[str]:
     yield from _table(counted, lambda each: each.place.cell.op)
     yield "By rule:"
     yield from _table(counted, lambda each: each.change.rule)
+    yield from _peer_lines([each for each in counted if each.peers is not None])
     survivors = [each for each in counted if each.fate is Fate.SURVIVED]
     if survivors:
         yield "\nNo cell noticed these changes:"
@@ -60,11 +63,25 @@ def unreached_lines(changes: Sequence[Change]) -> Iterator[str]:
         yield f"{file}: {', '.join(map(str, sorted({change.line for change in own})))}"
 
 
+def _peer_lines(faults: Sequence[Fault]) -> Iterator[str]:
+    if not faults:
+        return
+    yield "\nOther projects' thresholds on Gaussian inputs, which are not their whole suites:"
+    yield f"  {'quantcheck':62}{_rate(faults)}"
+    caught = Counter(name for each in faults for name in each.peers or ())
+    counts = {gate.name: caught[gate.name] for gate in GATES}
+    for name, count in (counts | {"any of those": sum(bool(f.peers) for f in faults)}).items():
+        yield f"  {name:62}{_share(count, len(faults))}"
+
+
 def _table(faults: Sequence[Fault], key: Callable[[Fault], str]) -> Iterator[str]:
     for name, own in itertools.groupby(sorted(faults, key=key), key):
         yield f"  {name:20}{_rate(list(own))}"
 
 
 def _rate(faults: Sequence[Fault]) -> str:
-    caught = sum(each.fate is Fate.CAUGHT for each in faults)
-    return f"{caught} of {len(faults)}" + (f" ({caught / len(faults):.1%})" if faults else "")
+    return _share(sum(each.fate is Fate.CAUGHT for each in faults), len(faults))
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part} of {whole}" + (f" ({part / whole:.1%})" if whole else "")

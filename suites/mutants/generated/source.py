@@ -1,11 +1,11 @@
-"""The changes that the rules make to a file, and importing a file with one of them."""
+"""The changes that the rules make to a file, and importing files with some of them."""
 
 import ast
 import functools
 import importlib.machinery
 import importlib.util
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -31,9 +31,21 @@ class Change:
     def is_held_out(self) -> bool:
         return any(zlib.crc32(each.encode()) % _ONE_IN == 0 for each in (self.rule, self.file))
 
-    def applied(self) -> bytes:
-        source, (start, end) = _source(self.path), self.span
-        return source[:start] + self.after.encode() + source[end:]
+    def overlaps(self, other: "Change") -> bool:
+        (start, end), (other_start, other_end) = self.span, other.span
+        return self.path == other.path and start < other_end and other_start < end
+
+    def record(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in ("file", "line", "rule", "before", "after")}
+
+
+def applied(*changes: Change) -> bytes:
+    """To one file, and none within another."""
+    source = _source(changes[0].path)
+    for change in sorted(changes, key=lambda each: each.span, reverse=True):
+        start, end = change.span
+        source = source[:start] + change.after.encode() + source[end:]
+    return source
 
 
 def changes_in(path: str, file: str, rules: Mapping[str, Rule] = RULES) -> list[Change]:
@@ -59,17 +71,19 @@ def changes_in(path: str, file: str, rules: Mapping[str, Rule] = RULES) -> list[
     return list(found.values())
 
 
-def import_with(change: Change, folder: Path) -> None:
-    """From now on, in this process. The user's file is never written.
+def import_with(changes: Sequence[Change], folder: Path) -> None:
+    """From now on, in this process. The user's files are never written.
 
-    Triton and `inspect` read a function's source from its file, so the changed one gets a copy.
+    Triton and `inspect` read a function's source from its file, so each changed one gets a copy.
     """
-    copy = folder / Path(change.path).name
-    copy.write_bytes(change.applied())
+    copies = {}
+    for index, path in enumerate({change.path for change in changes}):
+        copies[Path(path)] = copy = folder / f"{index}_{Path(path).name}"
+        copy.write_bytes(applied(*(change for change in changes if change.path == path)))
     usual = importlib.machinery.SourceFileLoader.get_code
 
     def get_code(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
-        if Path(loader.path).resolve() == Path(change.path):
+        if copy := copies.get(Path(loader.path).resolve()):
             return compile(copy.read_text("utf-8"), str(copy), "exec", dont_inherit=True)
         return usual(loader, name)
 

@@ -1,5 +1,6 @@
 """Running an original or a changed program, each time in a process of its own."""
 
+import builtins
 import contextlib
 import functools
 import gc
@@ -18,6 +19,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from filelock import FileLock
 
 from quantcheck.harness.compat import dispatch
@@ -35,8 +37,10 @@ from quantcheck.harness.runner.plan.planner import Planner
 from quantcheck.harness.runner.processes import EndedError, Send, messages_from
 from quantcheck.harness.spec.errors import Unsupported, describe
 from quantcheck.harness.spec.generations import find_target
-from quantcheck.suites.mutants.generated import fuzz, witness
+from quantcheck.suites.mutants import gates
+from quantcheck.suites.mutants.generated import forms, fuzz, witness
 from quantcheck.suites.mutants.generated.places import Place, shown_name
+from quantcheck.suites.mutants.generated.rewrites import FORMS
 from quantcheck.suites.mutants.generated.source import Change, import_with
 
 _RUNS, _COSTLY_RUNS = 8, 3  # the second where a kernel is interpreted, or a model compiled
@@ -63,16 +67,18 @@ class Look(NamedTuple):
     error: str = ""
     witness: str = ""
     failure: str = ""  # on the usual inputs
+    peers: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class Trials:
     planner: Planner
     scratch: Path
+    seeks_witnesses: bool = True  # or else a survey makes only one run of calls
 
     def survey(self, place: Place) -> Survey:
         try:
-            found: Survey = self._apart(self._survey, None, place)
+            found: Survey = self._apart(self._survey, (), place)
         except _LostError as error:
             return Survey(str(error))
         return found
@@ -80,15 +86,21 @@ class Trials:
     def look(self, change: Change, place: Place, survey: Survey) -> Look:
         try:
             seconds = _PATIENCE * survey.seconds + 30
-            found: Look = self._apart(self._look, change, place, survey, seconds=seconds)
+            found: Look = self._apart(self._look, [change], place, survey, seconds=seconds)
         except _LostError as error:
             return Look(str(error))
         return found
 
-    def failure(self, change: Change | None, place: Place) -> str:
+    def moves_a_bit(self, changes: Sequence[Change], place: Place, survey: Survey) -> bool:
+        try:
+            return bool(self._apart(self._moves_a_bit, changes, place, survey))
+        except _LostError:
+            return True
+
+    def failure(self, changes: Sequence[Change], place: Place) -> str:
         """The first of a whole cell, if any. A run fails for a crash or a hang too."""
         try:
-            return str(self._apart(self._failure, change, place))
+            return str(self._apart(self._failure, changes, place))
         except _LostError as error:
             return str(error)
 
@@ -97,15 +109,19 @@ class Trials:
         path = self.scratch / hashlib.sha256(str(place).encode()).hexdigest()
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                path.write_text(self.failure(None, place), "utf-8")
+                path.write_text(self.failure((), place), "utf-8")
             return bool(path.stat().st_size)
 
     def _apart(
-        self, work: Callable[..., object], change: Change | None, *given: object, seconds: float = 0
+        self,
+        work: Callable[..., object],
+        changes: Sequence[Change],
+        *given: object,
+        seconds: float = 0,
     ) -> Any:
         seconds = seconds or self.planner.request.simulation_timeout
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as own:
-            arguments = Path(own), change, work, *given
+            arguments = Path(own), changes, work, *given
             try:
                 (found,) = messages_from(_serve, *arguments, fork=True, seconds=lambda: seconds)
             except EndedError as error:
@@ -118,32 +134,40 @@ class Trials:
 
     def _survey(self, place: Place) -> Survey:
         started = time.perf_counter()
-        with place.entered(self.planner) as config, _started(config) as instances:
+        lines: dict[str, set[int]] = defaultdict(set)
+        # A function whose result is cached runs only in the first call.
+        with place.entered(self.planner) as config, _started(config, lines) as instances:
             passes_at_once = not _usual_failure(config, instances)
             if not (passes_at_once or place.planned(self.planner).entries):
                 return Survey("the original fails there")
+            # A model's gates would be on its loss, for which none of them is written.
+            has_gates = self.seeks_witnesses and not config.op.model
+            standards = (
+                gates.standards(instances, gates.gaussian_calls(config)) if has_gates else {}
+            )
             is_one_stage = place.cell.op in _ONE_STAGE
             runs = functools.partial(self._runs, place, instances)
-            with _lines_run() as lines:
+            with _noting_lines(lines):
                 originals = list(_results(instances, runs()))
-            forms = [
-                list(_results(instances, runs(dither * (not is_one_stage))))
-                for dither in (1, 2)[: 2 - (is_one_stage and not config.inputs.is_stochastic)]
+            count = (2 - (is_one_stage and not config.inputs.is_stochastic)) * self.seeks_witnesses
+            other_forms = [
+                list(_results(instances, runs(form * (not is_one_stage)), seed=form))
+                for form in range(1, count + 1)
             ]
             floor = witness.EXACT if is_one_stage and not config.op.has_gemm else witness.ROUNDED
             with dispatch.unwatched():
                 known = [
                     witness.known(first, others, floor) if all((first, *others)) else {}
-                    for first, *others in zip(originals, *forms, strict=True)
+                    for first, *others in zip(originals, *other_forms, strict=True)
                 ]
         with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as file:
-            pickle.dump(known, file)
+            pickle.dump((known, standards), file)
         names = {path: shown_name(path, self.planner, place.cell.subject) for path in lines}
         own = {(str(Path(p).resolve()), n): frozenset(lines[p]) for p, n in names.items() if n}
         return Survey("", own, file.name, time.perf_counter() - started, passes_at_once)
 
     def _look(self, place: Place, survey: Survey) -> Look:
-        known = pickle.loads(Path(survey.results).read_bytes())
+        known, standards = pickle.loads(Path(survey.results).read_bytes())
         with place.entered(self.planner) as config, _started(config) as instances:
             failure = _usual_failure(config, instances) if survey.passes_at_once else ""
             runs, error = self._runs(place, instances), ""
@@ -151,14 +175,23 @@ class Trials:
             for inputs, got, own in each:
                 differs = witness.lost_nan if inputs.family.nonfinite else witness.difference
                 with dispatch.unwatched():
-                    if got and (words := differs(got, own)):
-                        return Look("", f"{inputs.label}: {words}", failure)
+                    words = got and differs(got, own)
+                if words:
+                    peers = _peers(instances, standards) if standards else None
+                    return Look("", f"{inputs.label}: {words}", failure, peers)
                 error = error or f"it raises in {inputs.label}" * bool(own and not got)
         return Look(error)
+
+    def _moves_a_bit(self, place: Place, survey: Survey) -> bool:
+        known, _ = pickle.loads(Path(survey.results).read_bytes())
+        with place.entered(self.planner) as config, _started(config) as instances:
+            each = zip(_results(instances, self._runs(place, instances)), known, strict=True)
+            return any(witness.has_moved(got, own) for got, own in each)
 
     def _runs(self, place: Place, instances: Instances, dither: int = 0) -> list[list[Inputs]]:
         config, found = instances.config, place.planned(self.planner).implementation
         count = _COSTLY_RUNS if instances.kernels or config.mode.compiled else _RUNS
+        count = count if self.seeks_witnesses else 1
         wide, ragged = place.cell.op in _ONE_STAGE, bool(found and "ragged" in found.variants)
         return fuzz.runs(config, count, wide=wide, ragged=ragged, dither=dither)
 
@@ -181,9 +214,10 @@ class _LostError(Exception):
 
 
 def _serve(
-    send: Send, folder: Path, change: Change | None, work: Callable[..., object], *given: object
+    send: Send, folder: Path, changes: Sequence[Change], work: Callable[..., object], *given: object
 ) -> None:
     gc.freeze()
+    setattr(builtins, FORMS, forms)
     held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_DATA, (held + _MORE_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -192,8 +226,7 @@ def _serve(
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)
     try:
-        if change:
-            import_with(change, folder)
+        import_with(changes, folder)
         send(work(*given))
     except BaseException as error:
         is_refusal = isinstance(error, Unsupported)
@@ -201,10 +234,11 @@ def _serve(
 
 
 @contextlib.contextmanager
-def _started(config: CellConfig) -> Iterator[Instances]:
+def _started(config: CellConfig, lines: dict[str, set[int]] | None = None) -> Iterator[Instances]:
     instances = Instances(config)
     with isolated(config), instances.interpreting():
-        instances.run_eagerly()
+        with contextlib.nullcontext() if lines is None else _noting_lines(lines):
+            instances.run_eagerly()
         instances = instances.for_its_launches()
         with instances.tracing_launches():
             yield instances
@@ -216,8 +250,19 @@ def _usual_failure(config: CellConfig, instances: Instances) -> str:
     return next((f"numerics: {each}" for each in found), "")
 
 
-def _results(instances: Instances, runs: Sequence[Sequence[Inputs]]) -> Iterator[witness.Results]:
-    """A call that raises has none."""
+def _peers(instances: Instances, standards: gates.Standards) -> list[str]:
+    try:
+        answers = gates.answers(instances, gates.gaussian_calls(instances.config))
+    except Exception:
+        answers = {}
+    return sorted(gates.rejecting(instances.config, answers, standards))
+
+
+def _results(
+    instances: Instances, runs: Sequence[Sequence[Inputs]], seed: int = 0
+) -> Iterator[witness.Results]:
+    """A call that raises has none. The seed is for stochastic rounding."""
+    torch.manual_seed(seed)
     for calls in runs:
         build = functools.cache(functools.partial(instances.build, calls[0]))
         for inputs in calls:
@@ -236,9 +281,7 @@ def _results(instances: Instances, runs: Sequence[Sequence[Inputs]]) -> Iterator
 
 
 @contextlib.contextmanager
-def _lines_run() -> Iterator[dict[str, set[int]]]:
-    lines: dict[str, set[int]] = defaultdict(set)
-
+def _noting_lines(lines: dict[str, set[int]]) -> Iterator[None]:
     def in_a_frame(frame: FrameType, event: str, argument: object) -> Any:
         lines[frame.f_code.co_filename].add(frame.f_lineno)
         return in_a_frame
@@ -250,6 +293,6 @@ def _lines_run() -> Iterator[dict[str, set[int]]]:
     folders = tuple(f"{folder}/" for each in libraries if each for folder in each.__path__)
     sys.settrace(at_a_call)
     try:
-        yield lines
+        yield
     finally:
         sys.settrace(None)

@@ -82,6 +82,13 @@ def known(original: Results, forms: Sequence[Results], floor: float) -> dict[str
     return found
 
 
+def has_moved(results: Results, original: Mapping[str, Known]) -> bool:
+    return any(
+        name not in results or bool(((results[name] != values) & values.isfinite()).any())
+        for name, (values, _) in original.items()
+    )
+
+
 def lost_nan(results: Results, original: Mapping[str, Known]) -> str | None:
     """How far a NaN among the inputs spreads is free, but it must not vanish."""
     had_one = (name for name, (values, _) in original.items() if values.isnan().any())
