@@ -92,7 +92,7 @@ def gpu_matrix(session: nox.Session) -> None:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
     }
     with session.chdir(session.invoked_from):
-        if not session._runner.manifest._queue:
+        if not (session._runner.manifest._queue or session._runner.global_config.install_only):
             # Taking nox's place keeps the exit status, the last line and signals the run's own.
             os.execvpe(python, command, os.environ | environment)
         session.run(*command, env=environment)
@@ -236,16 +236,18 @@ def _install(session: nox.Session, folder: Path, arguments: list[str], purpose: 
     python, stamp = str(folder / "bin" / "python"), folder / f"{purpose}.installed"
     contents = repr((arguments, _SPARE_TRITON, (_ROOT / "constraints.txt").read_text()))
     if not stamp.exists() or stamp.read_text() != contents:
-        session.run(_OWN_PYTHON, "-m", "venv", folder)
+        session.run_install(_OWN_PYTHON, "-m", "venv", folder)
         # Most of torch's files are never imported, so compiling them all is wasted time.
         install = python, "-m", "pip", "install", "--no-compile"
-        session.run(*install, *arguments, silent=True)
+        session.run_install(*install, *arguments, silent=True)
         # By the module, since ROCm's Triton is a distribution of another name.
-        has_triton = "True" in str(session.run(python, "-c", _HAS_TRITON, silent=True, log=False))
+        has_triton = "True" in str(
+            session.run_install(python, "-c", _HAS_TRITON, silent=True, log=False)
+        )
         if sys.platform == "linux" and not has_triton:
-            session.run(*install, _SPARE_TRITON, silent=True)
+            session.run_install(*install, _SPARE_TRITON, silent=True)
         # Containers often set PYTHONDONTWRITEBYTECODE, and each process would then compile these.
-        session.run(python, "-I", "-c", f"import {_IMPORTED}", silent=True, log=False)
+        session.run_install(python, "-I", "-c", f"import {_IMPORTED}", silent=True, log=False)
         stamp.write_text(contents)
     return python
 
@@ -256,10 +258,12 @@ def _add_what_is_missing(session: nox.Session, wanted: list[str]) -> None:
     def name(requirement: str) -> str:
         return re.split("[<>=]", requirement)[0].lower().replace("_", "-")
 
-    listed = session.run(_OWN_PYTHON, "-c", _LIST_INSTALLED, silent=True, log=False)
+    listed = session.run_install(_OWN_PYTHON, "-c", _LIST_INSTALLED, silent=True, log=False)
     # The first on the import path is the one in use.
     installed = {name(pin): pin for pin in reversed(str(listed).split())}
     if missing := [item for item in wanted if name(item) not in installed]:
         kept = [installed[each] for each in ("torch", "triton") if each in installed]
         # Offline this fails, and a run that does not select torchao can do without.
-        session.run(_OWN_PYTHON, "-m", "pip", "install", *missing, *kept, success_codes=[0, 1])
+        session.run_install(
+            _OWN_PYTHON, "-m", "pip", "install", *missing, *kept, success_codes=[0, 1]
+        )
