@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from quantcheck.suites.mutants.generated import forms, witness
+from quantcheck.suites.mutants.generated.places import shown_name
 from quantcheck.suites.mutants.generated.rewrites import FORMS, REWRITES
 from quantcheck.suites.mutants.generated.rules import RULES
 from quantcheck.suites.mutants.generated.source import applied, changes_in
@@ -245,3 +246,9 @@ def test_a_seed_gives_the_same_faults_in_the_references_kernels(tmp_path):
 def test_flags_of_the_other_kind(flags, words, tmp_path):
     status, output = command("mutants", *flags, cwd=tmp_path)
     assert (status, words in output) == (2, True)
+
+
+def test_code_that_a_compiler_has_generated_is_not_the_subjects(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE_DIR", str(tmp_path))
+    write(kernel := tmp_path / "c123.py", "")
+    assert shown_name(str(kernel), None, "mine") is None

@@ -13,6 +13,7 @@ import torch
 from quantcheck.harness.execution.config import CellConfig
 from quantcheck.harness.execution.simulation.device import HOST
 from quantcheck.harness.execution.simulation.gpu import simulated
+from quantcheck.harness.results.cache import cache_root
 from quantcheck.harness.results.records import Request
 from quantcheck.harness.runner.plan.planner import PlannedCell, Planner
 from quantcheck.harness.runner.plan.tiers import full_tier, quick_tier
@@ -100,9 +101,9 @@ def _send_ours(send: Send) -> None:
 
 
 def shown_name(path: str, planner: Planner, subject: str) -> str | None:
-    """Of a file of the subject's own. None for Python's, torch's, other libraries' and ours."""
+    """Of a file of the subject's own. None for Python's, a compiler's, other libraries', ours."""
     file = Path(path).resolve()
-    if file.suffix != ".py" or not file.is_file():
+    if file.suffix != ".py" or not file.is_file() or file.is_relative_to(cache_root().resolve()):
         return None
     for folder in filter(file.is_relative_to, _OUR_HOSTS):
         return str(folder.relative_to(_OURS) / file.relative_to(folder))
