@@ -56,6 +56,11 @@ class _Builder(DotBuilder):
         self.accesses.update(*_addresses(pointers, np.True_))
         return super().create_atomic_cas(pointers, *rest)
 
+    def create_grid_dependency_wait(self) -> None:
+        """Each launch has ended before the next begins."""
+
+    create_grid_dependency_launch_dependents = create_grid_dependency_wait
+
     def create_extern_elementwise(self, library: str, path: str, *call: Any) -> Any:
         return libdevice.evaluate(*call[:3])
 
