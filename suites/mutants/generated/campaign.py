@@ -135,8 +135,9 @@ def _fate(trials: Trials, job: tuple[Change, Survey, Sequence[Place]]) -> Fault:
     if not look.witness:
         return Fault(change, cells[0], Fate.RAISES if look.error else Fate.NO_WITNESS, look.error)
     fault = Fault(change, cells[0], Fate.SURVIVED, look.witness, peers=look.peers)
-    if look.failure:
-        return replace(fault, fate=Fate.CAUGHT, failure=look.failure)
+    # Apart from the search, whose time limit would discount a fault that is slow to judge.
+    if survey.passes_at_once and (failure := trials.failure([change], cells[0], whole=False)):
+        return replace(fault, fate=Fate.CAUGHT, failure=failure)
     for place in cells:
         if failure := trials.failure([change], place):
             if not trials.fails_as_it_is(place):

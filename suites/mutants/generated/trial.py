@@ -62,11 +62,10 @@ class Survey:
 
 
 class Look(NamedTuple):
-    """What a changed program has shown in the place where it was drawn."""
+    """What the search has found in a changed program, in the place where that was drawn."""
 
     error: str = ""
     witness: str = ""
-    failure: str = ""  # on the usual inputs
     peers: Sequence[str] | None = None
 
 
@@ -97,10 +96,10 @@ class Trials:
         except _LostError:
             return True
 
-    def failure(self, changes: Sequence[Change], place: Place) -> str:
-        """The first of a whole cell, if any. A run fails for a crash or a hang too."""
+    def failure(self, changes: Sequence[Change], place: Place, *, whole: bool = True) -> str:
+        """The first of a whole cell, or of its usual inputs. A crash or a hang is one too."""
         try:
-            return str(self._apart(self._failure, changes, place))
+            return str(self._apart(self._failure if whole else self._usual_failure, changes, place))
         except _LostError as error:
             return str(error)
 
@@ -169,7 +168,6 @@ class Trials:
     def _look(self, place: Place, survey: Survey) -> Look:
         known, standards = pickle.loads(Path(survey.results).read_bytes())
         with place.entered(self.planner) as config, _started(config) as instances:
-            failure = _usual_failure(config, instances) if survey.passes_at_once else ""
             runs, error = self._runs(place, instances), ""
             each = zip(itertools.chain(*runs), _results(instances, runs), known, strict=False)
             for inputs, got, own in each:
@@ -178,7 +176,7 @@ class Trials:
                     words = got and differs(got, own)
                 if words:
                     peers = _peers(instances, standards) if standards else None
-                    return Look("", f"{inputs.label}: {words}", failure, peers)
+                    return Look("", f"{inputs.label}: {words}", peers)
                 error = error or f"it raises in {inputs.label}" * bool(own and not got)
         return Look(error)
 
@@ -194,6 +192,10 @@ class Trials:
         count = count if self.seeks_witnesses else 1
         wide, ragged = place.cell.op in _ONE_STAGE, bool(found and "ragged" in found.variants)
         return fuzz.runs(config, count, wide=wide, ragged=ragged, dither=dither)
+
+    def _usual_failure(self, place: Place) -> str:
+        with place.entered(self.planner) as config, _started(config) as instances:
+            return _usual_failure(config, instances)
 
     def _failure(self, place: Place) -> str:
         def load() -> CellConfig:
