@@ -44,6 +44,8 @@ _WEIGHT_GAIN = 3.0  # so that attention is neither flat nor one-hot
 _PER_TENSOR = ("fp8_current",)
 _IDLE_EXPERTS = families.FOR_EXPERTS[:2]
 _SEQUENCES = replace(TOKENS, tail=_LENGTH, block=_LENGTH)
+# Past 256, bfloat16 cannot hold a position, and a rounded frequency has turned too far.
+_POSITIONS = Dimension("tokens in a sequence", "tokens", 512, _LENGTH)
 _STREAM = Dimension("features", "dim", MANY_FEATURES, _LENGTH, _LENGTH)
 _HIDDEN = replace(_STREAM, name="hidden features", key="hidden")
 _VOCABULARY = replace(_SEQUENCES, name="words", key="vocabulary")
@@ -190,15 +192,14 @@ class TrainStep(Op):
         return sizes | {"tokens": sizes["tokens"] * setting.laid_out_for}  # whole sequences each
 
     def real_sizes(self, setting: Setting) -> list[RealSize]:
-        def call(dimension: Dimension, **more: Any) -> RealSize:
-            others, family = {"tokens": _LENGTH}, more.pop("family", families.GAUSSIAN)
-            return RealSize((dimension,), others, _NARROW, family, compiled=False, **more)
+        def call(dimension: Dimension, family: Family = families.GAUSSIAN) -> RealSize:
+            return RealSize((dimension,), {"tokens": _LENGTH}, _NARROW, family, compiled=False)
 
         if self.options(setting)["experts"]:
             return [call(_EXPERTS, family=replace(families.GAUSSIAN, experts=(0, None, 32)))]
         # Equal sequences get unequal gradients from stochastic rounding, so none stands for many.
         sequences = () if setting.recipe.stochastic else (_SEQUENCES,)
-        return list(map(call, (*sequences, _STREAM, _HIDDEN, _VOCABULARY)))
+        return list(map(call, (*sequences, _POSITIONS, _STREAM, _HIDDEN, _VOCABULARY)))
 
     def draw(self, drawing: Drawing) -> Sample:
         family, sizes, params = drawing.family, drawing.sizes, drawing.params
@@ -211,7 +212,9 @@ class TrainStep(Op):
                 params[name] = drawing.values(name, family.weight) * _WEIGHT_GAIN
         if family.experts != (None,):
             _shun_experts(params, family)
-        size = 2, sizes["tokens"] // _LENGTH, _LENGTH
+        real = drawing.setting.real_size
+        is_one = real is not None and real.dimensions[0].name == _POSITIONS.name
+        size = (2, 1, sizes["tokens"]) if is_one else (2, sizes["tokens"] // _LENGTH, _LENGTH)
         tokens, targets = torch.randint(sizes["vocabulary"], size, generator=drawing.rng)
         vocabulary = drawing.setting.stretched("vocabulary")
         words = vocabulary.live if vocabulary else torch.arange(sizes["vocabulary"])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import interpreter as _interpreter
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import (
     InterpreterBuilder,
@@ -75,11 +76,12 @@ class CorrectedBuilder(InterpreterBuilder):  # type: ignore[misc]
         waiting, old = np.array(rest[0].data), np.zeros_like(values.data)
         while waiting.any():
             firsts = np.unique(pointers.data[waiting], return_index=True)[1]
-            now = TensorHandle(np.zeros_like(waiting), tl.int1)
-            now.data.flat[np.flatnonzero(waiting)[firsts]] = True
-            held = self.create_masked_load(pointers, now, None, None, None, False)
-            self.create_masked_store(pointers, self.create_fadd(held, values), now, None, None)
-            old, waiting = np.where(now.data, held.data, old), waiting & ~now.data
+            now = np.zeros_like(waiting)
+            now.flat[np.flatnonzero(waiting)[firsts]] = True
+            old = _interpreter.load(pointers.data, now, old, old.dtype)
+            added = self.create_fadd(TensorHandle(old, tl.bfloat16), values)
+            _interpreter.store(pointers.data, added.data, now)
+            waiting &= ~now
         return TensorHandle(old, tl.bfloat16)
 
     def create_descriptor_load(

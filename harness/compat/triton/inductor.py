@@ -7,6 +7,7 @@ tensor, so emitting belongs in a process that is thrown away.
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
@@ -26,6 +27,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _triton
 
 from quantcheck.harness.compat.triton.kernels import driver_for, gpu_target
+from quantcheck.harness.spec.errors import Unsupported
 from quantcheck.harness.spec.generations import Generation
 
 _KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", re.DOTALL)
@@ -89,6 +91,9 @@ def recording_backend(graphs: list[torch.fx.GraphModule]) -> Callable[..., Any]:
 
 def emitted_kernels(graph: torch.fx.GraphModule) -> dict[str, Any]:
     """By name, for a graph that was traced on meta tensors."""
+    constants = (attrgetter(n.target)(graph) for n in graph.graph.find_nodes(op="get_attr"))
+    if any(isinstance(each, torch.Tensor) and each.is_meta for each in constants):
+        raise Unsupported("a constant that is made on the meta device has lost its values")
     for node in graph.graph.nodes:
         if node.kwargs.get("device") == torch.device("meta"):
             node.update_kwarg("device", _CUDA)

@@ -283,6 +283,12 @@ def _attending(name: str, query: Fill, key: Pattern = patterns.gaussian, **rest:
     return Family(name, query, Fill(key, 1.3), value, **rest)
 
 
+def _beyond_float16(name: str, exponent: float) -> Family:
+    """The keys and values lie on one side of its range, and the queries on the other."""
+    far = Fill(patterns.gaussian, 2.0**exponent)
+    return Family(name, Fill(patterns.gaussian, _INPUT / far.gain), far, far)
+
+
 _QUERY = Fill(patterns.gaussian, _INPUT)
 FOR_ATTENTION = (
     _attending("gaussian", _QUERY),
@@ -296,6 +302,8 @@ FOR_ATTENTION = (
     # Every key weighs the same, so one too many or too few shows.
     _attending("equal_scores", _ZEROS),
     _attending("same_sign", Fill(patterns.gaussian, 0.3), value=patterns.positive),
+    _beyond_float16("tiny", -26.3),
+    _beyond_float16("huge", 26.3),
     _attending("sequences_without_queries", _QUERY, experts=(1, None, 2), leaves_gaps=True),
     _attending("empty_caches", _QUERY, empty_caches=True, leaves_gaps=True),
 )

@@ -13,6 +13,7 @@ from torch import Tensor
 from quantcheck.harness.compat import pytree
 from quantcheck.harness.execution.instance import Observation
 from quantcheck.harness.ops.signature import OUTPUT
+from quantcheck.harness.oracle.llama import Probed
 from quantcheck.harness.spec.subject import Quantized, Scaled, Shifted
 
 Results = dict[str, Tensor]  # of one call, as matrices
@@ -40,9 +41,18 @@ def results_of(seen: Observation) -> Results:
         if isinstance(result, Quantized | Scaled | Shifted):
             result = _decoded(result, inputs.setting.recipe.input.format)
         for index, tensor in enumerate(filter(Tensor.numel, pytree.tensors_in(result))):
-            rows = torch.atleast_2d(tensor).flatten(0, -2)
-            found[f"{name}.{index}" if index else name] = rows.float()
+            rows = torch.atleast_2d(tensor).flatten(0, -2).float()
+            if isinstance(result, Probed):
+                rows = rows.where(torch.arange(len(rows))[:, None] < _rows(seen, name), 0.0)
+            found[f"{name}.{index}" if index else name] = rows
     return found
+
+
+def _rows(seen: Observation, layer: str) -> int:
+    """The spare rows after an expert's may hold anything."""
+    op, setting, tokens = seen.inputs.op, seen.inputs.setting, seen.inputs.sample.args[0].numel()
+    assert op.model is not None
+    return sum(op.model.rows(op.options(setting), layer, tokens, seen.results))
 
 
 def _decoded(result: Any, fmt: Any) -> Tensor:

@@ -1,0 +1,58 @@
+"""Generated faults that once survived, each of which stands for its kind."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from suites.unit.helpers import ROOT
+
+# A campaign must be prepared before torch is imported.
+PROGRAM = """
+import json, sys
+from quantcheck.suites.mutants.generated.command import _campaign
+
+name, file, line, before, after = sys.argv[1:]
+with _campaign((), [name.split("/")[1]], None, 1, seeks_witnesses=True) as campaign:
+    place = next(p for p in campaign.hosts.places(quick=True) if str(p) == name)
+    campaign.survey([place])
+    text = open(file).read().splitlines()
+    *_, change = (
+        c for c in campaign.reached(place)
+        if (c.file, c.before, c.after) == (file, before, after) and line in text[c.line - 1]
+    )
+    (fault,) = campaign.fates({change: place})
+print(json.dumps([fault.fate, fault.failure]))
+"""
+FAULTS = {
+    "a cache through float16": (
+        "reference/paged_attention/w8a8_int8/eager/static/none/base",
+        ("kernels/rows_triton.py", "return tl.where(inside, values", "tl.float32", "tl.float16"),
+        ("caught", "[tiny]"),
+    ),
+    "rotary frequencies in bfloat16": (
+        "reference/train_step/fp8_rowwise/eager/static/none/base on sm90",
+        ("llama/model.py", "pairs = ", "torch.float32", "torch.bfloat16"),
+        ("caught", "[576 tokens in a sequence]"),
+    ),
+    "spare rows that are never written, which is no fault": (
+        "reference/train_step/mxfp8/eager/static/none/experts on sm90",
+        (
+            *("llama/feed_forward.py", "return places"),
+            *("torch.where(expert == self.experts - 1, capacity, ends)", "ends"),
+        ),
+        ("no witness", ""),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTS)
+def test_its_fate(name):
+    place, (file, *change), (fate, words) = FAULTS[name]
+    command = [sys.executable, "-c", PROGRAM, place, f"reference_impl/{file}", *change]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    got, failure = json.loads(done.stdout.splitlines()[-1])
+    assert (got, words in failure) == (fate, True), failure
