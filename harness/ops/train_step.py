@@ -78,7 +78,11 @@ def _rows(options: Options, layer: str, tokens: int, results: Mapping[str, Any])
 
 class TrainStep(Op):
     name = "train_step"
-    families = (families.GAUSSIAN, replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight))
+    families = (
+        families.GAUSSIAN,
+        replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight),
+        families.ZERO_WEIGHT,
+    )
     layouts = ()
     recipes = ("bf16", "fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
     dims = _SEQUENCES, _STREAM, _HIDDEN, _VOCABULARY, _EXPERTS
@@ -209,7 +213,9 @@ class TrainStep(Op):
             elif len(param.shape(sizes)) == 1:
                 params[name] = drawing.values(name, family.norm_weight) / family.norm_weight.gain
             else:
-                params[name] = drawing.values(name, family.weight) * _WEIGHT_GAIN
+                # A router's ties could be broken in any way.
+                fill = (families.GAUSSIAN if "router" in name else family).weight
+                params[name] = drawing.values(name, fill) * _WEIGHT_GAIN
         if family.experts != (None,):
             _shun_experts(params, family)
         real = drawing.setting.real_size

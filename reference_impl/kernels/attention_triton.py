@@ -223,9 +223,6 @@ def attention_kernel(
 
     largest = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     weight_sum = tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        largest = tl.load(sinks + head).to(tl.float32) * _LOG2_E
-        weight_sum += tl.where(tl.program_id(1) == 0, 1.0, 0.0)
     total = tl.zeros((BLOCK_M, PADDED_SIZE), tl.float32)
     for MASKED in tl.static_range(0 if WINDOW is None else 1, 2):
         for first in tl.range(unmasked if MASKED else begin, end if MASKED else unmasked, BLOCK_N):
@@ -264,6 +261,15 @@ def attention_kernel(
             largest = new_largest
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
             total = tl.dot((weights * GAIN).to(q.dtype), v, total * decay[:, None])
+
+    # It comes last, since beside it every weight could underflow in float16.
+    if sinks is not None:  # noqa: SIM102  (the first is known when it is built)
+        if tl.program_id(1) == 0:
+            sink = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+            highest = tl.maximum(largest, sink)
+            shrink = tl.exp2(largest - highest)
+            weight_sum = weight_sum * shrink + tl.exp2(sink - highest)
+            largest, total = highest, total * shrink[:, None]
 
     if shares is not None:  # noqa: SIM102  (the first is known when it is built)
         if tl.num_programs(1) > 1:

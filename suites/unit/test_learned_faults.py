@@ -11,16 +11,17 @@ from suites.unit.helpers import ROOT
 # A campaign must be prepared before torch is imported.
 PROGRAM = """
 import json, sys
+from linecache import getline
 from quantcheck.suites.mutants.generated.command import _campaign
 
 name, file, line, before, after = sys.argv[1:]
 with _campaign((), [name.split("/")[1]], None, 1, seeks_witnesses=True) as campaign:
     place = next(p for p in campaign.hosts.places(quick=True) if str(p) == name)
     campaign.survey([place])
-    text = open(file).read().splitlines()
     *_, change = (
         c for c in campaign.reached(place)
-        if (c.file, c.before, c.after) == (file, before, after) and line in text[c.line - 1]
+        if c.file.endswith(file) and (c.before, c.after) == (before, after)
+        and line in getline(c.path, c.line)
     )
     (fault,) = campaign.fates({change: place})
 print(json.dumps([fault.fate, fault.failure]))
@@ -36,6 +37,11 @@ FAULTS = {
         ("llama/model.py", "pairs = ", "torch.float32", "torch.bfloat16"),
         ("caught", "[576 tokens in a sequence]"),
     ),
+    "no floor on amax": (
+        "reference_step/train_step/fp8_current/eager/static/none/base on sm90",
+        ("float8_utils.py", "res = ", "torch.clamp(amax, min=EPS)", "amax"),
+        ("caught", "[zero_weight_and_gradient]"),
+    ),
     "spare rows that are never written, which is no fault": (
         "reference/train_step/mxfp8/eager/static/none/experts on sm90",
         (
@@ -50,8 +56,8 @@ FAULTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_its_fate(name):
-    place, (file, *change), (fate, words) = FAULTS[name]
-    command = [sys.executable, "-c", PROGRAM, place, f"reference_impl/{file}", *change]
+    place, change, (fate, words) = FAULTS[name]
+    command = [sys.executable, "-c", PROGRAM, place, *change]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     got, failure = json.loads(done.stdout.splitlines()[-1])

@@ -93,7 +93,7 @@ _PEAKS = (
 )
 _HOLES = _all("holes", patterns.holes)
 _ZERO_INPUT = Family("zero_input", input=_ZEROS)
-_ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
+ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
 _SAME_SIGN = _all("same_sign", patterns.positive)
 _FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
 IDENTITY_GRADIENT = _revealing("identity_gradient", patterns.far_apart_blocks, "grad_output")
@@ -139,7 +139,7 @@ COMMON = (
 FOR_GEMMS = (
     _NAN_WEIGHT,
     _NAN_GRADIENT,
-    _ZERO_WEIGHT,
+    ZERO_WEIGHT,
     _TINY_WEIGHT,
     _SAME_SIGN,
     _revealing("identity_input", patterns.far_apart_blocks, through="input"),
@@ -215,7 +215,7 @@ FOR_CHAINS = (
     _PEAKS[-1],
     _HOLES,
     _ZERO_INPUT,
-    _ZERO_WEIGHT,
+    ZERO_WEIGHT,
     _SAME_SIGN,
     _NEAR_EPS,
     replace(_gains("tiny", -9.3, -8.6, -18.1), input=GAUSSIAN.input),
