@@ -249,6 +249,10 @@ def test_the_serving_kernels(op, recipe, variant, path):
     assert_right(op, recipe, variant, path, launches=path != "cpu")
 
 
+def test_a_sink_that_outweighs_every_key_leaves_their_weights():
+    assert_right("paged_attention", "fp8_static", "sinks", "sm90", families=("huge_scores",))
+
+
 @pytest.mark.parametrize("recipe", ["w4a16_mxfp4", "w4a16_nvfp4", "w4a16_int4"])
 def test_a_mixture_of_experts_with_four_bit_weights(recipe):
     assert_right("moe", recipe, "base", "cpu", launches=False)
