@@ -199,6 +199,17 @@ def test_a_seeded_sample_of_a_users_source(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_users_triton_kernel_is_changed_too(tmp_path):
+    source = ROOT / "examples/triton_subject.py"
+    flags = "--generated=12", f"--subject={source}", "--target=none", "--out=out"
+    status, output = command("mutants", *flags, cwd=tmp_path)
+    assert status == 0, output
+    faults = map(json.loads, (tmp_path / "out/faults.jsonl").read_text().splitlines())
+    kernel = range(1, source.read_text().partition("def launch")[0].count("\n"))
+    assert any(each["fate"] == "caught" and each["line"] in kernel for each in faults)
+
+
+@pytest.mark.slow
 def test_a_fault_that_an_xfail_hides_survives(tmp_path):
     wrong = LIBRARY.replace("448", "440")
     status, output, faults = generated(tmp_path, "--generated=8", library=wrong, expectations=XFAIL)
