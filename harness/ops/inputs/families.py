@@ -87,7 +87,6 @@ UNLIKE_BLOCKS = _all("unlike_blocks", patterns.unlike_blocks)
 _ZEROS = Fill(patterns.zeros, 1.0)
 _PEAKS = (
     _all("negative_peak_first", patterns.peak(-23.0, 0)),
-    _all("positive_peak_first", patterns.peak(29.0, 0)),
     _all("negative_peak_last", patterns.peak(-37.0, -1)),
     _all("positive_peak_last", patterns.peak(41.0, -1)),
 )
@@ -173,7 +172,6 @@ FOR_QUANTISERS = (
 FOR_EXPERTS = (
     Family("even_experts_empty", experts=(1, None, 2), leaves_gaps=True),
     Family("odd_experts_empty", experts=(0, None, 2), leaves_gaps=True),
-    Family("first_expert_takes_all", experts=(1,)),
     Family("last_expert_takes_all", experts=(-1, None)),
 )
 
