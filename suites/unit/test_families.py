@@ -40,6 +40,10 @@ def floor_on_the_gradient(matrix, name):
     return linears.to_fp8(matrix.float() * scale, linears.E5M2), 1 / scale
 
 
+def in_blocks_of_64(operand):
+    return modules.norm_linear(schemes.linear(operand, block=(1, 64)))
+
+
 def eps_as_a_floor(x, gamma, beta, eps):
     centred = x.float() - x.float().mean(dim=-1, keepdim=True)
     variance = centred.square().mean(dim=-1, keepdim=True)
@@ -97,6 +101,8 @@ FAULTS = {
         modules.norm_linear(linears.fused(floor_on_the_gradient)),
         "layernorm_linear",
     ),
+    "faint_weight_columns": (in_blocks_of_64("weight"), "layernorm_linear", "mxfp8"),
+    "faint_weight_rows": (in_blocks_of_64("weight_t"), "layernorm_linear", "mxfp8"),
     "variance_near_eps": (modules.norm_linear(norm=eps_as_a_floor), "layernorm_linear"),
     "equal_scores": (kernels.attention(softmax=scaled_by_an_unguarded_amax), "attention", "bf16"),
     "last_expert_takes_all": (skipping_one_idle_expert, "grouped_linear"),
