@@ -33,11 +33,8 @@ def without_the_smallest_scale(amax, top):
     return linears.covering_power_of_two(amax, top) * ~((amax > 0) & (amax < 2.0**-117))
 
 
-def floor_on_the_gradient(matrix, name):
-    if not name.startswith("dy"):
-        return linears.per_tensor(matrix, name)
-    scale = 57344 / matrix.abs().max().float().clamp(min=1e-7)
-    return linears.to_fp8(matrix.float() * scale, linears.E5M2), 1 / scale
+def floored(blocks):
+    return schemes.amax(blocks).clamp(min=1e-7)
 
 
 def in_blocks_of_64(operand):
@@ -98,7 +95,7 @@ FAULTS = {
         *("linear", "mxfp8"),
     ),
     "vanishing_gradient": (
-        modules.norm_linear(linears.fused(floor_on_the_gradient)),
+        modules.norm_linear(schemes.linear("dy", "dy_t", amax=floored)),
         "layernorm_linear",
     ),
     "faint_weight_columns": (in_blocks_of_64("weight"), "layernorm_linear", "mxfp8"),
