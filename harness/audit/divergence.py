@@ -24,9 +24,7 @@ def divergence(context: Context, model: nn.Module, calls: Sequence[Call]) -> dic
     if (original := context.original.module) is not None:
         theirs = list(_outputs(original, calls, device_of(original) or context.device))
     else:  # a state dict cannot be run, so its weights take the place of each layer
-        results = passes.visited(
-            model, calls, context.device, lambda _, v: unquantised_output(context, v)
-        )
+        results = passes.visited(context, model, calls, lambda _, v: unquantised_output(context, v))
         theirs = list(map(_main, results))
     totals = torch.zeros(5, dtype=torch.float64)
     for (name, got), (_, expected) in zip(ours, theirs, strict=True):

@@ -77,9 +77,7 @@ class EagerAudit:
             return changed
 
         with passes.keeping_nothing_for_backward():
-            for _ in passes.visited(
-                self._model, self._calls, self._context.device, visitor, self.seen
-            ):
+            for _ in passes.visited(self._context, self._model, self._calls, visitor, self.seen):
                 pass
 
     @property
@@ -114,7 +112,7 @@ class EagerAudit:
             tapped: Tensor = _Tap.apply(visit.output, anchor, show)
             return tapped
 
-        for result in passes.visited(self._model, self._calls, self._context.device, tap):
+        for result in passes.visited(self._context, self._model, self._calls, tap):
             outputs, seeds = passes.backward_seeds(result)
             try:
                 if outputs and self._trained:

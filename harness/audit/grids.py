@@ -93,7 +93,11 @@ def grid_of(
 
 
 def lies_on_a_grid(matrix: Tensor) -> bool:
-    """Of a weight that may have been quantised, and is held decoded."""
+    return telling_grid(matrix) is not None
+
+
+def telling_grid(matrix: Tensor) -> Grid | None:
+    """Of values that may have been quantised, and are held decoded."""
     with unwatched():
         values = matrix.detach().flatten(1)[:_ROWS].cpu().double()
         if (
@@ -101,12 +105,12 @@ def lies_on_a_grid(matrix: Tensor) -> bool:
             or not values.isfinite().all()
             or len(values[0].unique()) < 3
         ):
-            return False
+            return None
         error = values.abs() * half_a_step(dtype := FORMATS[matrix.dtype])
         grid = grid_of(
             values, error, matrix.detach().flatten(1).abs().amax(dim=0).cpu().double(), dtype
         )
-        return grid is not None and grid.is_telling
+        return grid if grid and grid.is_telling else None
 
 
 def _grid(

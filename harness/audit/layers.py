@@ -39,14 +39,14 @@ class Weight:
     """Where a layer's matrix is."""
 
     parameter: str  # its name in the state dict
-    held: Tensor | None  # what the GEMM is given, and so what gets a gradient
+    held: Tensor | None  # from which the GEMM's operand comes, and so what gets a gradient
     expert: int | None = None  # its index in that parameter
     stored_transposed: bool | None = False  # with its sum first. None where nothing says
     # From a tensor of `held`'s shape, where that is not the parameter's, to the matrix.
     oriented: Callable[[Tensor], Tensor] | None = None
     alias: str = ""  # another name that it may have in the original
     part: Part | None = None  # of that parameter, or of the expert
-    source: Tensor | None = None  # from which its owner has computed `held`
+    is_folded: bool = False  # into more axes than a matrix has, as is the original's
     # What the layer does to the matrix before it quantises it, and what that does to a gradient.
     changed: Callable[[Tensor], Tensor] = lambda matrix: matrix
     gradient_changed: Callable[[Tensor], Tensor] = lambda matrix: matrix
@@ -56,8 +56,7 @@ class Weight:
         """The unquantised values that it holds, if any."""
         if self.held is None or not is_master(self.held):
             return None
-        values = self.held if self.source is None else self.source
-        return next(iter(pytree.inner_tensors(values.detach()).values()))
+        return next(iter(pytree.inner_tensors(self.held.detach()).values()))
 
     def as_matrix(self, gradient: Tensor) -> Tensor:
         if self.oriented:
@@ -80,7 +79,7 @@ class Visit:
     came_quantised: bool = False  # its input, which has been decoded
     scales: Sequence[float] = ()  # the numbers that its owner held before the call
     is_the_modules: bool = False  # its input and its output are those of a module's call
-    output_cast: Cast | None = None  # which a hook applies afterwards
+    output_cast: Cast | None = None  # which follows the product
     # With a norm. Its weight's `parameter` is then the module's name, and `call` restores nothing.
     is_fused: bool = False
     # These are set by a view of the call.

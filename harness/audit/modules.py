@@ -26,7 +26,8 @@ from quantcheck.harness.audit.layers import (
     says_it_is_linear,
     wrapped_by,
 )
-from quantcheck.harness.audit.outputs import cast_between
+from quantcheck.harness.audit.outputs import before_its_cast, cast_between
+from quantcheck.harness.audit.tape import Tape
 from quantcheck.harness.compat import pytree
 from quantcheck.harness.spec.recipes import Cast
 
@@ -48,6 +49,7 @@ class ModuleLayer:
         self._inner_calls = 0
         self._forward = module.forward
         self._output_cast: Cast | None = None
+        self._casts_in_forward = False
 
     def hook(self, stack: contextlib.ExitStack) -> None:
         module = self._module
@@ -96,6 +98,7 @@ class ModuleLayer:
             before.restore()
         if self._is_linear:
             self._pending = rows_of(x).detach().clone(), call, is_coded(x), state.numbers_in(module)
+            self._watcher.layer_tape = Tape(module)
         else:
             self._watcher.is_busy = False
 
@@ -111,7 +114,7 @@ class ModuleLayer:
             return None
         try:
             x, call, came_quantised, scales = pending
-            self._output_cast = self._cast_by_hooks(output)
+            self._find_output_cast(output)
             y, activation = self._product_in(output), self._activation_of(output)
             if y is None or y.numel() // y.shape[-1] != len(x):
                 return None
@@ -130,7 +133,7 @@ class ModuleLayer:
             changed = changed.reshape(y.shape)
             return activation.again(changed) if activation else changed
         finally:
-            self._watcher.is_busy, self._before_hooks = False, None
+            self._watcher.is_busy, self._watcher.layer_tape, self._before_hooks = False, None, None
 
     def _call(
         self,
@@ -145,19 +148,33 @@ class ModuleLayer:
         is_real = rows.numel() == shape.numel()  # a layer may choose its kernel by any axis
         x = rows.reshape(shape if is_real else (1,) * (len(shape) - 2) + rows.shape)
         args, kwargs = pytree.map_tensors(lambda _: x, (args, kwargs))
-        y = self._product_in(function(*args, **kwargs))
+        self._watcher.layer_tape = Tape(self._module) if self._casts_in_forward else None
+        output = function(*args, **kwargs)
+        if self._casts_in_forward:
+            self._before_hooks = self._uncast(output)
+        y = self._product_in(output)
         if y is None:
             raise TypeError(f"{self._name} returned no tensor")
         return rows_of(y)
 
-    def _cast_by_hooks(self, output: Any) -> Cast | None:
-        before = self._before_hooks
-        if before is output or not all(type(t) is Tensor and t.numel() for t in (before, output)):
-            return None
-        return cast_between(rows_of(before), rows_of(output), state.numbers_in(self._module))
+    def _find_output_cast(self, output: Any) -> None:
+        """A hook's, or else one with which `forward` ends."""
+        taped, self._output_cast, self._casts_in_forward = self._uncast(output), None, False
+        for before in (self._before_hooks, taped):
+            if type(before) is type(output) is Tensor and before is not output and before.numel():
+                numbers = state.numbers_in(self._module)
+                if cast := cast_between(rows_of(before), rows_of(output), numbers):
+                    self._casts_in_forward = before is not self._before_hooks
+                    self._output_cast, self._before_hooks = cast, before
+                    return
+
+    def _uncast(self, output: Any) -> Tensor | None:
+        tape, self._watcher.layer_tape = self._watcher.layer_tape, None
+        with contextlib.closing(tape):
+            return before_its_cast(tape, output) if type(output) is Tensor else None
 
     def _product_in(self, output: Any) -> Tensor | None:
-        """A hook that quantises the output does so for the next layer."""
+        """A cast of the output is for the next layer."""
         if isinstance(output, tuple | list) and output and has_sizes(self._module):
             output = output[0]  # beside the bias, as Megatron's and vLLM's layers return it
         if isinstance(output, Tensor) and (is_coded(output) or self._output_cast):
@@ -204,13 +221,17 @@ class ModuleLayer:
         """
         self._inner_calls = 0
         try:
-            y = (call(4 * x).float() - call(-4 * x).float()) / 8  # which a norm would undo
+            up, down = (call(gain * x).float() for gain in (4, -4))  # which a norm would undo
+            y, even = (up - down) / 8, (up + down) / 8
             is_normed = has_a_norm(self._module) and _ignores_size(call, x, y)
         except Exception:  # it takes no such input
             return False
         if len(y) != len(x) or self._inner_calls or is_normed:
             return False
-        for matrix in matrices_of(self._holder).values():
+        matrices = matrices_of(self._holder).values()
+        if len(matrices) > 1 and (even - even.mean(dim=0)).norm() > y.norm() / 4:
+            return False  # as of an MLP that holds its layers' codes itself
+        for matrix in matrices:
             if not is_master(matrix):
                 if x.shape[1] * y.shape[1] / matrix.numel() in (1, 2, 4, 8, 16):
                     return True

@@ -60,6 +60,8 @@ class Original:
         if not is_master(tensor):
             raise UsageError(f"{MISMATCH}: its {weight.parameter} is quantised already")
         tensor = next(iter(pytree.inner_tensors(tensor.detach()).values()))
+        if weight.is_folded and weight.held is not None and tensor.shape == weight.held.shape:
+            return [weight.as_matrix(tensor)]
         if weight.expert is not None and tensor.dim() == 3 and weight.expert < len(tensor):
             tensor = tensor[weight.expert]
         if weight.part and tensor.dim() == 2:

@@ -3,7 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -59,24 +58,6 @@ class Origins:
         found: Origin | None = self._derived.get(tensor)
         return self.of(tensor) or found
 
-    def of_a_weight(self, tensor: Tensor) -> Origin | None:
-        """One that was computed counts if it is still like its source, as a decoded one is."""
-        if (origin := self.behind(tensor)) is None or (source := origin.source) is None:
-            return origin
-        if not is_master(tensor):
-            return None
-        if origin.is_of_codes:  # one scale, at least, may else be applied after the product
-            is_whole = tensor.dim() == source.dim() and tensor.numel() >= source.numel()
-            return origin if origin.is_decoded and is_whole else None
-        for flips, values in enumerate((source.detach(), source.detach().mT)):
-            if values.shape == tensor.shape and torch.dist(values, tensor) < values.norm() / 2:
-                return origin._replace(transposed=origin.transposed != flips, source=values)
-        return None
-
-    def transposed(self, tensor: Tensor) -> Tensor:
-        self.follow("mT", (tensor,), {}, flipped := tensor.mT)
-        return flipped
-
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if args and (origin := self.of(args[0])):
             self._follow_its_values(name, origin, args[0], args[1:], result)
@@ -85,6 +66,9 @@ class Origins:
             for each in pytree.tensors_in(result):
                 if not self.of(each):
                     self._derive(name, given, origins, each)
+        is_one_expert = name == "__getitem__" and args[0].dim() == 3 and isinstance(args[1], int)
+        if is_one_expert and (origin := self._derived.get(result)):
+            self._derived[result] = origin._replace(expert=args[1] % len(args[0]))
 
     def _derive(
         self, name: str, given: list[Tensor], origins: list[Origin | None], result: Tensor

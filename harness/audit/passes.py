@@ -1,6 +1,7 @@
 """Running a model's calls from the state that it came in, with a visitor at each layer."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.audit import state
+from quantcheck.harness.audit.calls import reference_of
+from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import Visit
 from quantcheck.harness.audit.watcher import Sightings, Watcher
 from quantcheck.harness.compat import dispatch, pytree
@@ -52,13 +55,14 @@ def moved(call: Call, device: torch.device) -> Call:
 
 
 def visited(
+    context: Context,
     model: nn.Module,
     calls: Sequence[Call],
-    device: torch.device,
     visitor: Visitor,
     seen: Sightings | None = None,
 ) -> Iterator[Any]:
     """Each call's result. It adds to `seen` what runs without a visit."""
+    device, reference = context.device, functools.partial(reference_of, context)
     with left_as_it_was(model, device), torch.compiler.set_stance("force_eager"):
         for index, call in enumerate(calls):
             counts = Counter[str]()
@@ -69,7 +73,7 @@ def visited(
                 with state.random_state_kept(device):
                     return visitor(key, layer)
 
-            watcher = Watcher(model, visit, seen or Sightings())
+            watcher = Watcher(model, visit, seen or Sightings(), reference)
             with watcher.hooked():
                 with watcher:
                     result = called(model, call)

@@ -50,6 +50,7 @@ def unjudged(
         name
         for name in [*expected, *others]
         if name not in covered
+        and stack_of(name) not in done
         and not is_a_layer
         and not any(owner in done for owner in itertools.accumulate(name.split("."), joined))
     ]

@@ -1,57 +1,31 @@
 """Visiting each layer while a model runs, with the products of bare parameters among them."""
 
 import contextlib
-import functools
-import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from quantcheck.harness.audit import state
 from quantcheck.harness.audit.activations import Activations
+from quantcheck.harness.audit.bare import BareProduct, Reference
 from quantcheck.harness.audit.engine_modules import Experts, Normed
 from quantcheck.harness.audit.fused.module import op_of
 from quantcheck.harness.audit.grids import lies_on_a_grid
-from quantcheck.harness.audit.layers import (
-    Visit,
-    Weight,
-    is_no_gemm,
-    layer_name,
-    linear_modules,
-    rows_of,
-)
+from quantcheck.harness.audit.layers import Visit, is_master, is_no_gemm, linear_modules
 from quantcheck.harness.audit.modules import ModuleLayer
+from quantcheck.harness.audit.operands import Operands, is_a_gemm, operands_of
 from quantcheck.harness.audit.origins import Origin, Origins
-from quantcheck.harness.compat import pytree
+from quantcheck.harness.audit.tape import Step, Tape
+from quantcheck.harness.audit.taped_casts import cast_of
+from quantcheck.harness.compat import dispatch, pytree
 
 # It may give other rows for the output, with which the model then goes on.
 Visitor = Callable[[Visit], Tensor | None]
-
-
-class _Places(NamedTuple):
-    """Of a function's arguments."""
-
-    input: int
-    weight: int
-    bias: int | None = None
-    sum_first: bool = True  # in the weight
-
-
-_GEMMS = {
-    "linear": _Places(0, 1, 2, sum_first=False),
-    "addmm": _Places(1, 2, 0),
-    **dict.fromkeys(("mm", "bmm", "matmul", "__matmul__", "_grouped_mm"), _Places(0, 1)),
-}
-_OTHER_GEMMS = (
-    *("einsum", "tensordot", "baddbmm", "addbmm", "mv", "addmv", "inner", "bilinear"),
-    *("_scaled_mm", "_scaled_grouped_mm", "_int_mm", "__rmatmul__"),
-)
 
 
 @dataclass
@@ -64,13 +38,20 @@ class Sightings:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module, visitor: Visitor, seen: Sightings) -> None:
+    def __init__(
+        self, model: nn.Module, visitor: Visitor, seen: Sightings, reference: Reference
+    ) -> None:
         super().__init__()
         self.visitor, self.seen = visitor, seen
         self.products = 0  # that were visited
         self.is_busy = False  # inside a layer, or its visit
         self.activations = Activations()
-        self._model, self._origins = model, Origins(model, seen.mixed)
+        self.layer_tape: Tape | None = None  # of a module's call
+        self._model, self._origins, self._reference = model, Origins(model, seen.mixed), reference
+        self._tape = Tape(model, self._origins.of)
+        self._unfinished: dict[Step, BareProduct] = {}  # by their ends so far
+        self._is_in_a_call = False  # of torch's, as when a tensor subclass handles it
+        self._put_off: list[Visit] | None = None  # inside an `autograd.Function` with a weight
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -82,6 +63,8 @@ class Watcher(TorchFunctionMode):
                     Experts(name, module, self).hook(stack)
                 elif op_of(module):
                     Normed(name, module, self).hook(stack)
+            stack.enter_context(dispatch.around_autograd_functions(self._autograd_function))
+            stack.callback(self._tape.close)
             yield
 
     def __torch_function__(
@@ -89,146 +72,150 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self.is_busy:
-            return self.activations.run(func, args, kwargs)
+            result = self.activations.run(func, args, kwargs)
+            if self.layer_tape:
+                self.layer_tape.record(func, _name_of(func), args, kwargs, result)
+            return result
         if func is F.multi_head_attention_forward:  # which would hide its two layers
             with mock.patch.object(F, "has_torch_function", return_value=False), self:
                 return func(*args, **kwargs)
-        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
-        if isinstance(result, Tensor) and (name in _GEMMS or name in _OTHER_GEMMS):
-            self.is_busy = True
-            try:
-                return self._product(func, name, args, kwargs, result) if result.numel() else result
-            finally:
-                self.is_busy = False
-        if getattr(func, "namespace", "aten") != "aten":
-            given = self._parameters_in((args, kwargs))
-            self.seen.multiplied.update(o.parameter for o in given if not is_no_gemm(o.owner))
-        self._origins.follow(name, args, kwargs, result)
+        self._is_in_a_call = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._is_in_a_call = False
+        with self._busy():
+            return self._followed(func, _name_of(func), args, kwargs, result)
+
+    def _followed(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        is_custom = dispatch.namespace_of(func) not in (None, "aten")
+        is_a_product = is_a_gemm(name) and isinstance(result, Tensor)
+        if not is_a_product:
+            self._origins.follow(name, args, kwargs, result)
+        self._tape.record(func, name, args, kwargs, result)
+        weights = list(self._parameters_in((args, kwargs))) if is_custom or is_a_product else []
+        if isinstance(result, Tensor) and result.numel():
+            bare = self._begun(args, kwargs, result, is_custom) if weights else self._moved(result)
+            if bare and (found := self._visited(bare, result)) is not None:
+                return found
+        elif is_a_product:
+            return result
+        ran = (each for each in weights if is_a_product or not is_no_gemm(each.owner))
+        self.seen.multiplied.update(each.parameter for each in ran)
         return result
+
+    def _autograd_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """One that is a layer's product is judged whole, and so with its own backward pass."""
+        if self.is_busy or self._is_in_a_call:
+            return apply(*args, **kwargs)
+        with self._busy():
+            has_a_weight = any(self._parameters_in((args, kwargs)))
+        outer, put_off = self._put_off, list[Visit]()
+        self._put_off = put_off if has_a_weight else outer
+        try:
+            with self._tape.inside() as inner:
+                result = apply(*args, **kwargs)
+        finally:
+            self._put_off = outer
+        with self._busy():
+            self._tape.record(apply, "apply", args, kwargs, result, inner)
+            found = None
+            if has_a_weight and isinstance(result, Tensor) and result.numel():
+                bare = self._begun(args, kwargs, result, is_opaque=True)
+                if bare and _stands_for(bare, result, put_off, inner):
+                    found = self._visited(bare, result)
+            for visit in put_off if found is None else ():
+                self._visit(visit)
+            return result if found is None else found
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self.is_busy = True
+        try:
+            yield
+        finally:
+            self.is_busy = False
 
     def _parameters_in(self, arguments: object) -> Iterator[Origin]:
         matrices = (each for each in pytree.tensors_in(arguments) if each.squeeze().dim() > 1)
         return filter(None, map(self._origins.behind, matrices))
 
-    def _product(self, func: Any, name: str, args: Any, kwargs: Any, result: Tensor) -> Tensor:
-        found = None
-        if name in _GEMMS:
-            found = self._visited(func, _GEMMS[name], list(args), kwargs, result)
-        elif name == "einsum" and (operands := self._as_matmul(*args)):
-            found = self._visited(torch.matmul, _GEMMS["matmul"], operands, {}, result)
-        if found is None:
-            self.seen.multiplied.update(o.parameter for o in self._parameters_in((args, kwargs)))
-        return result if found is None else found
-
-    def _as_matmul(self, equation: object, *given: Any) -> list[Tensor] | None:
-        operands = pytree.tensors_in(given)
-        terms = re.split(",|->", str(equation).replace(" ", ""))
-        if len(operands) != 2 or len(terms) != 3:
+    def _begun(self, args: Any, kwargs: Any, result: Tensor, is_opaque: bool) -> BareProduct | None:
+        product = self._tape.step_of(result)
+        if not product.function:
             return None
-        for place in (0, 1):
-            x, weight, result = terms[place], terms[1 - place], terms[2]
-            stack, inner, outer = x[: len(weight) - 2], x[-1:], result[-1:]
-            if (
-                x[:-1] == result[:-1]
-                and "." not in weight
-                and self._origins.behind(operands[1 - place])
-            ):
-                if weight == stack + inner + outer:
-                    return [operands[place], operands[1 - place]]
-                if weight == stack + outer + inner:
-                    return [operands[place], self._origins.transposed(operands[1 - place])]
-        return None
-
-    def _visited(
-        self, func: Any, places: _Places, args: list[Any], kwargs: Any, result: Tensor
-    ) -> Tensor | None:
-        """None where it is no layer's product that could be judged."""
-        has_others = kwargs.keys() - {"bias", "offs", "out_dtype"}
-        if len(args) <= max(places.input, places.weight) or has_others:
+        operands = operands_of(product, args, kwargs, self._origins, is_opaque=is_opaque)
+        if operands is None or (is_opaque and is_no_gemm(operands.origin.owner)):
             return None
-        x, weight = args[places.input], args[places.weight]
-        origin = self._origins.of_a_weight(weight)
-        if not origin and places.bias is None and not kwargs and weight.dim() >= x.dim() > 1:
-            # A weight times columns, which may be a batch of one token each.
-            def swapped(rows: Tensor, matrices: Tensor) -> Any:
-                return func(matrices.mT, rows.mT).mT
+        if cast := cast_of(operands.input):
+            self._tape.keep(operands.input.behind(cast.start))
+        elif _was_quantised_unseen(operands):
+            return None
+        return BareProduct.of(operands, cast, product)
 
-            if not self._origins.of_a_weight(matrices := self._origins.transposed(x)):
+    def _moved(self, result: Tensor) -> BareProduct | None:
+        """The unfinished product that this result continues."""
+        if not self._unfinished:
+            return None
+        step = self._tape.step_of(result)
+        ends = (each for each in step.parents if each in self._unfinished)
+        end = next(ends, None)
+        if end is None or not (bare := self._unfinished[end].followed(step)):
+            return None
+        del self._unfinished[end]
+        return bare
+
+    def _visited(self, bare: BareProduct, result: Tensor) -> Tensor | None:
+        """What the model goes on with, or None if the product has not ended."""
+        is_simple = bare.operands.is_plain and not bare.cast
+        with contextlib.ExitStack() as stack:
+            if not is_simple:
+                stack.enter_context(state.random_state_kept(result.device))
+                stack.callback(state.saved(bare.operands.origin.owner).restore)
+            if not (visits := bare.visits(result, self._reference)):
+                self._unfinished[bare.end] = bare
                 return None
-            found = self._visited(swapped, places, [weight.mT, matrices], {}, result.mT)
-            return None if found is None else found.mT
-        if not origin or weight.dim() not in (2, 3):
+            outputs = before = bare.rows_of(result)
+            for rows, visit in visits:
+                if (changed := self._visit(visit)) is not None:
+                    changed = changed[: len(rows)].to(outputs)
+                    outputs = outputs.index_copy(0, rows.to(outputs.device), changed)
+        if outputs is before:
+            return result
+        changed = bare.shaped_like(result, outputs)
+        return result.copy_(changed) if bare.end.is_in_place else changed
+
+    def _visit(self, visit: Visit) -> Tensor | None:
+        if self._put_off is not None:
+            self._put_off.append(visit)
             return None
-        # Its owner has quantised both, so the input's cast is out of reach.
-        if origin.source is not None and lies_on_a_grid(rows_of(x)):
-            return None
-        bias = kwargs.get("bias")
-        if places.bias is not None and len(args) > places.bias:
-            bias = args[places.bias]
-        if bias is not None and bias.dim() != 1:
-            return None
-        product = _Product(func, places, args, kwargs, origin, bias)
-        inputs, outputs = rows_of(x).detach(), rows_of(result)
-        groups = list(product.groups(len(inputs)))
-        self.products += len(groups)
-        for index, expert, rows in groups:
-            changed = self.visitor(product.visit(index, expert, inputs[rows], outputs[rows]))
-            if changed is not None:
-                outputs = outputs.index_copy(0, rows, changed)
-                result = outputs.reshape(result.shape)
-        return result if groups else None
+        self.products += 1
+        return self.visitor(visit)
 
 
-class _Product(NamedTuple):
-    """One call of a function that multiplies by a parameter, or by a stack of experts."""
+def _name_of(func: Any) -> str:
+    name = str(getattr(func, "__name__", ""))
+    return func.__self__.__name__ if name == "__get__" else name.removesuffix(".default")
 
-    func: Any
-    places: _Places
-    args: list[Any]
-    kwargs: dict[str, Any]
-    origin: Origin
-    bias: Tensor | None
 
-    @property
-    def weight(self) -> Tensor:
-        weight: Tensor = self.args[self.places.weight]
-        return weight
+def _was_quantised_unseen(operands: Operands) -> bool:
+    """Of an input with no cast on the tape. A kernel of the weight's owner may have made it."""
+    x = operands.input.alive()
+    if x is None or not (is_master(x) or operands.is_plain):
+        return True
+    return operands.origin.source is not None and lies_on_a_grid(x.reshape(-1, x.shape[-1]))
 
-    def groups(self, count: int) -> Iterator[tuple[int | None, int | None, Tensor]]:
-        """Each matrix's index in the argument and in the parameter, and the rows that it gets."""
-        rows, expert = torch.arange(count, device=self.weight.device), self.origin.expert
-        if isinstance(expert, Tensor):
-            for each in expert.unique().tolist() if len(expert) == count else ():
-                yield int(rows[expert == each][0]), each, rows[expert == each]
-        elif self.weight.dim() == 2:
-            yield None, expert, rows
-        elif (ends := self.kwargs.get("offs")) is not None:
-            for each, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-                yield each, each, rows[start:end]
-        elif self.args[self.places.input].shape[:-2] == self.weight.shape[:1]:
-            yield from ((e, e, part) for e, part in enumerate(rows.chunk(len(self.weight))))
 
-    def visit(self, index: int | None, expert: int | None, x: Tensor, y: Tensor) -> Visit:
-        def oriented(tensor: Tensor) -> Tensor:
-            matrix = tensor if index is None else tensor[index]
-            return matrix.t() if self.places.sum_first else matrix
-
-        parameter, owner, _, transposed, part, source, is_decoded = self.origin
-        is_transposed = None if is_decoded else self.places.sum_first != transposed
-        source = None if is_decoded else source
-        weight = Weight(
-            parameter, self.weight, expert, is_transposed, oriented, part=part, source=source
-        )
-        call = functools.partial(self._call, index)
-        return Visit(layer_name(parameter, expert, part=part), x, y, call, weight, self.bias, owner)
-
-    def _call(self, index: int | None, rows: Tensor) -> Tensor:
-        args, kwargs, place = list(self.args), dict(self.kwargs), self.places.input
-        args[place] = rows
-        if index is not None and "offs" in kwargs:
-            ends = kwargs["offs"]
-            kwargs["offs"] = (torch.arange(len(ends)).to(ends) >= index).to(ends) * len(rows)
-        elif index is not None:
-            args[place], args[self.places.weight] = rows[None], self.weight[index : index + 1]
-        return rows_of(self.func(*args, **kwargs))
+def _stands_for(
+    bare: BareProduct, result: Tensor, visits: Sequence[Visit], inner: Sequence[Step]
+) -> bool:
+    """Whether an `autograd.Function` does nothing but the product that was seen inside it."""
+    if not visits:  # it was in a kernel, unless the weight is used in another way
+        weight = bare.operands.weight.alive()
+        uses = (s for s in inner if any(each.alive() is weight for each in s.parents))
+        return any(is_a_gemm(s.name) for s in inner) or not any(s.reach for s in uses)
+    rows = bare.rows_of(result).detach().float()
+    if len(visits) > 1 or visits[0].output.shape != rows.shape:
+        return False
+    added = rows - visits[0].output.detach()
+    return bool((added - added.mean(dim=0)).norm() <= 2**-6 * rows.norm())

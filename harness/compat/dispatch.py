@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -168,4 +169,23 @@ def autocasting(operators: Sequence[Operator], cast: Callable[..., Any]) -> Iter
     with torch.library._scoped_library("aten", "IMPL") as library:
         for operator in operators:
             library.impl(operator, functools.partial(kernel, operator), "AutocastCPU")
+        yield
+
+
+def namespace_of(function: object) -> str | None:
+    """Of an operator, with or without its overload. None for any other function."""
+    packet: Any = getattr(function, "overloadpacket", function)
+    is_one = isinstance(packet, torch._ops.OpOverloadPacket)
+    return str(packet._qualified_op_name).partition("::")[0] if is_one else None
+
+
+@contextlib.contextmanager
+def around_autograd_functions(run: Callable[[Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
+    """`run(apply, args, kwargs)` then makes each call, also of an `apply` that was bound before."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run(super(base, kind).apply, args, kwargs)
+
+    with mock.patch.object(base, "apply", classmethod(apply)):
         yield

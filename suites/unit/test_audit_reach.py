@@ -65,6 +65,11 @@ def test_a_weight_that_its_owner_quantises(product, gain, causes):
     assert recipes(report)[PLANTED] == INT8
 
 
+def unseen(x):
+    with torch._C.DisableTorchFunction():
+        return int8(x)
+
+
 def in_an_extension(layer, x):
     """NumPy stands for code that torch cannot see into."""
     with torch._C.DisableTorchFunction():
@@ -75,7 +80,7 @@ def in_an_extension(layer, x):
     "use",
     [
         in_an_extension,
-        lambda layer, x: F.linear(int8(x), int8(layer.weight)),
+        lambda layer, x: F.linear(unseen(x), int8(layer.weight)),
         lambda layer, x: (x[..., None, :] * layer.weight).sum(dim=-1),
     ],
 )
@@ -114,10 +119,27 @@ def test_codes_that_their_owner_decodes(has_original):
     assert failed(quantcheck.audit(model, x, original=original)) == {FORWARD: "gain"}
 
 
-def test_codes_whose_scale_comes_after_the_product_are_not_passed():
-    model = using(lambda own, x: F.linear(x, own.unpacked()) * own.scale.t(), mlp(torch.float32))
-    model[2] = Packed(model[2])
-    assert failed(quantcheck.audit(model, call(torch.float32))) == {FORWARD: "unjudged"}
+def static(y, scale):
+    return (y / scale).round().clamp(-128, 127) * scale
+
+
+@pytest.mark.parametrize(
+    ("cast", "causes"),
+    [
+        (static, {}),
+        (lambda y, scale: int8(y), {}),
+        (lambda y, scale: static(y * 1.02, scale), {FORWARD: "gain"}),
+        (lambda y, scale: (y / scale).floor() * scale, {FORWARD: "unknown"}),
+    ],
+)
+def test_a_layer_whose_forward_quantises_its_output(cast, causes):
+    def forward(self, x):
+        y = F.linear(x, int8(self.weight), self.bias)
+        return cast(y, self.output_scale) if self is model[2] else y
+
+    model = computing(forward, mlp(torch.float32))
+    model[2].register_buffer("output_scale", torch.tensor(0.03))
+    assert failed(quantcheck.audit(model, call(torch.float32))) == causes
 
 
 @pytest.mark.parametrize("activation", [F.gelu, nn.ReLU(inplace=True), torch.Tensor.sigmoid_])

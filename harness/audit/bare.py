@@ -1,0 +1,184 @@
+"""A product with a parameter that no layer's module makes, from its input's cast to its scales."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.audit.layers import Visit, Weight, decoded, layer_name
+from quantcheck.harness.audit.operands import Operands
+from quantcheck.harness.audit.products import unwatched
+from quantcheck.harness.audit.replay import Replay
+from quantcheck.harness.audit.tape import Kind, Step
+from quantcheck.harness.audit.taped_casts import TapedCast
+
+Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where that is known
+
+_FOLLOWED = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.CAST, Kind.SCALE, Kind.SHIFT)
+_A_SCALE = 4.0  # a result that is off by more has yet to meet one
+_UNMOVED = 0.8  # of a result, for half the input
+_TOKENS = 16  # by which that is told
+
+
+@dataclass(frozen=True)
+class BareProduct:
+    """It ends at the first tensor that has met all the scales of its operands."""
+
+    operands: Operands
+    cast: TapedCast | None
+    product: Step
+    end: Step
+    is_transposed: bool  # its end has a column for each token
+    lacks_a_weight_scale: bool
+    lacks_a_zero_point: bool
+    met: frozenset[Step] = frozenset()  # what its result has been multiplied by
+
+    @classmethod
+    def of(cls, operands: Operands, cast: TapedCast | None, product: Step) -> "BareProduct":
+        shifts = bool(cast and cast.has_a_zero_point) and not operands.is_opaque
+        bare = cls(
+            operands, cast, product, product, operands.is_swapped, not operands.is_scaled, shifts
+        )
+        others = set(product.parents) - {operands.input, operands.weight, operands.bias}
+        return bare._having_met([each for each in others if each.dtype.is_floating_point])
+
+    @property
+    def start(self) -> Step:
+        return self.cast.start if self.cast else self.operands.input
+
+    def followed(self, step: Step) -> "BareProduct | None":
+        """None where that step brings in anything but its input and the model's own tensors."""
+        sides = [each for each in step.parents if each is not self.end]
+        sides = sides if step.kind in (Kind.SCALE, Kind.SHIFT) else []
+        roots = (s for side in sides for s in side.behind(self.start) if not s.function)
+        is_foreign = any(s is not self.start and s.reach > 1 for s in roots)
+        if step.kind not in _FOLLOWED or step.size != self.end.size or is_foreign:
+            return None
+        moved = replace(
+            self,
+            end=step,
+            is_transposed=self.is_transposed != (step.kind is Kind.TRANSPOSE),
+            lacks_a_zero_point=self.lacks_a_zero_point and step.kind is not Kind.SHIFT,
+        )
+        return moved._having_met(sides) if step.kind is Kind.SCALE else moved
+
+    def _having_met(self, scales: Sequence[Step]) -> "BareProduct":
+        met = {step for each in scales for step in each.behind(self.start)}
+        of_the_input = set(self.operands.input.behind(self.start))
+        is_of_the_weight = any(not each.function for each in met - of_the_input)
+        lacks = self.lacks_a_weight_scale and not is_of_the_weight
+        return replace(self, lacks_a_weight_scale=lacks, met=self.met | met)
+
+    def rows_of(self, result: Tensor) -> Tensor:
+        rows = decoded(result.mT if self.is_transposed else result)
+        return rows.reshape(-1, self.operands.outer)
+
+    def shaped_like(self, result: Tensor, rows: Tensor) -> Tensor:
+        return rows.reshape(result.mT.shape).mT if self.is_transposed else rows.view(result.shape)
+
+    def visits(self, result: Tensor, reference: Reference) -> list[tuple[Tensor, Visit]] | None:
+        """Of each matrix, with the rows of the result that it gave. None before its end."""
+        if self.lacks_a_weight_scale or self.lacks_a_zero_point or not result.is_floating_point():
+            return None
+        tokens = self.operands.tokens, self.start.size // self.operands.inner
+        turns = sum(each.kind is Kind.TRANSPOSE for each in self.cast.steps) if self.cast else 0
+        has_columns = self.start.shape[-2:] == self.operands.input.shape[-2:] and not turns % 2
+        has_columns &= self.operands.is_swapped
+        replay = Replay(self.start, self.product, self.end, tokens, has_columns)
+        try:
+            x = decoded(replay.value(self.start)).detach()
+            whole = x = (x.mT if has_columns else x).reshape(tokens[1], -1)
+            for step in self.cast.steps if self.cast else ():
+                if (index := step.index) is not None and len(x) == step.parents[0].shape[0]:
+                    x = x[replay.value(index) if isinstance(index, Step) else index]
+            numbers = replay.numbers()
+        except LookupError:
+            return None
+        if len(x) != self.operands.tokens:
+            return None
+        y = self.rows_of(result)
+        y = y.to(x.dtype) if self.cast else y
+        found = [
+            (rows, self._visit(replay, index, expert, x[rows], y[rows], numbers))
+            for index, expert, rows in self.operands.groups(replay)
+        ]
+        if self.operands.is_plain and not self.cast:
+            return found
+        busiest = max((visit for _, visit in found), key=lambda v: len(v.input), default=None)
+        if busiest is None or not self._has_ended(replay, busiest, reference):
+            return None
+        return [(rows, _with_shared_extremes(visit, whole)) for rows, visit in found]
+
+    def _visit(self, replay: Replay, index: int | None, expert: int | None, *seen: Any) -> Visit:
+        x, y, numbers = seen
+        operands, origin = self.operands, self.operands.origin
+
+        def call(rows: Tensor) -> Tensor:
+            if not replay.is_whole:
+                raise NotImplementedError("Python has read a scale from the real input")
+            return self.rows_of(replay(rows, index, operands.stack)).to(y.dtype)
+
+        held = replay.value(operands.weight) if origin.source is None else origin.source
+        if held.dim() == 3 and isinstance(origin.expert, int):
+            place: int | None = origin.expert
+        else:
+            place = index
+        flipped = operands.is_sum_first(held, place, x, y)
+
+        def oriented(tensor: Tensor) -> Tensor:
+            if operands.unfolded:
+                return operands.unfolded(tensor)
+            matrix = tensor if place is None else tensor[place]
+            return matrix.t() if flipped else matrix
+
+        stored = None if flipped is None else flipped != origin.transposed
+        weight = Weight(origin.parameter, held, expert, stored, oriented, part=origin.part)
+        weight = replace(weight, is_folded=bool(operands.unfolded))
+        bias = replay.value(operands.bias) if operands.bias else None
+        name = layer_name(origin.parameter, expert, part=origin.part)
+        return Visit(name, x, y, call, weight, bias, origin.owner, scales=numbers)
+
+    def _has_ended(self, replay: Replay, visit: Visit, reference: Reference) -> bool:
+        x, bias = visit.input, 0.0 if visit.bias is None else visit.bias.detach()
+        with unwatched():
+            y = visit.output.detach().float() - bias
+        if not (x.isfinite().all() and y.isfinite().all() and x.any()):
+            return True
+        # Codes without their dynamic scale stay as they are for half the input, as a norm's do.
+        if replay.measures or self.operands.is_opaque:
+            with torch.no_grad(), contextlib.suppress(Exception):  # it may take no other input
+                if (visit.call(x / 2) - bias).norm() > _UNMOVED * y.norm():
+                    return False
+        static = self.cast.static_scales if self.cast else set()
+        if static and not static & self.met:
+            gain = replay.value(self.operands.input).float().norm() / x.float().norm()
+            # Any other is told by the result's size, or else makes no difference to a read-out.
+            if 1 / _A_SCALE < gain < _A_SCALE and abs(gain - 1) > 2**-6:
+                return False
+        if (weight := reference(visit)) is None:
+            return True
+        with unwatched():
+            product = x[:_TOKENS].to(weight) @ weight.t()
+            gain = y[:_TOKENS].norm() / product.float().norm()
+        return not (gain > _A_SCALE or gain < 1 / _A_SCALE)
+
+
+def _with_shared_extremes(visit: Visit, whole: Tensor) -> Visit:
+    """One scale for the tokens of all experts may come from another's, which then join its own."""
+    x = visit.input
+    if len(x) in (0, len(whole)):
+        return visit
+    extremes = torch.stack([whole.amax(dim=1).argmax(), whole.amin(dim=1).argmin()])
+    rows = torch.cat([x, whole[extremes]])
+    try:
+        with torch.no_grad():
+            alone, joined = visit.call(x), visit.call(rows)
+    except Exception:
+        return visit
+    distances = [(each[: len(x)] - visit.output).float().norm() for each in (alone, joined)]
+    if not 2 * distances[1] < distances[0]:
+        return visit
+    return replace(visit, input=rows, output=torch.cat([visit.output, joined[len(x) :]]))
