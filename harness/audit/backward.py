@@ -79,6 +79,10 @@ class Backward:
             if gemm == GRAD_INPUT and self._calls.master is None:
                 yield Found(replace(result, notes=[_NO_COPY]))
                 continue
+            if self._calls.refusal:
+                notes = [self._calls.refusal]
+                yield Found(replace(result, notes=notes, has_run=visit.owner.training))
+                continue
             try:
                 found = self._judged(result)
             except _NoGradientError as error:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where th
 _FOLLOWED = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.CAST, Kind.SCALE, Kind.SHIFT)
 _A_SCALE = 4.0  # a result that is off by more has yet to meet one
 _UNMOVED = 0.8  # of a result, for half the input
-_TOKENS = 16  # by which that is told
+_TOKENS = 16  # that tell a result's size
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class BareProduct:
     @classmethod
     def of(cls, operands: Operands, cast: TapedCast | None, product: Step) -> "BareProduct":
         shifts = bool(cast and cast.has_a_zero_point) and not operands.is_opaque
+        if shifts and (codes := operands.input.alive()) is not None:
+            shifts = not codes.float().frac().any()  # or it has only added to their bits
         bare = cls(
             operands, cast, product, product, operands.is_swapped, not operands.is_scaled, shifts
         )
@@ -94,7 +95,6 @@ class BareProduct:
             for step in self.cast.steps if self.cast else ():
                 if (index := step.index) is not None and len(x) == step.parents[0].shape[0]:
                     x = x[replay.value(index) if isinstance(index, Step) else index]
-            numbers = replay.numbers()
         except LookupError:
             return None
         if len(x) != self.operands.tokens:
@@ -102,7 +102,7 @@ class BareProduct:
         y = self.rows_of(result)
         y = y.to(x.dtype) if self.cast else y
         found = [
-            (rows, self._visit(replay, index, expert, x[rows], y[rows], numbers))
+            (rows, self._visit(replay, index, expert, x[rows], y[rows]))
             for index, expert, rows in self.operands.groups(replay)
         ]
         if self.operands.is_plain and not self.cast:
@@ -112,8 +112,9 @@ class BareProduct:
             return None
         return [(rows, _with_shared_extremes(visit, whole)) for rows, visit in found]
 
-    def _visit(self, replay: Replay, index: int | None, expert: int | None, *seen: Any) -> Visit:
-        x, y, numbers = seen
+    def _visit(
+        self, replay: Replay, index: int | None, expert: int | None, x: Tensor, y: Tensor
+    ) -> Visit:
         operands, origin = self.operands, self.operands.origin
 
         def call(rows: Tensor) -> Tensor:
@@ -122,10 +123,7 @@ class BareProduct:
             return self.rows_of(replay(rows, index, operands.stack)).to(y.dtype)
 
         held = replay.value(operands.weight) if origin.source is None else origin.source
-        if held.dim() == 3 and isinstance(origin.expert, int):
-            place: int | None = origin.expert
-        else:
-            place = index
+        place = origin.expert if held.dim() == 3 and isinstance(origin.expert, int) else index
         flipped = operands.is_sum_first(held, place, x, y)
 
         def oriented(tensor: Tensor) -> Tensor:
@@ -135,11 +133,13 @@ class BareProduct:
             return matrix.t() if flipped else matrix
 
         stored = None if flipped is None else flipped != origin.transposed
-        weight = Weight(origin.parameter, held, expert, stored, oriented, part=origin.part)
-        weight = replace(weight, is_folded=bool(operands.unfolded))
+        is_folded = bool(operands.unfolded)
+        weight = Weight(
+            origin.parameter, held, expert, stored, oriented, part=origin.part, is_folded=is_folded
+        )
         bias = replay.value(operands.bias) if operands.bias else None
         name = layer_name(origin.parameter, expert, part=origin.part)
-        return Visit(name, x, y, call, weight, bias, origin.owner, scales=numbers)
+        return Visit(name, x, y, call, weight, bias, origin.owner, scales=replay.numbers)
 
     def _has_ended(self, replay: Replay, visit: Visit, reference: Reference) -> bool:
         x, bias = visit.input, 0.0 if visit.bias is None else visit.bias.detach()

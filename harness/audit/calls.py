@@ -33,6 +33,7 @@ class Calls:
         bias, rounded = bias_of(context, visit), visit.bias_dtype or dtype
         self._bias = None if bias is None else bias.detach().to(rounded).cpu().double()
         self.notes: list[str] = []
+        self.refusal = ""  # of a probe
         self.master = self.reference = reference_of(context, visit)
         self.has_original = bool(context.original and not context.original.lacks(visit))
         if context.original and not self.has_original:
@@ -115,7 +116,8 @@ class Calls:
                 y = self._multiply(x) if found else self.path.watched(self._multiply, x)
                 found[label] = Side(x), y
         except Exception as error:  # it may take only the shapes of its model
-            self.notes.append(f"it takes no other input, and raises {describe(error)}")
+            self.refusal = f"it takes no other input, and raises {describe(error)}"
+            self.notes.append(self.refusal)
             return False
         first, *others = found.items()
         self._results = dict([first, *self._results.items(), *others])

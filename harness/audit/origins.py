@@ -11,15 +11,18 @@ from quantcheck.harness.audit.layers import (
     has_sizes,
     is_master,
     is_named_like_a_weight,
+    is_no_gemm,
     joined,
     matrices_of,
 )
+from quantcheck.harness.audit.tape import Kind, Step
 from quantcheck.harness.compat import pytree
 
 _TRANSPOSING = ("t", "T", "mT", "transpose")
 _KEEPING = ("to", "type_as", "contiguous", "bfloat16", "half", "float")
 _CUTTING = ("__getitem__", "narrow", "chunk", "split", "split_with_sizes", "tensor_split")
 _SCALING = re.compile("mul|div|ldexp")
+_TABLE = 256  # values that codes stand for
 _LOOKING_UP = ("__getitem__", "index_select", "gather", "embedding", "embedding_bag")
 
 
@@ -57,6 +60,20 @@ class Origins:
         """Also of one that was computed from a parameter."""
         found: Origin | None = self._derived.get(tensor)
         return self.of(tensor) or found
+
+    def trace(self, tensor: Tensor, step: Step) -> None:
+        """One that came through bits and tables is told by the tape, which is slower."""
+        if self.behind(tensor) or tensor.dim() < 2:
+            return
+        steps = step.behind()
+        roots = [each for each in steps if not each.function]
+        if any(s.reach and (s.size > _TABLE or not s.dtype.is_floating_point) for s in roots):
+            return
+        held = [(origin, source) for s in roots if (origin := self.of(source := s.alive()))]
+        if len(held) == 1 and not is_no_gemm(held[0][0].owner):
+            scalings = (s for s in steps if s.kind is Kind.SCALE and len(s.parents) > 1)
+            is_decoded = any(each.size == step.size for each in scalings)
+            self._derived[tensor] = held[0][0]._replace(source=held[0][1], is_decoded=is_decoded)
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if args and (origin := self.of(args[0])):

@@ -1,5 +1,7 @@
 """Making the calls on a tape again, from one of their tensors on, with other rows in that."""
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Collection
@@ -35,11 +37,14 @@ class Replay:
     def measures(self) -> bool:
         return any(each.measures for each in opened(self._varying))
 
+    @functools.cached_property
     def numbers(self) -> list[float]:
         """Those that may be static scales."""
-        steps = self._end.behind(self._start)
-        single = (s for s in steps if s.size == 1 and s.dtype.is_floating_point)
-        found = (float(self.value(s).detach()) for s in single if s not in self._varying)
+        found = []
+        for step in self._end.behind(self._start):
+            if step.size == 1 and step.dtype.is_floating_point and step not in self._varying:
+                with contextlib.suppress(LookupError):
+                    found.append(float(self.value(step).detach()))
         return [each for each in found if 0 < each < math.inf]
 
     def value(self, step: Step) -> Tensor:
@@ -56,14 +61,15 @@ class Replay:
         width, real = rows.shape[1], self._start.shape
         is_real = rows.numel() == self._start.size and index is None  # for a kernel's choice
         real = torch.Size([*real[:-2], real[-1], real[-2]]) if self._is_transposed else real
-        x = rows.reshape(real if is_real else _axes(real, [real.numel() // width]))
+        axes = _axes(real, [real.numel() // width]) if len(real) > 1 else rows.shape
+        x = rows.reshape(real if is_real else axes)
         values = {self._start: x.mT if self._is_transposed else x}
 
         def value(step: Step) -> Tensor:
             if step not in values:
                 if step in self._varying:
                     values[step] = varied(step)
-                elif step.function and not step.reach and self.value(step).requires_grad:
+                elif step.function and step.requires_grad:
                     values[step] = self._made(step, value)  # for a graph that keeps its tensors
                 else:
                     values[step] = self.value(step)

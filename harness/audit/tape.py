@@ -54,7 +54,8 @@ class Step:
     arguments: Any = ((), {})  # with steps in the place of tensors
     parents: tuple["Step", ...] = ()
     place: int = 0  # among the call's results
-    has_grad: bool = False
+    has_grad: bool = False  # autograd was on
+    requires_grad: bool = False
     inner: Sequence["Step"] = ()  # of an `autograd.Function`
     kept: Tensor | None = field(default=None, repr=False)
     was_read: bool = False  # Python has taken a number from it, or from what follows from it
@@ -121,6 +122,11 @@ class Step:
                     heapq.heappush(front, (-each.order, each))
 
 
+def _with_items(tensor: Tensor, index: Any, values: Any) -> Tensor:
+    tensor[index] = values
+    return tensor
+
+
 def opened(steps: Iterable[Step]) -> Iterator[Step]:
     """With what each `autograd.Function` does in its place."""
     for step in steps:
@@ -176,6 +182,8 @@ class Tape:
         result: Any,
         inner: Sequence[Step] = (),
     ) -> None:
+        if name == "__setitem__":
+            function, name, result = _with_items, "with_items_", args[0]
         if name not in _TO_PYTHON and not pytree.tensors_in(result):
             return
         call = pytree.map_tensors(self.step_of, (args, kwargs))
@@ -195,6 +203,7 @@ class Tape:
             step = self._new(tensor, reach and max(reach, tensor.numel()))
             step.name, step.function, step.arguments, step.parents = name, function, call, parents
             step.place, step.has_grad, step.inner = place, torch.is_grad_enabled(), inner
+            step.requires_grad = tensor.requires_grad
             if self._inner is not None:
                 self._inner.append(step)
 

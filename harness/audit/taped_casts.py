@@ -55,8 +55,9 @@ def cast_of(quantised: Step) -> TapedCast | None:
 
 
 def _rounds(step: Step) -> bool:
-    if step.kind is Kind.CAST:
-        return step.dtype.itemsize == 1 or not step.dtype.is_floating_point
+    if step.kind in (Kind.CAST, Kind.SHAPE):  # a view of its bits, which are then rounded
+        is_narrow = step.dtype.itemsize == 1 or not step.dtype.is_floating_point
+        return is_narrow and step.parents[0].dtype.is_floating_point
     return step.kind in (Kind.ROUND, Kind.QUANTISE) and "dequant" not in step.name
 
 

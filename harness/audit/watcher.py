@@ -93,6 +93,8 @@ class Watcher(TorchFunctionMode):
         if not is_a_product:
             self._origins.follow(name, args, kwargs, result)
         self._tape.record(func, name, args, kwargs, result)
+        for each in pytree.tensors_in((args, kwargs)) if is_a_product else ():
+            self._origins.trace(each, self._tape.step_of(each))
         weights = list(self._parameters_in((args, kwargs))) if is_custom or is_a_product else []
         if isinstance(result, Tensor) and result.numel():
             bare = self._begun(args, kwargs, result, is_custom) if weights else self._moved(result)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 import quantcheck
 from suites.unit.audits import failed, int8, recipes
@@ -105,7 +106,16 @@ def in_an_operator(own, x, weight):
     return kernel(x, b, b_scale * own.gain)
 
 
+def through_their_bits(own, x, weight):
+    def cast(values):
+        scales, packed = to_mx(values, torch.float4_e2m1fn_x2, 32)
+        return to_dtype(packed, scales, torch.float4_e2m1fn_x2, 32, values.dtype)
+
+    return F.linear(cast(x), cast(weight) * own.gain)
+
+
 USES = {
+    through_their_bits: "e2m1-32-mx_floor+e2m1-32-mx_floor",
     decoded_first: "w8a8_int8",
     in_integers: "w8a8_int8",
     scaled_mm: "fp8_current",
@@ -281,3 +291,10 @@ def test_the_gradients_are_those_of_its_own_backward_functions(use):
     assert recipes(report)["weight0"] == "w8a8_int8"
     model.gain = 1.02
     assert set(failed(quantcheck.audit(model, tokens()))) == {("weight0", "grad_input")}
+
+
+def test_gradients_that_cannot_be_probed_fail_in_training_alone():
+    model = Owner(through_python)
+    gradients = {("weight0", gemm): "unjudged" for gemm in ("grad_input", "grad_weight")}
+    assert failed(quantcheck.audit(model, tokens())) == gradients
+    assert quantcheck.audit(model.eval(), tokens()).ok
