@@ -37,6 +37,11 @@ FAULTS = {
         ("llama/model.py", "pairs = ", "torch.float32", "torch.bfloat16"),
         ("caught", "[576 tokens in a sequence]"),
     ),
+    "a gradient through float16": (
+        "reference/train_step/fp8_rowwise/eager/static/none/base",
+        ("llama/model.py", "first, second = ", "heads.float", "heads.half"),
+        ("caught", "[faint_loss]"),
+    ),
     "no floor on amax": (
         "reference_step/train_step/fp8_current/eager/static/none/base on sm90",
         ("float8_utils.py", "res = ", "torch.clamp(amax, min=EPS)", "amax"),

@@ -42,6 +42,7 @@ class Family:
     nonfinite: str | None = None  # the fill that holds a NaN or an infinity
     leaves_gaps: bool = False  # a kernel may skip part of a result, and leave what memory held
     needs_a_clamp: bool = False  # in the activation. Other curves are lost in rounding there
+    loss_gradient: float = 1.0  # from which a whole model's backward pass starts
 
     @property
     def is_extreme(self) -> bool:
@@ -93,6 +94,8 @@ _PEAKS = (
 _HOLES = _all("holes", patterns.holes)
 _ZERO_INPUT = Family("zero_input", input=_ZEROS)
 ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
+# As where a loss is the mean over millions of tokens. float16 cannot hold such gradients.
+FAINT_LOSS = Family("faint_loss", loss_gradient=2.0**-14)
 _SAME_SIGN = _all("same_sign", patterns.positive)
 _FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
 IDENTITY_GRADIENT = _revealing("identity_gradient", patterns.far_apart_blocks, "grad_output")
