@@ -42,6 +42,11 @@ FAULTS = {
         ("llama/model.py", "first, second = ", "heads.float", "heads.half"),
         ("caught", "[faint_loss]"),
     ),
+    "a query's amax through float16": (
+        "reference/attention/fp8_static/eager/static/none/base on sm90",
+        ("kernels/attention_triton.py", "tl.max(tl.abs(q)", "tl.float32", "tl.float16"),
+        ("caught", "[huge]"),
+    ),
     "no floor on amax": (
         "reference_step/train_step/fp8_current/eager/static/none/base on sm90",
         ("float8_utils.py", "res = ", "torch.clamp(amax, min=EPS)", "amax"),

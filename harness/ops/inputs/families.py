@@ -304,7 +304,7 @@ FOR_ATTENTION = (
     _attending("equal_scores", _ZEROS),
     _attending("same_sign", Fill(patterns.gaussian, 0.3), value=patterns.positive),
     _beyond_float16("tiny", -26.3),
-    _beyond_float16("huge", 26.3),
+    _beyond_float16("huge", 30.3),  # where even the largest query is zero in float16
     _attending("sequences_without_queries", _QUERY, experts=(1, None, 2), leaves_gaps=True),
     _attending("empty_caches", _QUERY, empty_caches=True, leaves_gaps=True),
 )
