@@ -47,6 +47,11 @@ FAULTS = {
         ("kernels/attention_triton.py", "tl.max(tl.abs(q)", "tl.float32", "tl.float16"),
         ("caught", "[huge]"),
     ),
+    "an activation's input through float16": (
+        "reference/layernorm_mlp/bf16/eager/static/none/base",
+        ("activations.py", "slope(inp.float())", "inp.float", "inp.half"),
+        ("caught", "[huge_weight]"),
+    ),
     "no floor on amax": (
         "reference_step/train_step/fp8_current/eager/static/none/base on sm90",
         ("float8_utils.py", "res = ", "torch.clamp(amax, min=EPS)", "amax"),

@@ -239,6 +239,7 @@ FOR_ACTIVATIONS = (
         replace(family, weight=Fill(patterns.gaussian, 0.015), preactivation_shift=centre)
         for centre, family in _TAILS.items()
     ),
+    Family("huge_weight", weight=Fill(patterns.gaussian, 2.0**13.3)),
 )
 
 
