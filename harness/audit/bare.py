@@ -84,6 +84,8 @@ class BareProduct:
         """Of each matrix, with the rows of the result that it gave. None before its end."""
         if self.lacks_a_weight_scale or self.lacks_a_zero_point or not result.is_floating_point():
             return None
+        if self.start.size % self.operands.inner:
+            return None
         tokens = self.operands.tokens, self.start.size // self.operands.inner
         turns = sum(each.kind is Kind.TRANSPOSE for each in self.cast.steps) if self.cast else 0
         has_columns = self.start.shape[-2:] == self.operands.input.shape[-2:] and not turns % 2

@@ -33,12 +33,7 @@ _PLAIN = {
     "addmm": _Places(1, 2, 0),
     **dict.fromkeys(_MATMULS, _Places(0, 1)),
 }
-_OTHERS = re.compile(r"einsum|tensordot|inner|bilinear|(add)?mv|.*(bmm|_mm|_mm_.*|matmul__)")
 _PACKED = (1, 2, 4, 8, 16)  # values in an element of a weight
-
-
-def is_a_gemm(name: str) -> bool:
-    return name in _PLAIN or bool(_OTHERS.fullmatch(name))
 
 
 @dataclass(frozen=True)

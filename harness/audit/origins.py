@@ -61,6 +61,9 @@ class Origins:
         found: Origin | None = self._derived.get(tensor)
         return self.of(tensor) or found
 
+    def forget(self, product: Tensor) -> None:
+        self._derived.pop(product, None)
+
     def trace(self, tensor: Tensor, step: Step) -> None:
         """One that came through bits and tables is told by the tape, which is slower."""
         if self.behind(tensor) or tensor.dim() < 2:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from quantcheck.harness.audit.casts import SOUGHT, variants, with_scales
 from quantcheck.harness.audit.grids import telling_grid
-from quantcheck.harness.audit.operands import is_a_gemm
 from quantcheck.harness.audit.products import FORMATS, Side, half_a_step, unwatched
 from quantcheck.harness.audit.quirks import is_rare, operand_of
 from quantcheck.harness.audit.tape import Tape
@@ -21,12 +20,11 @@ _NEAREST = 4
 
 
 def before_its_cast(tape: Tape, output: Tensor) -> Tensor | None:
-    """None where the tape shows a cast only before the layer's product, or none at all."""
     cast = cast_of(step := tape.step_of(output))
-    if not cast or cast.start.size != step.size or any(is_a_gemm(s.name) for s in cast.steps):
+    if not cast or cast.start.size != step.size:
         return None
     before = cast.start.alive()
-    return None if before is None else before.reshape(output.shape)
+    return before if before is None or before.shape == output.shape else before.reshape_as(output)
 
 
 def cast_between(before: Tensor, after: Tensor, numbers: Sequence[float]) -> Cast | None:

@@ -1,6 +1,7 @@
 """The latest calls of torch's functions, as a graph from each tensor back to its arguments."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import re
@@ -36,8 +37,14 @@ class Kind(Enum):
     ROUND = "round|floor|ceil|trunc|bucketize|searchsorted|argmin"
     EXTREME = "a?max|a?min|aminmax"
     INDEX = "getitem|index_select"
+    GEMM = "(bi)?linear|einsum|tensordot|inner|r?matmul|(add)?(mm|mv)|.*(bmm|_mm|_mm_.*)"
     QUANTISE = ".*quant.*"
     OTHER = ".*"
+
+    @staticmethod
+    @functools.cache
+    def of(name: str) -> "Kind":
+        return next(each for each in Kind if re.fullmatch(each.value, name.strip("_")))
 
 
 @dataclass(eq=False)
@@ -62,8 +69,7 @@ class Step:
 
     @property
     def kind(self) -> Kind:
-        name = self.name.strip("_") if self.function and not self.inner else ""
-        return next(each for each in Kind if re.fullmatch(each.value, name))
+        return Kind.of(self.name) if self.function else Kind.OTHER
 
     @property
     def size(self) -> int:
@@ -206,6 +212,10 @@ class Tape:
             step.requires_grad = tensor.requires_grad
             if self._inner is not None:
                 self._inner.append(step)
+
+    def forget(self, tensor: Tensor) -> None:
+        """Where it came from, so that it is a root for later steps."""
+        self._steps.pop(tensor, None)
 
     def keep(self, steps: Sequence[Step]) -> None:
         """For longer, since one quantised input may go to many experts."""

@@ -1,5 +1,6 @@
 """Where a tensor was quantised, if a tape shows that."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,10 @@ def cast_of(quantised: Step) -> TapedCast | None:
         passed[:0] = large = [each for each in steps if 2 * each.size >= quantised.size]
         if not start.dtype.is_floating_point or start.dtype.itemsize == 1:
             continue  # codes, which are being packed or decoded
+        if any(
+            each.kind is Kind.GEMM for each in itertools.dropwhile(lambda s: not _rounds(s), steps)
+        ):
+            break  # that cast was an earlier product's
         rounds, measures = any(map(_rounds, large)), any(each.measures for each in steps)
         widens = bool(found and between == [found.start] and _only_widens(found.start))
         if is_measured or (is_scaled and rounds):

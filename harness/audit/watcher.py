@@ -18,14 +18,16 @@ from quantcheck.harness.audit.fused.module import op_of
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import Visit, is_master, is_no_gemm, linear_modules
 from quantcheck.harness.audit.modules import ModuleLayer
-from quantcheck.harness.audit.operands import Operands, is_a_gemm, operands_of
+from quantcheck.harness.audit.operands import Operands, operands_of
 from quantcheck.harness.audit.origins import Origin, Origins
-from quantcheck.harness.audit.tape import Step, Tape
+from quantcheck.harness.audit.tape import Kind, Step, Tape
 from quantcheck.harness.audit.taped_casts import cast_of
 from quantcheck.harness.compat import dispatch, pytree
 
 # It may give other rows for the output, with which the model then goes on.
 Visitor = Callable[[Visit], Tensor | None]
+
+_ROUNDED = 2.0**-6  # a few times, to bfloat16
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Watcher(TorchFunctionMode):
 
     def _followed(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         is_custom = dispatch.namespace_of(func) not in (None, "aten")
-        is_a_product = is_a_gemm(name) and isinstance(result, Tensor)
+        is_a_product = Kind.of(name) is Kind.GEMM and isinstance(result, Tensor)
         if not is_a_product:
             self._origins.follow(name, args, kwargs, result)
         self._tape.record(func, name, args, kwargs, result)
@@ -153,6 +155,7 @@ class Watcher(TorchFunctionMode):
             self._tape.keep(operands.input.behind(cast.start))
         elif _was_quantised_unseen(operands):
             return None
+        self._origins.forget(result)
         return BareProduct.of(operands, cast, product)
 
     def _moved(self, result: Tensor) -> BareProduct | None:
@@ -182,6 +185,7 @@ class Watcher(TorchFunctionMode):
                 if (changed := self._visit(visit)) is not None:
                     changed = changed[: len(rows)].to(outputs)
                     outputs = outputs.index_copy(0, rows.to(outputs.device), changed)
+        self._tape.forget(result)
         if outputs is before:
             return result
         changed = bare.shaped_like(result, outputs)
@@ -215,9 +219,10 @@ def _stands_for(
     if not visits:  # it was in a kernel, unless the weight is used in another way
         weight = bare.operands.weight.alive()
         uses = (s for s in inner if any(each.alive() is weight for each in s.parents))
-        return any(is_a_gemm(s.name) for s in inner) or not any(s.reach for s in uses)
+        return any(s.kind is Kind.GEMM for s in inner) or not any(s.reach for s in uses)
     rows = bare.rows_of(result).detach().float()
     if len(visits) > 1 or visits[0].output.shape != rows.shape:
         return False
-    added = rows - visits[0].output.detach()
-    return bool((added - added.mean(dim=0)).norm() <= 2**-6 * rows.norm())
+    bias = bare.operands.bias.alive() if bare.operands.bias and visits[0].bias is None else None
+    added = rows - visits[0].output.detach() - (0.0 if bias is None else bias.detach())
+    return bool(added.norm() <= _ROUNDED * rows.norm())

@@ -175,8 +175,9 @@ def autocasting(operators: Sequence[Operator], cast: Callable[..., Any]) -> Iter
 def namespace_of(function: object) -> str | None:
     """Of an operator, with or without its overload. None for any other function."""
     packet: Any = getattr(function, "overloadpacket", function)
-    is_one = isinstance(packet, torch._ops.OpOverloadPacket)
-    return str(packet._qualified_op_name).partition("::")[0] if is_one else None
+    if isinstance(packet, torch._ops.OpOverloadPacket):
+        return str(packet._qualified_op_name).partition("::")[0]
+    return getattr(function, "namespace", None)
 
 
 @contextlib.contextmanager

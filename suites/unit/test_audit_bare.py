@@ -199,6 +199,19 @@ def test_what_follows_the_scales_is_no_part_of_the_layer():
     assert_is_judged(Owner(use), tokens(), {"weight0": "w8a8_int8"})
 
 
+@pytest.mark.parametrize("use", [weight_first, in_an_operator])
+def test_one_product_straight_after_another(use):
+    class Chain(Owner):
+        def forward(self, x):
+            return use(self, use(self, x, self.weight0), self.weight1)
+
+    model = Chain(use, (2 * WIDTH, WIDTH))
+    model.weight1, model.other = nn.Parameter(model.weight0.t().clone()), None
+    with torch.no_grad():
+        report = quantcheck.audit(model, tokens())
+    assert (report.ok, recipes(report)) == (True, {"weight0": "w8a8_int8", "weight1": "w8a8_int8"})
+
+
 def by_bmm(own, x, weight):
     (a, a_scale), (b, b_scale) = codes(x.reshape(EXPERTS, -1, WIDTH)), codes(weight)
     return torch.bmm(a.float(), b.float().mT) * a_scale * (b_scale.mT * own.gain)
