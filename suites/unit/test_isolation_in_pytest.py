@@ -15,7 +15,8 @@ from quantcheck.harness.runner import processes
 from suites.unit.helpers import command, only, slow, write
 
 CELL = {"mode": "eager", "shapes": "static", "target": "none"}
-GAIN, CONFIG, TABLE = 1, types.SimpleNamespace(gain=1), {"gain": 1}
+# A name that any function of this package assigns would be taken for state, and stay behind.
+GAIN, CONFIG, TABLE = 1, types.SimpleNamespace(own_gain=1), {"gain": 1}
 _calls, _seen = 0, []
 
 
@@ -37,7 +38,7 @@ def conforms(call):
 
 
 def scaled(x):
-    return x.float() * GAIN * CONFIG.gain * TABLE["gain"]
+    return x.float() * GAIN * CONFIG.own_gain * TABLE["gain"]
 
 
 def warm_up():
@@ -70,7 +71,7 @@ def test_a_closure_is_copied_with_the_variables_that_it_shares():
     "change",
     [
         lambda patch, module: patch.setattr(module, "GAIN", torch.tensor(2)),
-        lambda patch, module: patch.setattr(CONFIG, "gain", torch.tensor(2)),
+        lambda patch, module: patch.setattr(CONFIG, "own_gain", torch.tensor(2)),
         lambda patch, module: patch.setitem(TABLE, "gain", torch.tensor(2)),
         lambda patch, module: patch.setattr(
             module, "scaled", functools.wraps(scaled)(lambda x, old=scaled: 2 * old(x))
@@ -84,10 +85,10 @@ def test_a_patch_reaches_the_cell(change, monkeypatch, request):
 
 def test_so_does_an_assigned_setting():
     try:
-        CONFIG.gain = 2
+        CONFIG.own_gain = 2
         assert not conforms(scaled)
     finally:
-        CONFIG.gain = 1
+        CONFIG.own_gain = 1
     with mock.patch.dict(TABLE, gain=torch.tensor(2)):
         assert not conforms(scaled)
     assert conforms(scaled)
