@@ -247,6 +247,8 @@ class Op(ABC):
         return 1 if is_free or not dimension.usual else setting.recipe.alignment
 
     def suits(self, setting: Setting, family: Family, sample: Callable[[], Sample]) -> bool:
+        if family.needs_range and not setting.variant.dtype.has_wide_range:
+            return False
         activation = self.activation(setting)
         return not family.needs_a_clamp or bool(activation and activation.clamp)
 

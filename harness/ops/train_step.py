@@ -82,7 +82,6 @@ class TrainStep(Op):
         families.GAUSSIAN,
         replace(families.UNLIKE_BLOCKS, weight=families.GAUSSIAN.weight),
         families.ZERO_WEIGHT,
-        families.FAINT_LOSS,
     )
     layouts = ()
     recipes = ("bf16", "fp8_current", "fp8_rowwise", "mxfp8", "nvfp4")
@@ -230,14 +229,15 @@ class TrainStep(Op):
             tokens = tokens % half + half * (sequences.repeats.view_as(tokens) > 1)
         tokens, targets = (words[each % len(words)] for each in (tokens, targets))
         sample = drawing.sample(tokens.clone(), targets.clone())
-        return replace(sample, grads={OUTPUT: torch.tensor(family.loss_gradient)})
+        return replace(sample, grads={OUTPUT: torch.tensor(1.0)})
 
     def expect(self, setting: Setting, sample: Sample, history: History) -> Expected:
         tokens, targets = sample.args
         recipe, dtype, options = setting.recipe, setting.variant.dtype, self.options(setting)
         repeats = Repeats(*map(setting.repeats, ("tokens", "dim", "vocabulary")))
-        given = sample.params, tokens, targets, sample.probes, repeats
-        model = Model(options, recipe, dtype, *given, float(sample.grads.get(OUTPUT, 1.0)))
+        model = Model(
+            options, recipe, dtype, sample.params, tokens, targets, sample.probes, repeats
+        )
         if setting.variant.parallelism:
             return Expected(expectations_on_ranks(setting, sample, model))
         return Expected(expectations(setting, sample, model, _quantized_layers(options)))

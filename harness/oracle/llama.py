@@ -55,7 +55,7 @@ class Step:
         with torch.enable_grad():
             repeats = model.repeats.tokens.expand(model.tokens.numel())
             self.losses = self._forward() * repeats / repeats.sum()
-            (self.losses.sum() * model.loss_gradient).backward()
+            self.losses.sum().backward()
         self.results[LOSS] = self.losses.detach().sum()
         for name, param in self._params.items():
             if param.grad is not None:
@@ -167,7 +167,6 @@ class Model:
     targets: Tensor
     probes: Mapping[str, Probed]
     repeats: Repeats
-    loss_gradient: float
 
     @functools.cached_property
     def exact(self) -> Step:

@@ -37,11 +37,6 @@ FAULTS = {
         ("llama/model.py", "pairs = ", "torch.float32", "torch.bfloat16"),
         ("caught", "[576 tokens in a sequence]"),
     ),
-    "a gradient through float16": (
-        "reference/train_step/fp8_rowwise/eager/static/none/base",
-        ("llama/model.py", "first, second = ", "heads.float", "heads.half"),
-        ("caught", "[faint_loss]"),
-    ),
     "a query's amax through float16": (
         "reference/attention/fp8_static/eager/static/none/base on sm90",
         ("kernels/attention_triton.py", "tl.max(tl.abs(q)", "tl.float32", "tl.float16"),

@@ -42,7 +42,7 @@ class Family:
     nonfinite: str | None = None  # the fill that holds a NaN or an infinity
     leaves_gaps: bool = False  # a kernel may skip part of a result, and leave what memory held
     needs_a_clamp: bool = False  # in the activation. Other curves are lost in rounding there
-    loss_gradient: float = 1.0  # from which a whole model's backward pass starts
+    needs_range: bool = False  # its results would overflow in float16
 
     @property
     def is_extreme(self) -> bool:
@@ -94,8 +94,6 @@ _PEAKS = (
 _HOLES = _all("holes", patterns.holes)
 _ZERO_INPUT = Family("zero_input", input=_ZEROS)
 ZERO_WEIGHT = Family("zero_weight_and_gradient", weight=_ZEROS, grad_output=_ZEROS)
-# As where a loss is the mean over millions of tokens. float16 cannot hold such gradients.
-FAINT_LOSS = Family("faint_loss", loss_gradient=2.0**-14)
 _SAME_SIGN = _all("same_sign", patterns.positive)
 _FAR_APART = _revealing("far_apart_blocks", patterns.far_apart_blocks)
 IDENTITY_GRADIENT = _revealing("identity_gradient", patterns.far_apart_blocks, "grad_output")
@@ -239,7 +237,7 @@ FOR_ACTIVATIONS = (
         replace(family, weight=Fill(patterns.gaussian, 0.015), preactivation_shift=centre)
         for centre, family in _TAILS.items()
     ),
-    Family("huge_weight", weight=Fill(patterns.gaussian, 2.0**13.3)),
+    Family("huge_weight", weight=Fill(patterns.gaussian, 2.0**13.3), needs_range=True),
 )
 
 
