@@ -16,6 +16,7 @@ from quantcheck.harness.compat import pytree
 from quantcheck.harness.spec.recipes import Cast
 
 ROOT = "model"  # the name of a model that is a layer itself
+PACKINGS = (1, 2, 4, 8, 16)  # codes in an element of a stored weight
 _NO_GEMM = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 _NO_WEIGHT = re.compile("scale|zero|shift|amax|bias|g_idx")
 _WEIGHT = re.compile(r"weight|proj|(^|_)w\d?$|fc")

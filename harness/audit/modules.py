@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from quantcheck.harness.audit import state
 from quantcheck.harness.audit.activations import Activated
 from quantcheck.harness.audit.layers import (
+    PACKINGS,
     ROOT,
     Visit,
     Weight,
@@ -233,7 +234,7 @@ class ModuleLayer:
             return False  # as of an MLP that holds its layers' codes itself
         for matrix in matrices:
             if not is_master(matrix):
-                if x.shape[1] * y.shape[1] / matrix.numel() in (1, 2, 4, 8, 16):
+                if x.shape[1] * y.shape[1] / matrix.numel() in PACKINGS:
                     return True
             elif matrix.dim() == 2:
                 forms = (w for w in (matrix, matrix.t()) if w.shape == (y.shape[1], x.shape[1]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.layers import is_coded, is_master
+from quantcheck.harness.audit.layers import PACKINGS, is_coded, is_master
 from quantcheck.harness.audit.origins import Origin, Origins
 from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.replay import Replay
@@ -33,7 +33,6 @@ _PLAIN = {
     "addmm": _Places(1, 2, 0),
     **dict.fromkeys(_MATMULS, _Places(0, 1)),
 }
-_PACKED = (1, 2, 4, 8, 16)  # values in an element of a weight
 
 
 @dataclass(frozen=True)
@@ -137,11 +136,12 @@ def _sized(
         is_whole = source is None or source.shape == weight.shape
     else:
         outer, inner = product.shape[axis], x.shape[axis]
-        stored = math.prod((values if source is None else source).shape[-2:])
+        held = values if source is None else source
+        stored = math.prod(held.shape[-2:])
         # Both operands may have two codes in a byte.
         if x.dtype.itemsize == 1 and (source is not None and stored == 2 * inner * outer):
             inner *= 2
-        packings = _PACKED[:1] if is_master(values if source is None else source) else _PACKED
+        packings = (1,) if is_master(held) else PACKINGS
         is_whole = len(weight.shape) <= 3 and inner * outer / stored in packings
     tokens, bias = product.size // outer, known.get("bias")
     if not is_whole or tokens * inner not in (x.size, 2 * x.size):

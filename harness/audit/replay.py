@@ -33,7 +33,7 @@ class Replay:
         scales = any(each.kind is Kind.SCALE for each in self._varying)
         return self.measures or not (self._start.was_read and scales)
 
-    @property
+    @functools.cached_property
     def measures(self) -> bool:
         return any(each.measures for each in opened(self._varying))
 
