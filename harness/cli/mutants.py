@@ -15,7 +15,7 @@ from quantcheck.harness.spec.errors import UsageError
 # They need the reference, so they are only named here. Each has the flags that it alone takes.
 _GENERATED = "quantcheck.suites.mutants.generated.command"
 _KINDS = {
-    "count": (f"{_GENERATED}:faults", ("count", "seed", "subjects", "ops", "share")),
+    "count": (f"{_GENERATED}:faults", ("count", "seed", "subjects", "ops", "share", "resume")),
     "rewrites": (f"{_GENERATED}:rewrites", ("rewrites", "seed", "ops")),
     None: ("quantcheck.suites.mutants.command:run", ("names", "seeds", "only_list")),
 }
@@ -58,6 +58,9 @@ _MOST_FAULTS = 100_000
     "Generated ones are drawn for both, by default with sm90, and with 'none' for the CPU alone.",
 )
 @click.option("--out", type=PATH, metavar="DIR", help="The default is a new folder.")
+@click.option(
+    "--resume", is_flag=True, help="Go on with a stopped run in --out, given the same flags."
+)
 @WORKERS
 @click.pass_context
 def mutants(context: click.Context, /, **values: Any) -> None:

@@ -1,6 +1,8 @@
 """The limits on what quantcheck takes. Input past one is refused before it is read."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from quantcheck.harness.spec.errors import UsageError
 
@@ -25,6 +27,19 @@ def read_at_most(path: Path, limit: int) -> bytes:
     if len(content) > limit:
         raise _too_large(path, limit)
     return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    try:
+        found = json.loads(read_at_most(path, MANIFEST_BYTES).decode("utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path} as UTF-8 JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise UsageError(f"{path} must hold a JSON object")
+    return found
 
 
 def _too_large(path: Path, limit: int) -> UsageError:

@@ -199,6 +199,20 @@ def test_a_seeded_sample_of_a_users_source(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stopped_run_goes_on(tmp_path):
+    flags, stored = ("--generated=8", "--seed=1"), tmp_path / "out/faults.jsonl"
+    _, output, whole = generated(tmp_path, *flags)
+    stored.write_text("".join(stored.read_text().splitlines(keepends=True)[:5]))
+    for other, library, words in (
+        (["--seed=2"], LIBRARY, "was drawn with --seed 1"),
+        ([], "\n" + LIBRARY, "faults.jsonl:1 is no fault that these flags draw"),
+    ):
+        status, refusal, kept = generated(tmp_path, *flags, "--resume", *other, library=library)
+        assert (status, words in refusal, kept) == (2, True, whole[:5]), refusal
+    assert generated(tmp_path, *flags, "--resume") == (0, output, whole)
+
+
+@pytest.mark.slow
 def test_a_users_triton_kernel_is_changed_too(tmp_path):
     source = ROOT / "examples/triton_subject.py"
     flags = "--generated=12", f"--subject={source}", "--target=none", "--out=out"

@@ -15,7 +15,7 @@ from quantcheck.harness.audit import causes
 from quantcheck.harness.audit.casts import FORWARD, PLAIN, Pair, kind_of, name_of
 from quantcheck.harness.audit.checkpoint import verdicts
 from quantcheck.harness.audit.checkpoint.config import Config
-from quantcheck.harness.audit.checkpoint.files import Tensors, quantization_config, read_json
+from quantcheck.harness.audit.checkpoint.files import Tensors, quantization_config
 from quantcheck.harness.audit.checkpoint.weights import (
     WIDE,
     LayoutError,
@@ -32,6 +32,7 @@ from quantcheck.harness.audit.runs import Progress, new_run
 from quantcheck.harness.audit.wanted import Recipes
 from quantcheck.harness.oracle.verdict import Verdict
 from quantcheck.harness.report.audit import naturally, place
+from quantcheck.harness.results.limits import read_json
 from quantcheck.harness.results.records import (
     STORED,
     UNKNOWN,

@@ -1,13 +1,12 @@
 """A checkpoint's folder: its configuration, and its tensors across their shards."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from quantcheck.harness.audit.extras import library
-from quantcheck.harness.results.limits import MANIFEST_BYTES, read_at_most
+from quantcheck.harness.results.limits import read_json
 from quantcheck.harness.spec.errors import UsageError
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -31,19 +30,6 @@ def folder_of(source: str, *, weights: bool) -> Path:
     except Exception as error:  # the hub's own have no common base
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(f"{source} is no folder, and the hub did not give it: {cause}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty where there is no such file."""
-    try:
-        found = json.loads(read_at_most(path, MANIFEST_BYTES).decode("utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {path} as UTF-8 JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise UsageError(f"{path} must hold a JSON object")
-    return found
 
 
 def quantization_config(folder: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from quantcheck.harness.results.cache import check_room, use_own_caches
+from quantcheck.harness.results.limits import read_json
 from quantcheck.harness.runner.set_up import prepare_to_judge
 from quantcheck.harness.spec.errors import UsageError
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _FAULTS, _REWRITES, _SUMMARY = "faults.jsonl", "rewrites.jsonl", "generated.json"
+_SURVEYING = "Running the originals, to see which lines each cell reaches."
 _STEPS = 20  # lines of progress
 
 
@@ -32,17 +34,21 @@ def faults(
     share: str | None,
     target: str | None,
     out: Path | None,
+    resume: bool,
     workers: int | None,
 ) -> int:
     with _campaign(subjects, ops, target, workers, seeks_witnesses=True) as campaign:
         from quantcheck.suites.mutants.generated import scores
-        from quantcheck.suites.mutants.generated.campaign import Fate, Fault
+        from quantcheck.suites.mutants.generated.campaign import Fate
 
-        file = _new_file(out, _FAULTS)
+        file = _stopped_file(out, campaign, seed) if resume else _new_file(out, _FAULTS)
+        click.echo(_SURVEYING)
         campaign.survey(campaign.hosts.places(quick=True) if subjects else [])
         drawn = campaign.draw(count, seed, lambda c: share in (None, scores.share_of(c)))
+        found = scores.read(file, drawn, campaign.hosts.places(quick=False)) if resume else []
         _begin(campaign, len(drawn), count, seed, file)
-        found: list[Fault] = []
+        for each in found:
+            del drawn[each.change]
         try:
             found.extend(_stored(campaign.fates(drawn), len(drawn), scores.record, file))
         finally:
@@ -70,6 +76,7 @@ def rewrites(
         from quantcheck.suites.mutants.generated import alarms
 
         file = _new_file(out, _REWRITES)
+        click.echo(_SURVEYING)
         drawn = alarms.draw(campaign, rewrites, seed)
         _begin(campaign, len(drawn), rewrites, seed, file)
         found: list[alarms.Judged] = []
@@ -117,10 +124,20 @@ def _new_file(out: Path | None, name: str) -> Path:
     from quantcheck.harness.runner.session import fresh_folder
 
     out = out or fresh_folder(datetime.datetime.now(datetime.UTC))
-    if (out / _SUMMARY).exists():
+    if any((out / each).exists() for each in (_SUMMARY, name)):
         raise UsageError(f"{out} holds generated changes already: choose another --out")
-    click.echo("Running the originals, to see which lines each cell reaches.")
     return out / name
+
+
+def _stopped_file(out: Path | None, campaign: "Campaign", seed: int) -> Path:
+    if out is None or not all((out / name).exists() for name in (_SUMMARY, _FAULTS)):
+        raise UsageError(f"--resume needs --out, with a folder that holds {_FAULTS}")
+    summary = read_json(out / _SUMMARY)
+    if summary["seed"] != seed:
+        raise UsageError(f"{out} was drawn with --seed {summary['seed']}")
+    if summary["environment"]["versions"] != campaign.hosts.planner.environment().versions:
+        raise UsageError(f"{out} ran with other versions: {summary['environment']['versions']}")
+    return out / _FAULTS
 
 
 def _begin(campaign: "Campaign", drawn: int, wanted: int, seed: int, file: Path) -> None:
@@ -141,7 +158,7 @@ def _begin(campaign: "Campaign", drawn: int, wanted: int, seed: int, file: Path)
 def _stored(
     results: Iterable[_T], count: int, record: Callable[[_T], object], file: Path
 ) -> Iterator[_T]:
-    with file.open("w", encoding="utf-8") as stream:
+    with file.open("a", encoding="utf-8") as stream:
         for done, each in enumerate(results, 1):
             print(json.dumps(record(each)), file=stream, flush=True)
             yield each

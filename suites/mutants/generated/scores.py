@@ -1,11 +1,15 @@
 """What is printed and stored of generated faults."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
+from quantcheck.harness.spec.errors import UsageError
 from quantcheck.suites.mutants.gates import GATES
 from quantcheck.suites.mutants.generated.campaign import Fate, Fault
+from quantcheck.suites.mutants.generated.places import Place
 from quantcheck.suites.mutants.generated.source import Change
 
 WORKING, HELD_OUT = "working", "held-out"
@@ -29,6 +33,27 @@ def record(fault: Fault) -> dict[str, object]:
         "failed_in": fault.failed_in and fault.failed_in.cell.id,
         "peers": fault.peers,
     }
+
+
+def read(file: Path, drawn: Mapping[Change, Place], others: Sequence[Place]) -> list[Fault]:
+    """The faults of a stopped run, each of which must have been drawn again."""
+    changes, found = defaultdict[object, list[Change]](list), list[Fault]()
+    for change in drawn:
+        changes[tuple(change.record().values())].append(change)  # a line may hold two alike
+    places = {(each.cell.id, each.target): each for each in (*others, *drawn.values())}
+    for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1):
+        try:
+            stored = json.loads(line)
+            change = changes[tuple(stored[key] for key in Change.RECORDED)].pop(0)
+            place = places[stored["cell"], stored["target"]]
+            failed_in = stored["failed_in"] and places[stored["failed_in"], place.target]
+            told = stored["witness"], stored["failure"], failed_in, stored["peers"]
+            found.append(Fault(change, place, Fate(stored["fate"]), *told))
+        except (LookupError, TypeError, ValueError):
+            raise UsageError(
+                f"{file}:{number} is no fault that these flags draw from today's source"
+            ) from None
+    return found
 
 
 def lines(faults: Sequence[Fault], *, has_shares: bool) -> Iterator[str]:

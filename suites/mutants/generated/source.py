@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
+from typing import ClassVar
 
 from quantcheck.suites.mutants.generated.rules import RULES, Rule
 
@@ -19,6 +20,8 @@ _ONE_IN = 5  # rules, and files
 
 @dataclass(frozen=True)
 class Change:
+    RECORDED: ClassVar = ("file", "line", "rule", "before", "after")
+
     path: str
     file: str  # as it is shown, which is the same on every machine
     rule: str
@@ -36,7 +39,7 @@ class Change:
         return self.path == other.path and start < other_end and other_start < end
 
     def record(self) -> dict[str, object]:
-        return {key: getattr(self, key) for key in ("file", "line", "rule", "before", "after")}
+        return {key: getattr(self, key) for key in self.RECORDED}
 
 
 def applied(*changes: Change) -> bytes:
