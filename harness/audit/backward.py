@@ -62,7 +62,10 @@ class Backward:
         # The weight's gradient must sum over more than one block.
         x, is_long = calls.input, forward.pair and forward.pair.a.block[1] >= probes.TOKENS
         tokens = probes.TOKENS * (2 if is_long else 1)
-        if calls.has_real:
+        tokens = calls.visit.tokens or tokens
+        if calls.refusal:  # only its gradient can be probed
+            self._x, tokens = x, len(x)
+        elif calls.has_real:
             self._x = filled(real_rows(x), tokens)
         else:
             self._x = next(probes.probes((tokens, x.shape[1]), x.new_ones(1, 1)))[1]
@@ -79,7 +82,7 @@ class Backward:
             if gemm == GRAD_INPUT and self._calls.master is None:
                 yield Found(replace(result, notes=[_NO_COPY]))
                 continue
-            if self._calls.refusal:
+            if self._calls.refusal and not self._takes_its_own_input():
                 notes = [self._calls.refusal]
                 yield Found(replace(result, notes=notes, has_run=visit.owner.training))
                 continue
@@ -97,6 +100,14 @@ class Backward:
             else:
                 incidental = found.result.has_failed and self._is_incidental(gemm)
                 yield found._replace(result=replace(found.result, is_incidental=incidental))
+
+    def _takes_its_own_input(self) -> bool:
+        visit = self._calls.visit
+        try:
+            visit.call(self._x.to(visit.input.dtype, copy=True))
+        except Exception:
+            return False
+        return self._calls.has_real and self._calls.master is not None
 
     def _is_incidental(self, gemm: str) -> bool:
         visit = self._calls.visit

@@ -1,8 +1,9 @@
 """A product with a parameter that no layer's module makes, from its input's cast to its scales."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +12,25 @@ from quantcheck.harness.audit.layers import Visit, Weight, decoded, layer_name
 from quantcheck.harness.audit.operands import Operands
 from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.replay import Replay
+from quantcheck.harness.audit.routes import Rigid, Route, extreme_rows, is_alike
 from quantcheck.harness.audit.tape import Kind, Step
 from quantcheck.harness.audit.taped_casts import TapedCast
 
 Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where that is known
 
 _FOLLOWED = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.CAST, Kind.SCALE, Kind.SHIFT)
+_PACKED = (torch.uint8, torch.float4_e2m1fn_x2)  # which may hold two codes
 _A_SCALE = 4.0  # a result that is off by more has yet to meet one
 _UNMOVED = 0.8  # of a result, for half the input
 _TOKENS = 16  # that tell a result's size
+
+
+class Share(NamedTuple):
+    """One matrix's, of a product's result."""
+
+    rows: Tensor
+    visit: Visit
+    factors: Tensor | None = None  # by which the result's rows differ from the visit's
 
 
 @dataclass(frozen=True)
@@ -40,11 +51,15 @@ class BareProduct:
         shifts = bool(cast and cast.has_a_zero_point) and not operands.is_opaque
         if shifts and (codes := operands.input.alive()) is not None:
             shifts = not codes.float().frac().any()  # or it has only added to their bits
+        is_packed = operands.input.dtype in _PACKED and operands.input.shape[-1] == operands.inner
+        if cast and is_packed and cast.start.shape[-1] == 2 * operands.inner:
+            operands = replace(operands, inner=2 * operands.inner)
         bare = cls(
             operands, cast, product, product, operands.is_swapped, not operands.is_scaled, shifts
         )
         others = set(product.parents) - {operands.input, operands.weight, operands.bias}
-        return bare._having_met([each for each in others if each.dtype.is_floating_point])
+        scales = [s for s in others if s.dtype.is_floating_point or s.dtype == torch.uint8]
+        return bare._having_met(scales)
 
     @property
     def start(self) -> Step:
@@ -80,8 +95,8 @@ class BareProduct:
     def shaped_like(self, result: Tensor, rows: Tensor) -> Tensor:
         return rows.reshape(result.mT.shape).mT if self.is_transposed else rows.view(result.shape)
 
-    def visits(self, result: Tensor, reference: Reference) -> list[tuple[Tensor, Visit]] | None:
-        """Of each matrix, with the rows of the result that it gave. None before its end."""
+    def visits(self, result: Tensor, reference: Reference) -> list[Share] | None:
+        """Of each matrix. None before its end."""
         if self.lacks_a_weight_scale or self.lacks_a_zero_point or not result.is_floating_point():
             return None
         if self.start.size % self.operands.inner:
@@ -93,36 +108,83 @@ class BareProduct:
         replay = Replay(self.start, self.product, self.end, tokens, has_columns)
         try:
             x = decoded(replay.value(self.start)).detach()
-            whole = x = (x.mT if has_columns else x).reshape(tokens[1], -1)
-            for step in self.cast.steps if self.cast else ():
-                if (index := step.index) is not None and len(x) == step.parents[0].shape[0]:
-                    x = x[replay.value(index) if isinstance(index, Step) else index]
+            x, y = (x.mT if has_columns else x).reshape(tokens[1], -1), self.rows_of(result)
+            is_rigid = replay.is_rigid or self.operands.is_routed
+            find = self._rigid_shares if is_rigid else self._shares
+            found = find(replay, x, y.to(x.dtype) if self.cast else y)
         except LookupError:
             return None
-        if len(x) != self.operands.tokens:
-            return None
-        y = self.rows_of(result)
-        y = y.to(x.dtype) if self.cast else y
-        found = [
-            (rows, self._visit(replay, index, expert, x[rows], y[rows]))
-            for index, expert, rows in self.operands.groups(replay)
-        ]
         if self.operands.is_plain and not self.cast:
             return found
-        busiest = max((visit for _, visit in found), key=lambda v: len(v.input), default=None)
-        if busiest is None or not self._has_ended(replay, busiest, reference):
+        busiest = max(found, key=lambda each: len(each.rows), default=None)
+        if busiest is None or not self._has_ended(replay, busiest.visit, reference):
             return None
-        return [(rows, _with_shared_extremes(visit, whole)) for rows, visit in found]
+        return [each._replace(visit=_with_shared_extremes(each.visit, x)) for each in found]
+
+    def _routes(self, replay: Replay, x: Tensor) -> list[Route]:
+        sources = torch.arange(len(x))
+        for step in self.cast.steps if self.cast else ():
+            if (index := step.index) is not None and len(sources) == step.parents[0].shape[0]:
+                sources = sources[replay.value(index).cpu() if isinstance(index, Step) else index]
+        groups = self.operands.groups(replay) if len(sources) == self.operands.tokens else ()
+        return [Route(matrix, expert, rows, sources[rows]) for matrix, expert, rows in groups]
+
+    def _shares(self, replay: Replay, x: Tensor, y: Tensor) -> list[Share]:
+        def call(route: Route, rows: Tensor) -> Tensor:
+            return self.rows_of(replay(rows, route.matrix, self.operands.stack)).to(y.dtype)
+
+        routes = self._routes(replay, x)
+        return [Share(each.rows, self._visit(replay, each, call, x, y)) for each in routes]
+
+    def _rigid_shares(self, replay: Replay, x: Tensor, y: Tensor) -> list[Share]:
+        """A kernel may multiply each row by its router's factor, which is no part of the layer."""
+        operands = self.operands
+        sides = (s for s in self.product.parents if s.reach and not replay.varies(s))
+        by_rows = (s for s in sides if s.size == len(y) and s.dtype.is_floating_point)
+        step = next(by_rows, None) if operands.is_routed else None
+        ones = {step: torch.ones_like(replay.value(step))} if step else {}
+
+        def run(rows: Tensor, others: Mapping[Step, Tensor]) -> Tensor:
+            return self.rows_of(replay.exactly(rows, {**ones, **others})).to(y.dtype)
+
+        rigid = Rigid(run, x)
+        with torch.no_grad():
+            stack = replay.value(operands.weight)
+            routes = (
+                list(rigid.routes(operands.weight, stack))
+                if operands.is_routed
+                else [each for each in self._routes(replay, x) if len(each.rows)]
+            )
+        if not routes:
+            return []
+        again, rows = run(x, {}), torch.cat([each.rows for each in routes])
+        factors = None
+        if not is_alike(again[rows], y[rows]):
+            factors = replay.value(step).reshape(-1, 1) if step else None
+            if factors is None or not is_alike((again * factors)[rows], y[rows]):
+                return []
+        found = []
+        for each in routes:
+            visit = self._visit(replay, each, rigid.call, x, y if factors is None else again)
+            own = None if factors is None else factors[each.rows]
+            found.append(Share(each.rows, replace(visit, tokens=len(each.rows)), own))
+        return found
 
     def _visit(
-        self, replay: Replay, index: int | None, expert: int | None, x: Tensor, y: Tensor
+        self,
+        replay: Replay,
+        route: Route,
+        multiply: Callable[[Route, Tensor], Tensor],
+        x: Tensor,
+        y: Tensor,
     ) -> Visit:
-        operands, origin = self.operands, self.operands.origin
+        operands, origin, index, expert = self.operands, self.operands.origin, *route[:2]
+        x, y = x[route.sources], y[route.rows]
 
         def call(rows: Tensor) -> Tensor:
-            if not replay.is_whole:
+            if not (replay.is_whole or torch.equal(rows, x)):
                 raise NotImplementedError("Python has read a scale from the real input")
-            return self.rows_of(replay(rows, index, operands.stack)).to(y.dtype)
+            return multiply(route, rows)
 
         held = replay.value(operands.weight) if origin.source is None else origin.source
         place = origin.expert if held.dim() == 3 and isinstance(origin.expert, int) else index
@@ -140,6 +202,7 @@ class BareProduct:
             origin.parameter, held, expert, stored, oriented, part=origin.part, is_folded=is_folded
         )
         bias = replay.value(operands.bias) if operands.bias else None
+        bias = bias[index] if bias is not None and bias.dim() == 2 else bias
         name = layer_name(origin.parameter, expert, part=origin.part)
         return Visit(name, x, y, call, weight, bias, origin.owner, scales=replay.numbers)
 
@@ -173,8 +236,7 @@ def _with_shared_extremes(visit: Visit, whole: Tensor) -> Visit:
     x = visit.input
     if len(x) in (0, len(whole)):
         return visit
-    extremes = torch.stack([whole.amax(dim=1).argmax(), whole.amin(dim=1).argmin()])
-    rows = torch.cat([x, whole[extremes]])
+    rows = torch.cat([x, whole[torch.stack(extreme_rows(whole))]])
     try:
         with torch.no_grad():
             alone, joined = visit.call(x), visit.call(rows)

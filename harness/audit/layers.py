@@ -18,6 +18,7 @@ from quantcheck.harness.spec.recipes import Cast
 ROOT = "model"  # the name of a model that is a layer itself
 PACKINGS = (1, 2, 4, 8, 16)  # codes in an element of a stored weight
 _NO_GEMM = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NO_WEIGHT = re.compile("scale|zero|shift|amax|bias|g_idx")
 _WEIGHT = re.compile(r"weight|proj|(^|_)w\d?$|fc")
 
@@ -83,8 +84,8 @@ class Visit:
     output_cast: Cast | None = None  # which follows the product
     # With a norm. Its weight's `parameter` is then the module's name, and `call` restores nothing.
     is_fused: bool = False
-    # These are set by a view of the call.
     tokens: int | None = None  # the only number with which it computes the same
+    # These are set by a view of the call.
     result_dtype: torch.dtype | None = None  # where these two are narrower than its output's
     bias_dtype: torch.dtype | None = None
     reachable: Callable[[Tensor], Tensor] | None = None  # the rows that `call` makes of the given
@@ -204,6 +205,10 @@ def decoded(tensor: Tensor) -> Tensor:
 
 def is_coded(tensor: Tensor) -> bool:
     return pytree.is_wrapper_subclass(type(tensor)) and not is_master(tensor)
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(_INTEGERS[tensor.itemsize])
 
 
 def rows_of(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from quantcheck.harness.audit.origins import Origin, Origins
 from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.replay import Replay
 from quantcheck.harness.audit.tape import Step
+from quantcheck.harness.audit.writes import Writer
 from quantcheck.harness.compat import pytree
 
 
@@ -49,6 +50,7 @@ class Operands:
     sum_first: bool | None = None  # in the weight as it is given
     is_swapped: bool = False  # a weight times columns
     is_opaque: bool = False  # its function is not known to be a plain product
+    is_written: bool = False  # into an argument, of which a kernel may fill only some rows
     unfolded: Callable[[Tensor], Tensor] | None = None  # from a weight with more axes to its matrix
 
     @property
@@ -58,6 +60,13 @@ class Operands:
     @property
     def stack(self) -> int:
         return self.weight.shape[0] if len(self.weight.shape) == 3 and not self.unfolded else 0
+
+    @property
+    def is_routed(self) -> bool:
+        """Only its results tell which tokens go to which expert."""
+        is_batched = self.input.shape[:-2] == (self.stack,) and not self.is_written
+        is_told = self.offs or is_batched or isinstance(self.origin.expert, Tensor)
+        return self.is_opaque and bool(self.stack) and not is_told
 
     def groups(self, replay: Replay) -> Iterator[tuple[int | None, int | None, Tensor]]:
         """Each matrix's index in the argument and in the parameter, and the rows that it gets."""
@@ -121,6 +130,7 @@ def operands_of(
         biases = (s for s in tensors if any("bias" in each.name for each in s.behind()))
         if not is_a_sum:
             known |= {"is_opaque": True, "bias": known["bias"] or next(biases, None)}
+            known["is_written"] = isinstance(product.function, Writer)
     origin = weights.get(weight)
     return origin and _sized(product, x, weight, origin, tensors[weight], known)
 
@@ -144,9 +154,11 @@ def _sized(
         packings = (1,) if is_master(held) else PACKINGS
         is_whole = len(weight.shape) <= 3 and inner * outer / stored in packings
     tokens, bias = product.size // outer, known.get("bias")
-    if not is_whole or tokens * inner not in (x.size, 2 * x.size):
+    gathers = known.get("is_opaque") and len(weight.shape) == 3  # a token for several experts
+    if not is_whole or not (gathers or tokens * inner in (x.size, 2 * x.size)):
         return None
-    if bias is not None and bias.shape != (outer,):
+    is_stacked = gathers and bias is not None and bias.shape == (weight.shape[0], outer)
+    if bias is not None and bias.shape != (outer,) and not is_stacked:
         return None
     return Operands(x, weight, origin, inner, outer, tokens, _is_scaled(values, origin), **known)
 

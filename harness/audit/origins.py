@@ -21,7 +21,7 @@ from quantcheck.harness.compat import pytree
 _TRANSPOSING = ("t", "T", "mT", "transpose")
 _KEEPING = ("to", "type_as", "contiguous", "bfloat16", "half", "float")
 _CUTTING = ("__getitem__", "narrow", "chunk", "split", "split_with_sizes", "tensor_split")
-_SCALING = re.compile("mul|div|ldexp")
+_SCALING = re.compile("mul|div|ldexp|dequant")
 _TABLE = 256  # values that codes stand for
 _LOOKING_UP = ("__getitem__", "index_select", "gather", "embedding", "embedding_bag")
 

@@ -74,7 +74,7 @@ def visited(
                     return visitor(key, layer)
 
             watcher = Watcher(model, visit, seen or Sightings(), reference)
-            with watcher.hooked():
+            with watcher.hooked(device):
                 with watcher:
                     result = called(model, call)
                 watcher.is_busy = True  # a checkpoint calls its layers again in the backward pass

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantcheck.harness.audit.tape import Kind, Step, opened
+from quantcheck.harness.audit.writes import Writer
 from quantcheck.harness.compat import pytree
+
+_Value = Callable[[Step], Tensor]
 
 
 class Replay:
@@ -32,6 +35,14 @@ class Replay:
         """A scale that Python has read from the input would stay as it was."""
         scales = any(each.kind is Kind.SCALE for each in self._varying)
         return self.measures or not (self._start.was_read and scales)
+
+    @property
+    def is_rigid(self) -> bool:
+        """A kernel has been told its sizes."""
+        return any(isinstance(each.function, Writer) for each in self._varying)
+
+    def varies(self, step: Step) -> bool:
+        return step in self._varying
 
     @functools.cached_property
     def measures(self) -> bool:
@@ -63,17 +74,6 @@ class Replay:
         real = torch.Size([*real[:-2], real[-1], real[-2]]) if self._is_transposed else real
         axes = _axes(real, [real.numel() // width]) if len(real) > 1 else rows.shape
         x = rows.reshape(real if is_real else axes)
-        values = {self._start: x.mT if self._is_transposed else x}
-
-        def value(step: Step) -> Tensor:
-            if step not in values:
-                if step in self._varying:
-                    values[step] = varied(step)
-                elif step.function and step.requires_grad:
-                    values[step] = self._made(step, value)  # for a graph that keeps its tensors
-                else:
-                    values[step] = self.value(step)
-            return values[step]
 
         def of_the_expert(step: Step) -> Tensor:
             is_stacked = step not in self._varying and len(step.shape) > 2
@@ -94,7 +94,29 @@ class Replay:
                 return self._made(step, value, offs=(ends >= (index or 0)).to(ends) * len(rows))
             return self._made(step, of_the_expert)
 
+        value = self._values({self._start: x.mT if self._is_transposed else x}, varied)
         return value(self._end)
+
+    def exactly(self, rows: Tensor, others: Mapping[Step, Tensor]) -> Tensor:
+        """With all the real shapes and indices, and with other values for some constants."""
+        real = self._start.shape
+        x = rows.reshape(*real[:-2], real[-1], -1).mT if self._is_transposed else rows.reshape(real)
+        given = {**others, self._start: x}
+        value: _Value = self._values(given, lambda step: self._made(step, value))
+        return value(self._end)
+
+    def _values(self, values: dict[Step, Tensor], varied: _Value) -> _Value:
+        def value(step: Step) -> Tensor:
+            if step not in values:
+                if step in self._varying:
+                    values[step] = varied(step)
+                elif step.function and step.requires_grad:
+                    values[step] = self._made(step, value)  # for a graph that keeps its tensors
+                else:
+                    values[step] = self.value(step)
+            return values[step]
+
+        return value
 
     def _made(self, step: Step, value: Any, **others: Tensor) -> Tensor:
         args, kwargs = step.arguments
@@ -102,7 +124,7 @@ class Replay:
             lambda each: value(each) if isinstance(each, Step) else each,
             (args, {name: each for name, each in kwargs.items() if name not in others}),
         )
-        if step.is_in_place:
+        if step.is_in_place and not isinstance(step.function, Writer):
             args = args[0].clone(), *args[1:]
         # Where each token had a matrix of its own, all now have the same.
         function: Any = torch.matmul if step.name == "bmm" and not kwargs else step.function

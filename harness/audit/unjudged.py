@@ -13,6 +13,7 @@ from quantcheck.harness.audit.casts import FORWARD
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import (
     ROOT,
+    bits_of,
     expected_layers,
     has_sizes,
     joined,
@@ -29,7 +30,6 @@ from quantcheck.harness.execution.module.contents import tensors_in
 
 _UNUSED = "no call was seen to multiply by it"
 _HIDDEN = "its weight is multiplied in a way that an audit cannot follow"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BEYOND_CHANCE = 4.0  # times what a call's results differ by when it is merely repeated
 
 
@@ -170,7 +170,7 @@ def _flipped(weights: Collection[Tensor]) -> Iterator[None]:
 
     def flip(weight: Tensor) -> None:
         with dispatch.unwatched(), torch.inference_mode(weight.is_inference()):
-            bits = weight.view(_INTEGERS[weight.itemsize])[::2]
+            bits = bits_of(weight)[::2]
             bits.bitwise_xor_(torch.iinfo(bits.dtype).min)
 
     with contextlib.ExitStack() as stack:

@@ -61,7 +61,7 @@ def _with_another_result(visit: Visit) -> Visit | None:
     They include the extremes, so that a scale for the whole tensor stays the same.
     """
     x, y = visit.input, visit.output.detach()
-    if len(x) in (0, TOKENS) or not x.isfinite().all():
+    if visit.tokens or len(x) in (0, TOKENS) or not x.isfinite().all():
         return None
     with unwatched():
         rows = Side(x).rows.to(x.device)

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -16,18 +17,28 @@ from quantcheck.harness.audit.bare import BareProduct, Reference
 from quantcheck.harness.audit.engine_modules import Experts, Normed
 from quantcheck.harness.audit.fused.module import op_of
 from quantcheck.harness.audit.grids import lies_on_a_grid
-from quantcheck.harness.audit.layers import Visit, is_master, is_no_gemm, linear_modules
+from quantcheck.harness.audit.layers import (
+    Visit,
+    is_master,
+    is_named_like_a_weight,
+    is_no_gemm,
+    linear_modules,
+)
 from quantcheck.harness.audit.modules import ModuleLayer
 from quantcheck.harness.audit.operands import Operands, operands_of
 from quantcheck.harness.audit.origins import Origin, Origins
+from quantcheck.harness.audit.routes import is_alike
 from quantcheck.harness.audit.tape import Kind, Step, Tape
 from quantcheck.harness.audit.taped_casts import cast_of
+from quantcheck.harness.audit.writes import Again, Writer, Writes, repeater
 from quantcheck.harness.compat import dispatch, pytree
+from quantcheck.harness.execution.launches import running_kernels
+
+if TYPE_CHECKING:
+    from quantcheck.harness.compat.triton.kernels import Launch
 
 # It may give other rows for the output, with which the model then goes on.
 Visitor = Callable[[Visit], Tensor | None]
-
-_ROUNDED = 2.0**-6  # a few times, to bfloat16
 
 
 @dataclass
@@ -56,7 +67,7 @@ class Watcher(TorchFunctionMode):
         self._put_off: list[Visit] | None = None  # inside an `autograd.Function` with a weight
 
     @contextlib.contextmanager
-    def hooked(self) -> Iterator[None]:
+    def hooked(self, device: torch.device) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for name, module in linear_modules(self._model).items():
                 ModuleLayer(name, module, self).hook(stack)
@@ -66,6 +77,7 @@ class Watcher(TorchFunctionMode):
                 elif op_of(module):
                     Normed(name, module, self).hook(stack)
             stack.enter_context(dispatch.around_autograd_functions(self._autograd_function))
+            stack.enter_context(running_kernels(device, around=self._launch))
             stack.callback(self._tape.close)
             yield
 
@@ -87,10 +99,31 @@ class Watcher(TorchFunctionMode):
         finally:
             self._is_in_a_call = False
         with self._busy():
+            if _is_custom(func) and (written := dispatch.written_by(func, args, kwargs)):
+                given = pytree.tensors_in((args, kwargs))
+                writes = Writes(self._tape, self._origins, given, written)
+                self._written(writes, repeater(func, args, kwargs))
+                return result
             return self._followed(func, _name_of(func), args, kwargs, result)
 
+    @contextlib.contextmanager
+    def _launch(self, launch: "Launch") -> Iterator[None]:
+        if self.is_busy or self._is_in_a_call:
+            yield
+            return
+        with self._busy():
+            given = [tensor for _, tensor in launch.tensors]
+            writes = None if launch.is_timed else Writes(self._tape, self._origins, given)
+            yield
+            if writes:
+                self._written(writes, launch.repeater())
+
+    def _written(self, writes: Writes, again: Again) -> None:
+        for function, name, args, result in writes.calls(again):
+            self._followed(function, name, tuple(args), {}, result)
+
     def _followed(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        is_custom = dispatch.namespace_of(func) not in (None, "aten")
+        is_custom = _is_custom(func) or isinstance(func, Writer)
         is_a_product = Kind.of(name) is Kind.GEMM and isinstance(result, Tensor)
         if not is_a_product:
             self._origins.follow(name, args, kwargs, result)
@@ -105,6 +138,8 @@ class Watcher(TorchFunctionMode):
         elif is_a_product:
             return result
         ran = (each for each in weights if is_a_product or not is_no_gemm(each.owner))
+        if isinstance(func, Writer):  # which may as well be a scan, with a matrix of decay rates
+            ran = (each for each in ran if is_named_like_a_weight(each.parameter.split(".")[-1]))
         self.seen.multiplied.update(each.parameter for each in ran)
         return result
 
@@ -181,9 +216,10 @@ class Watcher(TorchFunctionMode):
                 self._unfinished[bare.end] = bare
                 return None
             outputs = before = bare.rows_of(result)
-            for rows, visit in visits:
+            for rows, visit, factors in visits:
                 if (changed := self._visit(visit)) is not None:
-                    changed = changed[: len(rows)].to(outputs)
+                    changed = changed[: len(rows)]
+                    changed = (changed if factors is None else changed * factors).to(outputs)
                     outputs = outputs.index_copy(0, rows.to(outputs.device), changed)
         self._tape.forget(result)
         if outputs is before:
@@ -197,6 +233,10 @@ class Watcher(TorchFunctionMode):
             return None
         self.products += 1
         return self.visitor(visit)
+
+
+def _is_custom(func: Any) -> bool:
+    return dispatch.namespace_of(func) not in (None, "aten")
 
 
 def _name_of(func: Any) -> str:
@@ -219,10 +259,13 @@ def _stands_for(
     if not visits:  # it was in a kernel, unless the weight is used in another way
         weight = bare.operands.weight.alive()
         uses = (s for s in inner if any(each.alive() is weight for each in s.parents))
-        return any(s.kind is Kind.GEMM for s in inner) or not any(s.reach for s in uses)
+        others = (s for s in uses if s.reach and not isinstance(s.function, Writer))
+        return any(s.kind is Kind.GEMM for s in inner) or not any(others)
     rows = bare.rows_of(result).detach().float()
+    if bare.operands.is_routed and all(v.output.shape[1] == rows.shape[1] for v in visits):
+        outputs = torch.cat([each.output for each in visits]).float()
+        return is_alike(outputs.norm(dim=0), rows.norm(dim=0))  # in whatever order
     if len(visits) > 1 or visits[0].output.shape != rows.shape:
         return False
     bias = bare.operands.bias.alive() if bare.operands.bias and visits[0].bias is None else None
-    added = rows - visits[0].output.detach() - (0.0 if bias is None else bias.detach())
-    return bool(added.norm() <= _ROUNDED * rows.norm())
+    return is_alike(visits[0].output.float() + (0.0 if bias is None else bias), rows)

@@ -126,6 +126,15 @@ def declared_arguments(
         yield argument.name, value, argument.alias_info is not None and argument.alias_info.is_write
 
 
+def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Of an operator that returns nothing, with its overload or with only one."""
+    operator = getattr(function, "default", function)
+    if not isinstance(operator, Operator) or operator._schema.returns:
+        return []
+    declared = declared_arguments(operator, args, kwargs)
+    return pytree.tensors_in([value for _, value, is_written in declared if is_written])
+
+
 def declares_aliasing(operator: Operator) -> bool:
     return any(result.alias_info is not None for result in operator._schema.returns)
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from quantcheck.harness.compat.triton.dots import TensorCores
     from quantcheck.harness.compat.triton.kernels import Launch
 
+_Context = contextlib.AbstractContextManager[object]
+
 # In a simulation, what sums the dots of a launch with so many warps.
 tensor_cores: ContextVar[Callable[[int], "TensorCores"]] = ContextVar("tensor_cores")
 
@@ -43,8 +45,10 @@ def interpreter_is_switched_on() -> bool:
 
 
 def running_kernels(
-    device: torch.device, seen: Callable[["Launch", Any], object] = lambda launch, compiled: None
-) -> contextlib.AbstractContextManager[object]:
+    device: torch.device,
+    seen: Callable[["Launch", Any], object] = lambda launch, compiled: None,
+    around: Callable[["Launch"], _Context] = contextlib.nullcontext,
+) -> _Context:
     """`seen` gets each launch and, on a GPU, its compiled kernel. The innermost context counts."""
     if not has_triton():
         return contextlib.nullcontext()
@@ -53,11 +57,13 @@ def running_kernels(
     def run(alternatives: Sequence["Launch"]) -> Any:
         launch, compiled = alternatives[0], None
         if device.type == "cuda":
-            compiled = launch.run()
+            with around(launch):
+                compiled = launch.run()
         else:
             try:
                 cores = tensor_cores.get(None)
-                launch.interpret(cores(launch.warps) if cores else None)
+                with around(launch):
+                    launch.interpret(cores(launch.warps) if cores else None)
             except AssertionError:  # the autotuner passes over a failed `static_assert`
                 if len(alternatives) == 1:
                     raise

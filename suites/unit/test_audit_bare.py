@@ -306,8 +306,15 @@ def test_the_gradients_are_those_of_its_own_backward_functions(use):
     assert set(failed(quantcheck.audit(model, tokens()))) == {("weight0", "grad_input")}
 
 
-def test_gradients_that_cannot_be_probed_fail_in_training_alone():
-    model = Owner(through_python)
-    gradients = {("weight0", gemm): "unjudged" for gemm in ("grad_input", "grad_weight")}
-    assert failed(quantcheck.audit(model, tokens())) == gradients
-    assert quantcheck.audit(model.eval(), tokens()).ok
+def test_the_gradients_of_a_layer_that_takes_no_other_input():
+    def use(own, x, weight):
+        scale = x.abs().max().item() / 127
+        rounded = x + ((x / scale).round() * scale - x).detach()
+        return F.linear(rounded, straight(weight, own.gain))
+
+    model = Owner(use)
+    report = quantcheck.audit(model, tokens())
+    assert set(report.layers.outcome) == {"passed"}, report
+    assert len(report.layers) == 6
+    model.gain = 1.02
+    assert set(failed(quantcheck.audit(model, tokens()))) == {("weight0", "grad_weight")}

@@ -1,6 +1,7 @@
 """Intercepting Triton launches, and compiling them for a GPU that is absent. Needs Triton."""
 
 import contextlib
+import copy
 import functools
 import subprocess
 import tempfile
@@ -30,7 +31,7 @@ from quantcheck.harness.compat.triton.interpreter import UninterpretedError, int
 from quantcheck.harness.spec.errors import Unsupported, describe
 from quantcheck.harness.spec.generations import DEFAULT_TARGET, GENERATIONS, Generation
 
-_launch, _tune = JITFunction.run, Autotuner.run
+_launch, _tune, _time = JITFunction.run, Autotuner.run, Autotuner._bench
 _MESSAGE_LENGTH = 600
 _DEFAULT_WARPS = 4
 
@@ -53,6 +54,7 @@ class Launch:
     grid: Any
     tuned: frozenset[str] = frozenset()  # the settings that an autotuner chose
     prepare: Callable[[], object] = lambda: None  # an autotuning configuration's hook
+    is_timed: bool = False  # by an autotuner, whose choice is launched afterwards
 
     @property
     def name(self) -> str:
@@ -101,6 +103,14 @@ class Launch:
     def run(self) -> Any:
         return _launch(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
+    def repeater(self) -> Callable[[Sequence[Tensor]], object]:
+        """It takes others in the places of `tensors`, and does not keep those alive."""
+        blanks = [torch.empty(0) for _ in self.tensors]
+        arguments, grid = _with_tensors(self.arguments, blanks), self.programs
+        options = {name: value for name, value in self.kwargs.items() if name not in arguments}
+        kernel = self.kernel
+        return lambda tensors: kernel[grid](**_with_tensors(arguments, tensors), **options)
+
     def interpret(self, cores: TensorCores | None = None) -> None:
         grid = self.programs
         others = tuple(_identity(leaf) for leaf in pytree.leaves(self.arguments))
@@ -148,11 +158,12 @@ def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) ->
     """Give `handle` each launch. Without `autotune`, it gets one for each configuration at once."""
     collecting: list[list[Launch]] = []
     tuned: set[str] = set()
+    is_timing = False
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return _launch(kernel, *args, grid=grid, warmup=True, **kwargs)
-        one = Launch(kernel, args, kwargs, grid, frozenset(tuned))
+        one = Launch(kernel, args, kwargs, grid, frozenset(tuned), is_timed=is_timing)
         return collecting[0].append(one) if collecting else handle([one])
 
     def offer_all(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,8 +189,32 @@ def intercepted(handle: Callable[[Sequence[Launch]], Any], *, autotune: bool) ->
         finally:
             tuned.clear()
 
-    with mock.patch.object(JITFunction, "run", launch), mock.patch.object(Autotuner, "run", tune):
+    def time(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_timing
+        is_timing = True
+        try:
+            return _time(*args, **kwargs)
+        finally:
+            is_timing = False
+
+    with (
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.multiple(Autotuner, run=tune, _bench=time),
+    ):
         yield
+
+
+def _with_tensors(arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    left = iter(tensors)
+
+    def swapped(leaf: Any) -> Any:
+        if isinstance(getattr(leaf, "base", None), Tensor):
+            leaf = copy.copy(leaf)
+            leaf.base = next(left)
+            return leaf
+        return next(left) if isinstance(leaf, Tensor) else leaf
+
+    return {name: pytree.map_leaves(swapped, value) for name, value in arguments.items()}
 
 
 def _compiled_apart(build: Callable[[], Any]) -> Any:

@@ -1,0 +1,91 @@
+"""Calling a bare product that takes only its real shapes, and finding which rows meet which expert.
+
+A kernel may be told that in any way, so it is found by changing some rows or some experts and
+seeing which results move.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantcheck.harness.audit.layers import bits_of
+from quantcheck.harness.audit.tape import Step
+
+_ROUNDED = 2.0**-6  # a few times, to bfloat16
+_CLEAR = 1 / 4  # of a row's whole change. One that is further from all or nothing mixes several
+
+
+class Route(NamedTuple):
+    """Of the tokens that meet one matrix."""
+
+    matrix: int | None  # its index in the argument
+    expert: int | None  # and in the parameter
+    rows: Tensor  # of the result
+    sources: Tensor  # the row of the input from which each comes
+
+
+@dataclass(frozen=True)
+class Rigid:
+    run: Callable[[Tensor, Mapping[Step, Tensor]], Tensor]  # with other values for some steps
+    input: Tensor  # as it really was, for all experts
+
+    def call(self, route: Route, x: Tensor) -> Tensor:
+        """The other rows hold its extremes, so that a scale for all of them is its own."""
+        extremes = x.detach()[torch.stack([x.abs().amax(1).argmax(), *extreme_rows(x)])]
+        count, outputs = len(route.rows), []
+        filled = extremes[torch.arange(len(self.input)) % len(extremes)].to(self.input)
+        for part in x.split(count):
+            whole = filled.index_copy(0, route.sources[: len(part)].to(x.device), part.to(filled))
+            outputs.append(self.run(whole, {})[route.rows[: len(part)]])
+        return torch.cat(outputs)
+
+    def routes(self, weight: Step, stack: Tensor) -> Iterator[Route]:
+        """A row that no input moves is padding. There are none if some row mixes several."""
+
+        def negated(chosen: Tensor) -> Tensor:
+            return self.run(torch.where(chosen.to(x.device)[:, None], -x, x), {})
+
+        def emptied(chosen: Tensor) -> Tensor:
+            bits_of(copy := stack.clone())[chosen] = 0
+            return self.run(x, {weight: copy})
+
+        x = self.input
+        usual = self.run(x, {})
+        sources, experts = _indices(negated, len(x), usual), _indices(emptied, len(stack), usual)
+        if sources is None or experts is None:
+            return
+        for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist():
+            rows = ((experts == expert) & (sources >= 0)).nonzero()[:, 0]
+            # Padding may also repeat a token.
+            firsts = dict(zip(sources[rows].tolist()[::-1], rows.tolist()[::-1], strict=True))
+            rows = torch.tensor(sorted(firsts.values()))
+            yield Route(expert, expert, rows, sources[rows])
+
+
+def extreme_rows(x: Tensor) -> list[Tensor]:
+    return [x.amax(dim=1).argmax(), x.amin(dim=1).argmin()]
+
+
+def is_alike(found: Tensor, real: Tensor) -> bool:
+    """But for roundings."""
+    found, real = (each.detach().float().nan_to_num(0.0, 0.0, 0.0) for each in (found, real))
+    return bool(torch.dist(found, real) <= _ROUNDED * real.norm())
+
+
+def _indices(changed: Callable[[Tensor], Tensor], count: int, usual: Tensor) -> Tensor | None:
+    """For each row of the result, which of so many things moves it, or -1. A call gives one bit."""
+
+    def moved(chosen: Tensor) -> Tensor:
+        return (changed(chosen).float() - usual.float()).norm(dim=1).nan_to_num(0.0, 0.0).cpu()
+
+    whole = moved(torch.ones(count, dtype=torch.bool))
+    found = torch.zeros(len(whole), dtype=torch.int64)
+    for bit in range((count - 1).bit_length()):
+        shares = moved((torch.arange(count) >> bit) % 2 == 1) / whole
+        if ((shares > _CLEAR) & (shares < 1 - _CLEAR)).any():
+            return None
+        found += (shares > _CLEAR) * 2**bit
+    return None if (found[whole > 0] >= count).any() else found.masked_fill(whole == 0, -1)
