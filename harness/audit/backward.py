@@ -45,6 +45,7 @@ from quantcheck.harness.spec.recipes import UNQUANTISED
 
 _NO_GRADIENT = "it gives no such gradient"
 _NO_COPY = "only an original shows the values from which its transposed weight was quantised"
+_HIDDEN = "its gradients come from a backward function that does more"
 _ESTIMATED = "a straight-through estimator"
 _SPARSE = 1 / 16
 _DELAYED = [Pair(KINDS[f"{each}-static"], KINDS["e4m3-static"]) for each in ("e5m2", "e4m3")]
@@ -82,8 +83,8 @@ class Backward:
             if gemm == GRAD_INPUT and self._calls.master is None:
                 yield Found(replace(result, notes=[_NO_COPY]))
                 continue
-            if self._calls.refusal and not self._takes_its_own_input():
-                notes = [self._calls.refusal]
+            if visit.hides_gradients or (self._calls.refusal and not self._takes_its_own_input()):
+                notes = [_HIDDEN if visit.hides_gradients else self._calls.refusal]
                 yield Found(replace(result, notes=notes, has_run=visit.owner.training))
                 continue
             try:

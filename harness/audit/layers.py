@@ -84,6 +84,7 @@ class Visit:
     output_cast: Cast | None = None  # which follows the product
     # With a norm. Its weight's `parameter` is then the module's name, and `call` restores nothing.
     is_fused: bool = False
+    hides_gradients: bool = False  # they come from a backward function that does more
     tokens: int | None = None  # the only number with which it computes the same
     # These are set by a view of the call.
     result_dtype: torch.dtype | None = None  # where these two are narrower than its output's

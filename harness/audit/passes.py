@@ -73,8 +73,8 @@ def visited(
                 with state.random_state_kept(device):
                     return visitor(key, layer)
 
-            watcher = Watcher(model, visit, seen or Sightings(), reference)
-            with watcher.hooked(device):
+            watcher = Watcher(model, device, visit, seen or Sightings(), reference)
+            with watcher.hooked():
                 with watcher:
                     result = called(model, call)
                 watcher.is_busy = True  # a checkpoint calls its layers again in the backward pass

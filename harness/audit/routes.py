@@ -79,7 +79,8 @@ def _indices(changed: Callable[[Tensor], Tensor], count: int, usual: Tensor) -> 
     """For each row of the result, which of so many things moves it, or -1. A call gives one bit."""
 
     def moved(chosen: Tensor) -> Tensor:
-        return (changed(chosen).float() - usual.float()).norm(dim=1).nan_to_num(0.0, 0.0).cpu()
+        change = changed(chosen).float() - usual.float()
+        return torch.nan_to_num(change.norm(dim=1), 0.0, 0.0).cpu()
 
     whole = moved(torch.ones(count, dtype=torch.bool))
     found = torch.zeros(len(whole), dtype=torch.int64)

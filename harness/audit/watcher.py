@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -33,6 +33,7 @@ from quantcheck.harness.audit.taped_casts import cast_of
 from quantcheck.harness.audit.writes import Again, Writer, Writes, repeater
 from quantcheck.harness.compat import dispatch, pytree
 from quantcheck.harness.execution.launches import running_kernels
+from quantcheck.harness.execution.simulation import stand_ins
 
 if TYPE_CHECKING:
     from quantcheck.harness.compat.triton.kernels import Launch
@@ -52,10 +53,15 @@ class Sightings:
 
 class Watcher(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, visitor: Visitor, seen: Sightings, reference: Reference
+        self,
+        model: nn.Module,
+        device: torch.device,
+        visitor: Visitor,
+        seen: Sightings,
+        reference: Reference,
     ) -> None:
         super().__init__()
-        self.visitor, self.seen = visitor, seen
+        self.visitor, self.seen, self._device = visitor, seen, device
         self.products = 0  # that were visited
         self.is_busy = False  # inside a layer, or its visit
         self.activations = Activations()
@@ -64,10 +70,11 @@ class Watcher(TorchFunctionMode):
         self._tape = Tape(model, self._origins.of)
         self._unfinished: dict[Step, BareProduct] = {}  # by their ends so far
         self._is_in_a_call = False  # of torch's, as when a tensor subclass handles it
+        self._is_in_a_body = False  # of a custom operator with several layers
         self._put_off: list[Visit] | None = None  # inside an `autograd.Function` with a weight
 
     @contextlib.contextmanager
-    def hooked(self, device: torch.device) -> Iterator[None]:
+    def hooked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for name, module in linear_modules(self._model).items():
                 ModuleLayer(name, module, self).hook(stack)
@@ -77,7 +84,7 @@ class Watcher(TorchFunctionMode):
                 elif op_of(module):
                     Normed(name, module, self).hook(stack)
             stack.enter_context(dispatch.around_autograd_functions(self._autograd_function))
-            stack.enter_context(running_kernels(device, around=self._launch))
+            stack.enter_context(running_kernels(self._device, around=self._launch))
             stack.callback(self._tape.close)
             yield
 
@@ -93,18 +100,37 @@ class Watcher(TorchFunctionMode):
         if func is F.multi_head_attention_forward:  # which would hide its two layers
             with mock.patch.object(F, "has_torch_function", return_value=False), self:
                 return func(*args, **kwargs)
+        if (operator := dispatch.custom_operator(func)) and self._holds_layers(
+            operator, args, kwargs
+        ):
+            return self._body_of(operator, args, kwargs)
         self._is_in_a_call = True
         try:
             result = func(*args, **kwargs)
         finally:
             self._is_in_a_call = False
         with self._busy():
-            if _is_custom(func) and (written := dispatch.written_by(func, args, kwargs)):
+            if operator and (written := dispatch.written_by(operator, args, kwargs)):
                 given = pytree.tensors_in((args, kwargs))
                 writes = Writes(self._tape, self._origins, given, written)
                 self._written(writes, repeater(func, args, kwargs))
                 return result
             return self._followed(func, _name_of(func), args, kwargs, result)
+
+    def _holds_layers(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> bool:
+        with self._busy():
+            parameters = {each.parameter for each in self._parameters_in((args, kwargs))}
+        return len(parameters) > 1 and dispatch.is_written_in_python(operator)
+
+    def _body_of(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        is_simulated = stand_ins.thread.target and dispatch.has_python_body(operator)
+        device = torch.device("cuda") if is_simulated else self._device
+        outer, self._is_in_a_body = self._is_in_a_body, True
+        try:
+            with torch.no_grad(), self:
+                return dispatch.run_body(operator, device, args, kwargs)
+        finally:
+            self._is_in_a_body = outer
 
     @contextlib.contextmanager
     def _launch(self, launch: "Launch") -> Iterator[None]:
@@ -123,7 +149,7 @@ class Watcher(TorchFunctionMode):
             self._followed(function, name, tuple(args), {}, result)
 
     def _followed(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        is_custom = _is_custom(func) or isinstance(func, Writer)
+        is_custom = dispatch.namespace_of(func) not in (None, "aten") or isinstance(func, Writer)
         is_a_product = Kind.of(name) is Kind.GEMM and isinstance(result, Tensor)
         if not is_a_product:
             self._origins.follow(name, args, kwargs, result)
@@ -164,7 +190,7 @@ class Watcher(TorchFunctionMode):
                 if bare and _stands_for(bare, result, put_off, inner):
                     found = self._visited(bare, result)
             for visit in put_off if found is None else ():
-                self._visit(visit)
+                self._visit(replace(visit, hides_gradients=True))
             return result if found is None else found
 
     @contextlib.contextmanager
@@ -232,11 +258,7 @@ class Watcher(TorchFunctionMode):
             self._put_off.append(visit)
             return None
         self.products += 1
-        return self.visitor(visit)
-
-
-def _is_custom(func: Any) -> bool:
-    return dispatch.namespace_of(func) not in (None, "aten")
+        return self.visitor(replace(visit, hides_gradients=True) if self._is_in_a_body else visit)
 
 
 def _name_of(func: Any) -> str:

@@ -100,6 +100,11 @@ def has_python_body(operator: Operator) -> bool:
     )
 
 
+def is_written_in_python(operator: Operator) -> bool:
+    name = operator.name().replace("::", "/")
+    return has_python_body(operator) or f"{name}/CPU" in torch.library._impls
+
+
 def is_opaque(operator: Operator) -> bool:
     """The compiler traces into a `triton_op`, and into no other custom op."""
     definition = torch._library.custom_ops._maybe_get_opdef(operator)
@@ -126,10 +131,18 @@ def declared_arguments(
         yield argument.name, value, argument.alias_info is not None and argument.alias_info.is_write
 
 
-def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Of an operator that returns nothing, with its overload or with only one."""
-    operator = getattr(function, "default", function)
-    if not isinstance(operator, Operator) or operator._schema.returns:
+def custom_operator(function: Any) -> Operator | None:
+    """Given its overload, or its name if it has only one."""
+    if namespace_of(function) in (None, "aten"):
+        return None
+    if isinstance(function, torch._ops.OpOverloadPacket) and len(function.overloads()) == 1:
+        function = getattr(function, function.overloads()[0])
+    return function if isinstance(function, Operator) else None
+
+
+def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Of one that returns nothing."""
+    if operator._schema.returns:
         return []
     declared = declared_arguments(operator, args, kwargs)
     return pytree.tensors_in([value for _, value, is_written in declared if is_written])

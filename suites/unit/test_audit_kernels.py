@@ -241,6 +241,29 @@ def test_the_gradients_of_experts():
     assert set(failed(quantcheck.audit(model, tokens()))) == faulty
 
 
+@torch.library.custom_op("test_audit_kernels::mlp", mutates_args=())
+def mlp(x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, gain: float) -> torch.Tensor:
+    return gemm(cast(F.gelu(x @ first)), codes(second), gain)
+
+
+class Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, first, second, gain):
+        return gemm(cast(F.gelu(x @ first)), codes(second), gain)
+
+
+@pytest.mark.parametrize("whole", [mlp, Mlp.apply], ids=["operator", "function"])
+def test_one_call_with_several_layers(whole):
+    class Fused(Owner):
+        def forward(self, x):
+            return whole(x, self.other, self.weight0, self.gain)
+
+    assert_is_judged(Fused(None), tokens(), {"weight0": "w8a8_int8"})
+    assert quantcheck.audit(Fused(None).eval(), tokens()).ok
+    causes = failed(quantcheck.audit(Fused(None), tokens()))
+    assert (set(causes.values()), len(causes)) == ({"unjudged"}, 4)
+
+
 @torch.no_grad()
 def test_a_kernel_that_sums_its_experts_cannot_be_judged():
     @torch.library.custom_op("test_audit_kernels::summed", mutates_args=())
