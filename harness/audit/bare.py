@@ -139,6 +139,8 @@ class BareProduct:
     def _rigid_shares(self, replay: Replay, x: Tensor, y: Tensor) -> list[Share]:
         """A kernel may multiply each row by its router's factor, which is no part of the layer."""
         operands = self.operands
+        if operands.is_routed and self.start.shape[-1] != operands.inner:
+            return []  # its cast's kernel does more, as an activation that halves each row
         sides = (s for s in self.product.parents if s.reach and not replay.varies(s))
         by_rows = (s for s in sides if s.size == len(y) and s.dtype.is_floating_point)
         step = next(by_rows, None) if operands.is_routed else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quantcheck.harness.audit import passes
 from quantcheck.harness.audit.casts import FORWARD
+from quantcheck.harness.audit.extensions import stood_in_for
 from quantcheck.harness.audit.gemms import Context
 from quantcheck.harness.audit.layers import (
     ROOT,
@@ -30,6 +31,7 @@ from quantcheck.harness.execution.module.contents import tensors_in
 
 _UNUSED = "no call was seen to multiply by it"
 _HIDDEN = "its weight is multiplied in a way that an audit cannot follow"
+_COPIED = "an extension gave a result of its width, and may hold a copy of its weight"
 _BEYOND_CHANCE = 4.0  # times what a call's results differ by when it is merely repeated
 
 
@@ -62,12 +64,15 @@ def unjudged(
     with _in_own_memory(stored.values()):
         weights = {name: _part(name, tensor.data) for name, tensor in stored.items()}
         ran.update(_Dependence(model, calls, context.device).among(weights))
+    unused = {name: weight for name, weight in weights.items() if name not in ran}
+    copied = set(stood_in_for(model, calls, context.device, unused, done))
+    ran |= copied
     for name in left:
         wanted = context.recipes.of(name)
         yield Judged(
             name,
             FORWARD,
-            notes=[_HIDDEN if name in ran else _UNUSED],
+            notes=[_COPIED if name in copied else _HIDDEN if name in ran else _UNUSED],
             expected=wanted.name if wanted and name in ran else None,
             has_run=name in ran,
         )

@@ -1,6 +1,7 @@
 """Layers that are reached in unusual ways. One that ran is judged or fails, and no other does."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,6 +93,41 @@ def test_a_layer_that_ran_and_cannot_be_judged_fails_and_an_unused_one_does_not(
     assert not report.ok
     assert [outcomes(report)[name] for name in "56"] == ["skipped"] * 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def into_a_buffer(x, copy):
+    y = x.new_empty(*x.shape[:-1], len(copy))
+    np.matmul(x.numpy(), copy.T, out=y.numpy())
+    return y
+
+
+@pytest.mark.parametrize(
+    "extension", [into_a_buffer, lambda x, copy: torch.from_numpy(x.numpy() @ copy.T)]
+)
+def test_an_extension_with_its_own_copy_of_a_weight(extension):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(128, 128)
+            self.experts = nn.ModuleList(nn.Linear(128, 128) for _ in range(2))
+            self.copy = self.layer.weight.numpy().copy()
+
+        def forward(self, x):
+            return self.experts[0](extension(x, self.copy) + x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.head = Block(), nn.Linear(128, 128)
+
+        def forward(self, batch):
+            filled = torch.empty_like(batch.x)
+            filled[:] = batch.x
+            return self.block(filled)
+
+    report = quantcheck.audit(Model(), (SimpleNamespace(x=call(torch.float32)[0]),))
+    assert failed(report) == {("block.layer", "forward"): "unjudged"}
+    assert [outcomes(report)[name] for name in ("head", "block.experts.1")] == ["skipped"] * 2
 
 
 class Packed(nn.Module):
