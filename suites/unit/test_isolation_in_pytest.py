@@ -15,8 +15,7 @@ from quantcheck.harness.runner import processes
 from suites.unit.helpers import command, only, slow, write
 
 CELL = {"mode": "eager", "shapes": "static", "target": "none"}
-# A name that any function of this package assigns would be taken for state, and stay behind.
-GAIN, CONFIG, TABLE = 1, types.SimpleNamespace(own_gain=1), {"gain": 1}
+GAIN, CONFIG, TABLE = 1, types.SimpleNamespace(gain=1), {"gain": 1}
 _calls, _seen = 0, []
 
 
@@ -38,7 +37,7 @@ def conforms(call):
 
 
 def scaled(x):
-    return x.float() * GAIN * CONFIG.own_gain * TABLE["gain"]
+    return x.float() * GAIN * CONFIG.gain * TABLE["gain"]
 
 
 def warm_up():
@@ -71,7 +70,7 @@ def test_a_closure_is_copied_with_the_variables_that_it_shares():
     "change",
     [
         lambda patch, module: patch.setattr(module, "GAIN", torch.tensor(2)),
-        lambda patch, module: patch.setattr(CONFIG, "own_gain", torch.tensor(2)),
+        lambda patch, module: patch.setattr(CONFIG, "gain", torch.tensor(2)),
         lambda patch, module: patch.setitem(TABLE, "gain", torch.tensor(2)),
         lambda patch, module: patch.setattr(
             module, "scaled", functools.wraps(scaled)(lambda x, old=scaled: 2 * old(x))
@@ -85,13 +84,55 @@ def test_a_patch_reaches_the_cell(change, monkeypatch, request):
 
 def test_so_does_an_assigned_setting():
     try:
-        CONFIG.own_gain = 2
+        CONFIG.gain = 2
         assert not conforms(scaled)
     finally:
-        CONFIG.own_gain = 1
+        CONFIG.gain = 1
     with mock.patch.dict(TABLE, gain=torch.tensor(2)):
         assert not conforms(scaled)
     assert conforms(scaled)
+
+
+@pytest.mark.parametrize(
+    ("work", "stays_behind"),
+    [
+        ("config.gain = len(x) + 1", True),
+        ("own = config; own.gain = len(x) + 1", True),
+        ("config.note(x)", True),
+        ("(own := [config][0]).gain += len(x)", True),
+        ("x.gain = len(x) + 1", False),
+        ("Layer().note(x)", False),
+        ("global gain; gain = len(x) + 1", False),
+    ],
+)
+def test_a_setting_is_told_from_others_of_its_name(work, stays_behind, tmp_path, monkeypatch):
+    source = f"""
+        class Config:
+            gain = 1
+            def __init__(self):
+                self.gain = 1
+            {"def note(self, x): self.gain = len(x) + 1" * ("config.note" in work)}
+
+        class Layer:
+            def note(self, x):
+                self.gain = len(x) + 1
+
+        config = Config()
+
+        def work(x):
+            {work}
+
+        def quantize(x):
+            return x.float() * config.gain
+        """
+    write(tmp_path / f"{tmp_path.name}.py", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module(tmp_path.name)
+    library.work(torch.ones(1))
+    if not stays_behind:
+        library.config.gain = 2
+    assert library.config.gain == 2
+    assert conforms(library.quantize) is stays_behind
 
 
 def test_so_does_a_setters_choice_but_not_what_the_library_notes_as_it_works(tmp_path, monkeypatch):
