@@ -12,9 +12,10 @@ from quantcheck.harness.audit.layers import Visit, Weight, decoded, layer_name
 from quantcheck.harness.audit.operands import Operands
 from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.replay import Replay
-from quantcheck.harness.audit.routes import Rigid, Route, extreme_rows, is_alike
+from quantcheck.harness.audit.routes import Rigid, Route, extreme_rows, is_alike, route_of
 from quantcheck.harness.audit.tape import Kind, Step
 from quantcheck.harness.audit.taped_casts import TapedCast
+from quantcheck.harness.audit.writes import NO_ROLE
 
 Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where that is known
 
@@ -150,27 +151,33 @@ class BareProduct:
             return self.rows_of(replay.exactly(rows, {**ones, **others})).to(y.dtype)
 
         rigid = Rigid(run, x)
-        with torch.no_grad():
-            stack = replay.value(operands.weight)
-            routes = (
-                list(rigid.routes(operands.weight, stack))
-                if operands.is_routed
-                else [each for each in self._routes(replay, x) if len(each.rows)]
-            )
-        if not routes:
+        if not (routes := self._rigid_routes(replay, rigid)):
             return []
         again, rows = run(x, {}), torch.cat([each.rows for each in routes])
-        factors = None
-        if not is_alike(again[rows], y[rows]):
-            factors = replay.value(step).reshape(-1, 1) if step else None
-            if factors is None or not is_alike((again * factors)[rows], y[rows]):
-                return []
+        factors = replay.value(step).reshape(-1, 1) if step else None
+        if factors is not None:  # it may be given them, and told to leave them out
+            with_them, without = ((t - y)[rows].float().norm() for t in (again * factors, again))
+            factors = factors if with_them < without else None
+        if not is_alike((again if factors is None else again * factors)[rows], y[rows]):
+            return []
         found = []
         for each in routes:
             visit = self._visit(replay, each, rigid.call, x, y if factors is None else again)
             own = None if factors is None else factors[each.rows]
             found.append(Share(each.rows, replace(visit, tokens=len(each.rows)), own))
         return found
+
+    @torch.no_grad()
+    def _rigid_routes(self, replay: Replay, rigid: Rigid) -> list[Route]:
+        operands = self.operands
+        if operands.is_routed:
+            return list(rigid.routes(operands.weight, replay.value(operands.weight)))
+        if not (self.cast and any(each.name == NO_ROLE for each in self.cast.steps)):
+            return [each for each in self._routes(replay, rigid.input) if len(each.rows)]
+        if (sources := rigid.sources()) is None:  # a kernel may have moved them after their cast
+            return []
+        routes = (route_of(*group, sources) for group in operands.groups(replay))
+        return [each for each in routes if len(each.rows)]
 
     def _visit(
         self,

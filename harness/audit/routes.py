@@ -4,6 +4,7 @@ A kernel may be told that in any way, so it is found by changing some rows or so
 seeing which results move.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from quantcheck.harness.audit.layers import bits_of
 from quantcheck.harness.audit.tape import Step
+from quantcheck.harness.compat import pytree
 
 _ROUNDED = 2.0**-6  # a few times, to bfloat16
 _CLEAR = 1 / 4  # of a row's whole change. One that is further from all or nothing mixes several
@@ -42,27 +44,40 @@ class Rigid:
             outputs.append(self.run(whole, {})[route.rows[: len(part)]])
         return torch.cat(outputs)
 
-    def routes(self, weight: Step, stack: Tensor) -> Iterator[Route]:
-        """A row that no input moves is padding. There are none if some row mixes several."""
+    @functools.cached_property
+    def _usual(self) -> Tensor:
+        return self.run(self.input, {})
+
+    def sources(self) -> Tensor | None:
+        """The row of the input from which each of the result's comes."""
 
         def negated(chosen: Tensor) -> Tensor:
             return self.run(torch.where(chosen.to(x.device)[:, None], -x, x), {})
 
-        def emptied(chosen: Tensor) -> Tensor:
-            bits_of(copy := stack.clone())[chosen] = 0
-            return self.run(x, {weight: copy})
-
         x = self.input
-        usual = self.run(x, {})
-        sources, experts = _indices(negated, len(x), usual), _indices(emptied, len(stack), usual)
-        if sources is None or experts is None:
-            return
-        for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist():
-            rows = ((experts == expert) & (sources >= 0)).nonzero()[:, 0]
-            # Padding may also repeat a token.
-            firsts = dict(zip(sources[rows].tolist()[::-1], rows.tolist()[::-1], strict=True))
-            rows = torch.tensor(sorted(firsts.values()))
-            yield Route(expert, expert, rows, sources[rows])
+        return _indices(negated, len(x), self._usual)
+
+    def routes(self, weight: Step, stack: Tensor) -> Iterator[Route]:
+        """There are none if some row mixes several tokens or several experts."""
+
+        def emptied(chosen: Tensor) -> Tensor:
+            for values in pytree.inner_tensors(copy := stack.clone()).values():
+                if values.shape[:1] == stack.shape[:1]:
+                    bits_of(values)[chosen] = 0
+            return self.run(self.input, {weight: copy})
+
+        sources, experts = self.sources(), _indices(emptied, len(stack), self._usual)
+        if sources is not None and experts is not None:
+            for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist():
+                yield route_of(expert, expert, (experts == expert).nonzero()[:, 0], sources)
+
+
+def route_of(matrix: int | None, expert: int | None, rows: Tensor, sources: Tensor) -> Route:
+    """Without padding, which no token moves or which repeats one."""
+    rows = rows[sources[rows] >= 0]
+    firsts = dict(zip(sources[rows].tolist()[::-1], rows.tolist()[::-1], strict=True))
+    rows = torch.tensor(sorted(firsts.values()), dtype=torch.int64)
+    return Route(matrix, expert, rows, sources[rows])
 
 
 def extreme_rows(x: Tensor) -> list[Tensor]:

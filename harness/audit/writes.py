@@ -20,6 +20,7 @@ from quantcheck.harness.compat import pytree
 
 Again = Callable[[Sequence[Tensor]], object]  # runs a kernel with others in its tensors' places
 
+NO_ROLE = "kernel_"  # the name of a step that neither casts nor measures
 _ALLOCATION = re.compile("(new_)?(empty|zeros)(_like|_strided)?")
 _VIEWS = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.INDEX)
 _OTHER_VIEWS = ("permute", "narrow", "as_strided")
@@ -117,9 +118,9 @@ class Writes:
         given, results = [tensors[p] for p in read], [tensors[p] for p in written]
         has_an_input = any(self._steps[place][0].reach for place in read)
         is_a_layers = has_an_input and any(self._is_a_weight(each) for each in given)
-        name = "kernel" if is_a_layers or not given else _role(given, results)
+        name = NO_ROLE if is_a_layers or not given else _role(given, results)
         bases = [(tensors[p], step.alive()) for p in written for step in self._steps[p][1:]]
-        yield Write(writer, f"{name}_", given, results[0] if len(results) == 1 else results)
+        yield Write(writer, name, given, results[0] if len(results) == 1 else results)
         for view, base in bases:
             if base is not None and _memory_of(base) == _memory_of(view):
                 yield Write(functools.partial(Layout.over, Layout.of(base)), "view", [view], base)
@@ -173,17 +174,17 @@ def _is_new(steps: Sequence[Step]) -> bool:
 
 
 def _role(given: Sequence[Tensor], results: Sequence[Tensor]) -> str:
-    """The name of a function that does the same. A kernel's own may be anything."""
+    """The name of a function that does the same in place. A kernel's own may be anything."""
     before, after = (max(each, key=Tensor.numel) for each in (given, results))
     is_wide, stays_wide = (t.is_floating_point() and t.itemsize > 1 for t in (before, after))
     if not is_wide:
-        return "dequantise" if stays_wide and after.numel() >= before.numel() else "kernel"
+        return "dequantise_" if stays_wide and after.numel() >= before.numel() else NO_ROLE
     if _REDUCED * after.numel() <= before.numel():
-        return "amax" if stays_wide else "kernel"
+        return "amax_" if stays_wide else NO_ROLE
     if not stays_wide:
-        return "quantise"
+        return "quantise_"
     width = max(before.shape, after.shape, (1,), key=len)[-1]
     if before.numel() != after.numel() or not lies_on_a_grid(after.reshape(-1, width)):
-        return "kernel"
+        return NO_ROLE
     only_moves = before is not after and lies_on_a_grid(before.reshape(-1, width))
-    return "kernel" if only_moves else "quantise"
+    return NO_ROLE if only_moves else "quantise_"

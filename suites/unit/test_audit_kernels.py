@@ -53,6 +53,12 @@ def gemm_kernel(a, a_scales, b, b_scales, out, slots, count, factors, copies: tl
     tl.store(out + rows[:, None] * OUTER + columns, y, inside[:, None])
 
 
+@triton.jit
+def reverse_kernel(x, out):
+    row, columns = tl.program_id(0), tl.arange(0, K)
+    tl.store(out + row * K + columns, tl.load(x + (tl.num_programs(0) - 1 - row) * K + columns))
+
+
 def cast(x, out=None):
     decodes, count = out is not None, x.numel() // WIDTH
     out = out if decodes else torch.empty_like(x, dtype=torch.int8)
@@ -87,6 +93,12 @@ def decoded_by_its_cast(own, x, weight):
     return F.linear(cast(x, torch.empty_like(x))[0], int8(weight) * own.gain)
 
 
+def moved_after_the_cast(own, x, weight):
+    a, scale = codes(x, dim=(0, 1, 2))
+    reverse_kernel[(24,)](a, moved := torch.empty_like(a))
+    return F.linear(moved.float(), int8(weight) * own.gain) * scale
+
+
 def cast_in_place(own, x, weight):
     return F.linear(cast(x, x)[0], int8(weight) * own.gain)
 
@@ -115,6 +127,10 @@ def in_an_operator(own, x, weight):
 )
 def test_one_matrix(use):
     assert_is_judged(Owner(use), tokens(), {"weight0": "w8a8_int8"})
+
+
+def test_a_kernel_that_moves_rows():
+    assert_is_judged(Owner(moved_after_the_cast), tokens(), {"weight0": "int8-tensor+int8-row"})
 
 
 @torch.no_grad()
@@ -170,7 +186,7 @@ def routed(own, x, weight):
 
 
 def with_the_routers_factors(own, x, weight):
-    factors = own.router(x).sigmoid()
+    factors = 1 - own.router(x).sigmoid() / 50  # as where the router is sure
     return experts(cast(x), codes(weight), own.gain, factors)
 
 

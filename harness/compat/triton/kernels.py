@@ -109,7 +109,7 @@ class Launch:
         arguments, grid = _with_tensors(self.arguments, blanks), self.programs
         options = {name: value for name, value in self.kwargs.items() if name not in arguments}
         kernel = self.kernel
-        return lambda tensors: kernel[grid](**_with_tensors(arguments, tensors), **options)
+        return lambda tensors: kernel[grid](*_with_tensors(arguments, tensors).values(), **options)
 
     def interpret(self, cores: TensorCores | None = None) -> None:
         grid = self.programs
