@@ -21,6 +21,8 @@ from quantcheck.harness.audit.search import Evidence
 from quantcheck.harness.audit.taps import SLOTS, tapped
 from quantcheck.harness.compat import compiler
 from quantcheck.harness.execution.compiled import Compiled
+from quantcheck.harness.execution.dispatch_modes import OpacityWatcher
+from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.module.differences import beyond_rounding
 from quantcheck.harness.execution.module.snapshots import Seen
@@ -37,6 +39,21 @@ _SHAKEN_RUNS = 4
 _ROUNDS = 3
 _BREAKS_SHOWN = 3
 _EAGER_ONLY = "it was judged in eager mode only"
+
+
+def shows_a_launch(model: nn.Module, calls: Sequence[Call], device: torch.device) -> bool:
+    """To the compiler, which does not look into a custom op."""
+    watcher, hidden = OpacityWatcher(device), list[bool]()
+    with (
+        passes.left_as_it_was(model, device),
+        passes.keeping_nothing_for_backward(),
+        torch.compiler.set_stance("force_eager"),
+        running_kernels(device, lambda *_: hidden.append(watcher.hidden)),
+    ):
+        for call in map(passes.staged, calls):
+            with watcher:
+                model(*call.args, **call.kwargs)
+    return not all(hidden)
 
 
 class CompiledAudit:

@@ -1,5 +1,6 @@
 """One audit of a model, from its calls to its run."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from quantcheck.harness.audit import state
 from quantcheck.harness.audit.casts import FORWARD
-from quantcheck.harness.audit.compiled import CompiledAudit
+from quantcheck.harness.audit.compiled import CompiledAudit, shows_a_launch
 from quantcheck.harness.audit.divergence import device_of, divergence
 from quantcheck.harness.audit.eager import EagerAudit
 from quantcheck.harness.audit.gemms import Context
@@ -33,12 +34,14 @@ from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.execution.simulation import stand_ins
 from quantcheck.harness.results.records import AuditedModel, CheckRecord, Evidence, Outcome
 from quantcheck.harness.results.store import Run
-from quantcheck.harness.spec.axes import Mode
+from quantcheck.harness.spec.axes import AOT_EAGER, Mode
 from quantcheck.harness.spec.errors import UsageError
+from quantcheck.harness.spec.generations import DEFAULT_TARGET
 
 _GRADIENTS = (
     "If it is only for inference, audit it inside torch.no_grad(), which judges no gradient."
 )
+_OP_BY_OP = "Inductor needs a GPU for a Triton launch, so it was compiled in aot_eager and not {}."
 _NO_ORIGINAL = (
     "There was no original, so a weight that was loaded wrongly or changed before it was quantised "
     "cannot be told from the right one, and the outputs were compared with nothing."
@@ -73,7 +76,7 @@ def audit_model(
         done.add(layer)
         progress("Judging layers", len(done), len({*expected, *done}))
 
-    with running_kernels(device):
+    with running_kernels(device), contextlib.ExitStack() as stack:
         eager.run(advance)
         results, checks = with_calibration_settled(eager.results.values()), list[CheckRecord]()
         results = results if model.training else without_stray_gradients(results)
@@ -93,6 +96,13 @@ def audit_model(
         if source:
             progress("Comparing with the original", 0, 0)
             figures = divergence(context, model, calls)
+        if mode.compiled and device.type == "cpu" and shows_a_launch(model, calls, device):
+            from quantcheck.harness.compat.triton.kernels import traceable
+
+            stack.enter_context(traceable(target or DEFAULT_TARGET))
+            if mode.inductor:
+                notes.append(_OP_BY_OP.format(mode.name))
+                mode = AOT_EAGER
         if mode.compiled:
             progress(f"Compiling in mode {mode.name}", 0, 0)
             compiled = CompiledAudit(context, model, calls, mode, eager)

@@ -49,6 +49,11 @@ class Variant:
         return self.declared_as == BASE or self.ragged or self.real_sizes
 
     @property
+    def runs_in_every_recipe(self) -> bool:
+        """Eagerly, since each recipe's kernels have edges of their own."""
+        return self.ragged
+
+    @property
     def is_for_training(self) -> bool:
         return self.needs_backward or self == WEIGHT_CACHING
 

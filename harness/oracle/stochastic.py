@@ -5,7 +5,7 @@ bounds for such sums (Laurent and Massart, 2000), with a term for rare large jum
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from quantcheck.harness.oracle.verdict import Verdict, norm, ratio
 
 _TAIL = 16.0  # a correct subject exceeds a limit with a probability near e^-16
+_SHARING = 4  # values that Blackwell's `cvt.rs` rounds with one word of random bits
 
 
 def judge_draws(
@@ -38,26 +39,7 @@ def judge_draws(
     `offset_along` then bounds the shift's inner product with a direction.
     """
     count = len(draws)
-    if mixing is None:
-        reach = torch.ones_like(variance[0])
-        overlap = variance**2
-        largest_overlap = float(overlap.max())
-    else:
-        gram = mixing.t() @ mixing
-        reach = gram.diagonal()
-        overlap = ((variance @ gram**2) * variance).sum(dim=1)
-        largest_overlap = float(overlap.max())
-    total = float((variance * reach).sum())
-    fourth = float((variance * jump**2 * reach**2).sum())
-    largest_jump = float((jump**2 * reach).max())
-
-    def margins(freedom: int) -> tuple[float, float]:
-        deviation = math.sqrt(float(overlap.sum()) / freedom + fourth / (2 * count))
-        below = 2 * math.sqrt(_TAIL) * deviation
-        return below, below + _TAIL * (
-            2 * math.sqrt(largest_overlap) / freedom + largest_jump / count
-        )
-
+    total, margins = _variance_of(variance, jump, mixing, count)
     if count == 1:
         error = draws[0] - mean
         for what, direction in {"its size": mean, **directions}.items():
@@ -72,7 +54,52 @@ def judge_draws(
                 return Verdict(abs(moved), limit, f"under stochastic rounding, {problem}")
         return _judge_distance(norm(error), total, margins(1), (slack, slack + offset), unit)
     bias_limit = math.sqrt((total + margins(1)[1]) / count) + offset
-    return _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
+    verdict = _judge_moments(draws, mean, bias_limit, total, margins(count - 1), slack, unit)
+    if verdict.problem or mixing is not None:
+        return verdict
+    return next(_shared_numbers(draws, mean, variance, jump, slack, unit), verdict)
+
+
+def _variance_of(
+    variance: Tensor, jump: Tensor, mixing: Tensor | None, count: int
+) -> tuple[float, Callable[[int], tuple[float, float]]]:
+    """Of a whole draw, and how far below and above it an estimate with so much freedom may be."""
+    if mixing is None:
+        reach, overlap = torch.ones_like(variance[0]), variance**2
+    else:
+        gram = mixing.t() @ mixing
+        reach, overlap = gram.diagonal(), ((variance @ gram**2) * variance).sum(dim=1)
+    fourth = float((variance * jump**2 * reach**2).sum())
+    largest_overlap, largest_jump = float(overlap.max()), float((jump**2 * reach).max())
+
+    def margins(freedom: int) -> tuple[float, float]:
+        deviation = math.sqrt(float(overlap.sum()) / freedom + fourth / (2 * count))
+        below = 2 * math.sqrt(_TAIL) * deviation
+        return below, below + _TAIL * (
+            2 * math.sqrt(largest_overlap) / freedom + largest_jump / count
+        )
+
+    return float((variance * reach).sum()), margins
+
+
+def _shared_numbers(
+    draws: Tensor, mean: Tensor, variance: Tensor, jump: Tensor, slack: float, unit: float
+) -> Iterator[Verdict]:
+    """Values that share a random number are each right, but their errors no longer cancel."""
+    count = len(draws)
+    for line, axis in (("column", -2), ("row", -1)):
+        total, margins = _variance_of(variance.sum(axis)[None], jump.amax(axis)[None], None, count)
+        highest = math.sqrt(_SHARING * (total + margins(count - 1)[1]))
+        highest += slack * math.sqrt(mean.shape[axis] * count / (count - 1))
+        for signs in (1.0, mean.sign()):  # it may round values, or their magnitudes
+            sums = (draws * signs).sum(axis)
+            if (scatter := norm(sums - sums.mean(dim=0)) / math.sqrt(count - 1)) > highest:
+                value, limit = ratio(scatter, unit), ratio(highest, unit)
+                problem = (
+                    f"the sums of each {line} scatter by {value:.3g} in {count} calls, as if its "
+                    f"values shared random numbers; the limit is {limit:.3g}"
+                )
+                yield Verdict(value, limit, problem)
 
 
 def compare_draws(

@@ -1,5 +1,6 @@
 """Bare weights that meet kernels which write into their arguments."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch import nn
 import quantcheck
 from quantcheck.harness.compat.triton.kernels import intercepted
 from suites.unit.audits import failed, int8, recipes
+from suites.unit.helpers import slow
 from suites.unit.test_audit_bare import EXPERTS, WIDTH, Owner, assert_is_judged, codes, tokens
 
 ROWS, OUTER = tl.constexpr(32), tl.constexpr(64)
@@ -142,6 +144,14 @@ def test_a_buffer_that_holds_the_result_already():
         model(*tokens())
     for report in (first, quantcheck.audit(model, tokens())):
         assert (report.ok, recipes(report)["weight0"]) == (True, "w8a8_int8")
+
+
+@pytest.mark.parametrize("target", [None, slow("sm90")])
+@torch.no_grad()
+def test_without_a_gpu_a_launch_is_compiled_op_by_op(target):
+    with quantcheck.simulate(target) if target else contextlib.nullcontext():
+        report = quantcheck.audit(Owner(only_the_product), tokens(), mode="default")
+    assert (report.ok, "in aot_eager and not default" in str(report)) == (True, True), report
 
 
 def decoded_by_a_kernel(own, x, weight):

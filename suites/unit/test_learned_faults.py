@@ -52,6 +52,16 @@ FAULTS = {
         ("float8_utils.py", "res = ", "torch.clamp(amax, min=EPS)", "amax"),
         ("caught", "[zero_weight_and_gradient]"),
     ),
+    "a last tile that is left out, in a recipe that the ragged variant does not name": (
+        "reference/layernorm_mlp/fp8_static/eager/static/none/base on sm90",
+        ("kernels/quantize_triton.py", "grid = ", "triton.cdiv(rows, tile)", "(rows // tile)"),
+        ("caught", "numerics"),
+    ),
+    "an exponent that is read as a signed byte": (
+        "reference/moe/w4a16_mxfp4/eager/static/none/base",
+        ("quantizers/serving.py", "decode = from_e8m0", "torch.uint8", "torch.int8"),
+        ("caught", "[large_weight]"),
+    ),
     "spare rows that are never written, which is no fault": (
         "reference/train_step/mxfp8/eager/static/none/experts on sm90",
         (

@@ -273,6 +273,23 @@ def test_faults_in_stochastic_rounding(noise, words, op, monkeypatch):
     assert all(words in detail for title, detail in failures(row).items() if "numerics" in title)
 
 
+@pytest.mark.parametrize(
+    ("noise", "lines"),
+    [
+        (lambda t: torch.rand(len(t), t.shape[1] // 4).repeat_interleave(4, dim=1), []),
+        (lambda t: torch.rand(len(t), 1).expand_as(t), ["row"]),
+        (lambda t: torch.rand(t.shape[1]).expand_as(t), ["column"]),
+    ],
+)
+@only("numerics")
+def test_only_a_few_neighbours_may_share_a_random_number(noise, lines, monkeypatch):
+    monkeypatch.setattr(torch, "rand_like", noise)
+    row = judge(reference.quantize, "quantize", "nvfp4", variant="grad_output")
+    details = " ".join(failures(row).values())
+    assert [each for each in ("row", "column") if f"sums of each {each}" in details] == lines
+    assert bool(details) == bool(lines)
+
+
 @pytest.mark.slow
 def test_an_unquantised_gradient_has_the_right_mean_but_no_variance(monkeypatch):
     from quantcheck.reference_impl import gemm

@@ -260,6 +260,7 @@ FOR_MIXTURES = (
     _SAME_SIGN,
     _gains("tiny", -9.3, -4.6, 0),
     _gains("vanishing", -18.4, -4.6, 0),  # after the activation, below torchao's floor
+    _gains("large_weight", -9.3, 5.4, 0),  # whose E8M0 scales have their top bit set
     _NAN,
     FOR_ACTIVATIONS[0],
     *_tails_without_a_bias(1.6),  # the first expert's weights are smaller by that much

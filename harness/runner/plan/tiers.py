@@ -147,11 +147,14 @@ def _changed(
         given = named.get(axis, usual)
         return given if asked_for else [value for value in usual if value in given]
 
-    return itertools.product(
-        values("recipe", _usual_recipes(subject, op, fallback, variant)),
-        values("mode", [name for name, mode in MODES.items() if mode.thorough]),
-        values("shapes", [variant.shapes]),
-    )
+    usual = _usual_recipes(subject, op, fallback, variant)
+    modes = [name for name, mode in MODES.items() if mode.thorough]
+    shapes = values("shapes", [variant.shapes])
+    yield from itertools.product(values("recipe", usual), values("mode", modes), shapes)
+    if variant.runs_in_every_recipe and not (asked_for and "recipe" in named):
+        others = _declaring(subject, op, fallback, variant, _implemented(subject, op))
+        recipes = values("recipe", [each for each in others if each not in usual])
+        yield from itertools.product(recipes, values("mode", [EAGER.name]), shapes)
 
 
 def _quick_base(subject: Subject, op: Op) -> Iterator[Cell]:
