@@ -62,6 +62,11 @@ FAULTS = {
         ("quantizers/serving.py", "decode = from_e8m0", "torch.uint8", "torch.int8"),
         ("caught", "[large_weight]"),
     ),
+    "other random numbers, which are no fault": (
+        "reference/layernorm_linear/nvfp4/eager/static/none/base on sm90",
+        ("kernels/quantize_triton.py", "tl.rand(", "(tl.load(state) + COPY)", "tl.load(state)"),
+        ("no witness", ""),
+    ),
     "spare rows that are never written, which is no fault": (
         "reference/train_step/mxfp8/eager/static/none/experts on sm90",
         (

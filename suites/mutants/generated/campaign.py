@@ -16,6 +16,7 @@ from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
 _AT_A_TIME = 10  # faults in one cell, since running its original costs as much as several do
+_RANDOM_FORMS = 12  # a normal draw is beyond three times the largest of so many once in 10,000
 
 
 class Fate(StrEnum):
@@ -144,4 +145,8 @@ def _fate(trials: Trials, job: tuple[Change, Survey, Sequence[Place]]) -> Fault:
                 return replace(fault, fate=Fate.CAUGHT, failure=failure, failed_in=place)
             if place == cells[0]:
                 return replace(fault, fate=Fate.VOID, failure=failure)
+    if survey.is_stochastic:  # it may only draw other random numbers, and be far off by chance
+        wider = replace(trials, forms=_RANDOM_FORMS).survey(cells[0])
+        if not (wider.problem or trials.look(change, cells[0], wider).witness):
+            return Fault(change, cells[0], Fate.NO_WITNESS)
     return fault

@@ -59,6 +59,7 @@ class Survey:
     results: str = ""  # the file with its results on the search's calls
     seconds: float = 0.0
     passes_at_once: bool = False  # on the usual inputs, with no xfail's help
+    is_stochastic: bool = False
 
 
 class Look(NamedTuple):
@@ -74,6 +75,7 @@ class Trials:
     planner: Planner
     scratch: Path
     seeks_witnesses: bool = True  # or else a survey makes only one run of calls
+    forms: int = 2  # of the original, whose distances give the limits
 
     def survey(self, place: Place) -> Survey:
         try:
@@ -148,7 +150,8 @@ class Trials:
             runs = functools.partial(self._runs, place, instances)
             with _noting_lines(lines):
                 originals = list(_results(instances, runs()))
-            count = (2 - (is_one_stage and not config.inputs.is_stochastic)) * self.seeks_witnesses
+            is_stochastic = config.inputs.is_stochastic
+            count = (self.forms if is_stochastic or not is_one_stage else 1) * self.seeks_witnesses
             other_forms = [
                 list(_results(instances, runs(form * (not is_one_stage)), seed=form))
                 for form in range(1, count + 1)
@@ -163,7 +166,8 @@ class Trials:
             pickle.dump((known, standards), file)
         names = {path: shown_name(path, self.planner, place.cell.subject) for path in lines}
         own = {(str(Path(p).resolve()), n): frozenset(lines[p]) for p, n in names.items() if n}
-        return Survey("", own, file.name, time.perf_counter() - started, passes_at_once)
+        seconds = time.perf_counter() - started
+        return Survey("", own, file.name, seconds, passes_at_once, is_stochastic)
 
     def _look(self, place: Place, survey: Survey) -> Look:
         known, standards = pickle.loads(Path(survey.results).read_bytes())
