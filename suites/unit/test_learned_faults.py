@@ -63,8 +63,11 @@ FAULTS = {
         ("caught", "[large_weight]"),
     ),
     "other random numbers, which are no fault": (
-        "reference/layernorm_linear/nvfp4/eager/static/none/base on sm90",
-        ("kernels/quantize_triton.py", "tl.rand(", "(tl.load(state) + COPY)", "tl.load(state)"),
+        "reference/grouped_linear/nvfp4/eager/static/none/base",
+        (
+            *("grouped/module.py", "on_device = "),
+            *("(splits.tensor.device == inp.device)", "(splits.tensor.device != inp.device)"),
+        ),
         ("no witness", ""),
     ),
     "spare rows that are never written, which is no fault": (

@@ -16,7 +16,7 @@ from quantcheck.suites.mutants.generated.source import Change, changes_in
 from quantcheck.suites.mutants.generated.trial import Survey, Trials
 
 _AT_A_TIME = 10  # faults in one cell, since running its original costs as much as several do
-_RANDOM_FORMS = 12  # a normal draw is beyond three times the largest of so many once in 10,000
+_DRAWS = 12  # under stochastic rounding, of the original and of a survivor
 
 
 class Fate(StrEnum):
@@ -145,8 +145,13 @@ def _fate(trials: Trials, job: tuple[Change, Survey, Sequence[Place]]) -> Fault:
                 return replace(fault, fate=Fate.CAUGHT, failure=failure, failed_in=place)
             if place == cells[0]:
                 return replace(fault, fate=Fate.VOID, failure=failure)
-    if survey.is_stochastic:  # it may only draw other random numbers, and be far off by chance
-        wider = replace(trials, forms=_RANDOM_FORMS).survey(cells[0])
-        if not (wider.problem or trials.look(change, cells[0], wider).witness):
-            return Fault(change, cells[0], Fate.NO_WITNESS)
+    if survey.is_stochastic and _is_off_by_chance(trials, change, cells[0]):
+        return Fault(change, cells[0], Fate.NO_WITNESS)
     return fault
+
+
+def _is_off_by_chance(trials: Trials, change: Change, place: Place) -> bool:
+    """A change that only draws other random numbers has a witness under some seeds alone."""
+    wider = replace(trials, forms=_DRAWS).survey(place)
+    looks = (replace(trials, seed=-n).look(change, place, wider) for n in range(_DRAWS))
+    return not (wider.problem or all(each.witness for each in looks))

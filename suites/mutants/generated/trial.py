@@ -76,6 +76,7 @@ class Trials:
     scratch: Path
     seeks_witnesses: bool = True  # or else a survey makes only one run of calls
     forms: int = 2  # of the original, whose distances give the limits
+    seed: int = 0  # of a changed program's stochastic rounding
 
     def survey(self, place: Place) -> Survey:
         try:
@@ -173,7 +174,8 @@ class Trials:
         known, standards = pickle.loads(Path(survey.results).read_bytes())
         with place.entered(self.planner) as config, _started(config) as instances:
             runs, error = self._runs(place, instances), ""
-            each = zip(itertools.chain(*runs), _results(instances, runs), known, strict=False)
+            results = _results(instances, runs, self.seed)
+            each = zip(itertools.chain(*runs), results, known, strict=False)
             for inputs, got, own in each:
                 differs = witness.lost_nan if inputs.family.nonfinite else witness.difference
                 with dispatch.unwatched():
