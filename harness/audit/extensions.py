@@ -52,7 +52,7 @@ def _widths(model: nn.Module, calls: Sequence[Call], device: torch.device) -> di
         stack.enter_context(passes.keeping_nothing_for_backward())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hook
+            with contextlib.suppress(RuntimeError):  # a scripted one takes no hook
                 enter = functools.partial(watcher.enter, name and f"{name}.")
                 stack.enter_context(module.register_forward_pre_hook(enter))
                 stack.enter_context(module.register_forward_hook(watcher.leave, always_call=True))

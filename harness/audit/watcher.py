@@ -100,9 +100,8 @@ class Watcher(TorchFunctionMode):
         if func is F.multi_head_attention_forward:  # which would hide its two layers
             with mock.patch.object(F, "has_torch_function", return_value=False), self:
                 return func(*args, **kwargs)
-        if (operator := dispatch.custom_operator(func)) and self._holds_layers(
-            operator, args, kwargs
-        ):
+        operator = dispatch.custom_operator(func)
+        if operator and self._holds_layers(operator, args, kwargs):
             return self._body_of(operator, args, kwargs)
         self._is_in_a_call = True
         try:

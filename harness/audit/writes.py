@@ -99,11 +99,12 @@ class Writes:
         self._written: set[int] = set()
         self._before: dict[int, Tensor] = {}
         for place, (tensor, steps) in enumerate(zip(self._tensors, self._steps, strict=True)):
+            is_compared = steps[0].reach or tensor.nbytes < _COMPARED_BYTES
             if declared is not None:
                 self._written |= {place for each in declared if each is tensor}
-            elif _is_new(steps):  # whose memory may hold the same result from an earlier pass
+            elif _is_new(steps) and "empty" in steps[-1].name:  # it may hold an earlier result
                 self._written.add(place)
-            elif not origins.behind(tensor) and (steps[0].reach or tensor.nbytes < _COMPARED_BYTES):
+            elif _is_new(steps) or (is_compared and not origins.behind(tensor)):
                 self._before[place] = bits_of(tensor).clone()
 
     def calls(self, again: Again) -> Iterator[Write]:

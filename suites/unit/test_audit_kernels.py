@@ -86,6 +86,14 @@ def only_the_product(own, x, weight):
     return gemm(codes(x), codes(weight), own.gain)
 
 
+def with_zeros(own, x, weight):
+    """One tensor of them is only read, and another is written."""
+    slots, out = torch.zeros(32, dtype=torch.int64), x.new_zeros(1, 64)
+    (a, a_scale), (b, b_scale) = codes(x[0, :1]), codes(weight)
+    gemm_kernel[1, 1](a, a_scale, b, b_scale * own.gain, out, slots, 1, None, 1)
+    return out
+
+
 def only_the_cast(own, x, weight):
     (a, a_scale), (b, b_scale) = cast(x), codes(weight)
     return F.linear(a.float(), b.float()) * a_scale * (b_scale.t() * own.gain)
@@ -121,6 +129,7 @@ def in_an_operator(own, x, weight):
     [
         both_in_kernels,
         only_the_product,
+        with_zeros,
         only_the_cast,
         decoded_by_its_cast,
         cast_in_place,
