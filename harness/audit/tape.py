@@ -209,7 +209,9 @@ class Tape:
             step = self._new(tensor, reach and max(reach, tensor.numel()))
             step.name, step.function, step.arguments, step.parents = name, function, call, parents
             step.place, step.has_grad, step.inner = place, torch.is_grad_enabled(), inner
-            step.requires_grad = tensor.requires_grad
+            # A result is not yet part of the graph while its `forward` runs.
+            joins = bool(inner) and any(t.requires_grad for t in pytree.tensors_in((args, kwargs)))
+            step.requires_grad = tensor.requires_grad or (joins and step.has_grad)
             if self._inner is not None:
                 self._inner.append(step)
 

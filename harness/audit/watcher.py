@@ -31,7 +31,7 @@ from quantcheck.harness.audit.routes import is_alike
 from quantcheck.harness.audit.tape import Kind, Step, Tape
 from quantcheck.harness.audit.taped_casts import cast_of
 from quantcheck.harness.audit.writes import Again, Writer, Writes, repeater
-from quantcheck.harness.compat import dispatch, pytree
+from quantcheck.harness.compat import dispatch, functions, pytree
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.simulation import stand_ins
 
@@ -83,7 +83,7 @@ class Watcher(TorchFunctionMode):
                     Experts(name, module, self).hook(stack)
                 elif op_of(module):
                     Normed(name, module, self).hook(stack)
-            stack.enter_context(dispatch.around_autograd_functions(self._autograd_function))
+            stack.enter_context(functions.around_autograd_functions(self._autograd_function))
             stack.enter_context(running_kernels(self._device, around=self._launch))
             stack.callback(self._tape.close)
             yield

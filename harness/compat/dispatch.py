@@ -6,7 +6,6 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -200,15 +199,3 @@ def namespace_of(function: object) -> str | None:
     if isinstance(packet, torch._ops.OpOverloadPacket):
         return str(packet._qualified_op_name).partition("::")[0]
     return getattr(function, "namespace", None)
-
-
-@contextlib.contextmanager
-def around_autograd_functions(run: Callable[[Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
-    """`run(apply, args, kwargs)` then makes each call, also of an `apply` that was bound before."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-
-    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return run(super(base, kind).apply, args, kwargs)
-
-    with mock.patch.object(base, "apply", classmethod(apply)):
-        yield

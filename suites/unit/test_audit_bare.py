@@ -295,6 +295,7 @@ straight = Straight.apply  # bound before any audit
     [
         lambda own, x, weight: F.linear(straight(x, own.gain), straight(weight, 1.0)),
         lambda own, x, weight: Whole.apply(x, weight, own.gain),
+        lambda own, x, weight, apply=Whole.apply: apply(x, weight, own.gain),
     ],
 )
 def test_the_gradients_are_those_of_its_own_backward_functions(use):
