@@ -45,9 +45,7 @@ def shows_a_launch(model: nn.Module, calls: Sequence[Call], device: torch.device
     """To the compiler, which does not look into a custom op."""
     watcher, hidden = OpacityWatcher(device), list[bool]()
     with (
-        passes.left_as_it_was(model, device),
-        passes.keeping_nothing_for_backward(),
-        torch.compiler.set_stance("force_eager"),
+        passes.only_forward(model, device),
         running_kernels(device, lambda *_: hidden.append(watcher.hidden)),
     ):
         for call in map(passes.staged, calls):

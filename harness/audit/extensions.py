@@ -47,10 +47,7 @@ def _without_numbers(layer: str, prefix: str) -> str:
 
 def _widths(model: nn.Module, calls: Sequence[Call], device: torch.device) -> dict[str, set[int]]:
     watcher = _Watcher()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(passes.left_as_it_was(model, device))
-        stack.enter_context(passes.keeping_nothing_for_backward())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    with passes.only_forward(model, device), contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
             with contextlib.suppress(RuntimeError):  # a scripted one takes no hook
                 enter = functools.partial(watcher.enter, name and f"{name}.")

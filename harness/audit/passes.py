@@ -38,6 +38,17 @@ def left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
             before.restore()
 
 
+@contextlib.contextmanager
+def only_forward(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For eager calls that leave no trace, and that no backward pass follows."""
+    with (
+        left_as_it_was(model, device),
+        keeping_nothing_for_backward(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
+
+
 def called(function: Callable[..., Any], call: Call) -> Any:
     own = staged(call)
     return function(*own.args, **own.kwargs)

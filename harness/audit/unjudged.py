@@ -151,11 +151,7 @@ class _Dependence:
 
     def _results(self) -> list[Tensor]:
         found = []
-        with (
-            passes.left_as_it_was(self._model, self._device),
-            passes.keeping_nothing_for_backward(),
-            torch.compiler.set_stance("force_eager"),
-        ):
+        with passes.only_forward(self._model, self._device):
             for call in self._calls:
                 result = passes.called(self._model, call)
                 tensors = passes.floating_tensors(result).values() or tensors_in(result)
