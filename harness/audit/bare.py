@@ -171,7 +171,7 @@ class BareProduct:
     def _rigid_routes(self, replay: Replay, rigid: Rigid) -> list[Route]:
         operands = self.operands
         if operands.is_routed:
-            return list(rigid.routes(operands.weight, replay.value(operands.weight)))
+            return rigid.routes(operands.weight, replay.value(operands.weight))
         if not (self.cast and any(each.name == NO_ROLE for each in self.cast.steps)):
             return [each for each in self._routes(replay, rigid.input) if len(each.rows)]
         if (sources := rigid.sources()) is None:  # a kernel may have moved them after their cast

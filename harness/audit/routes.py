@@ -5,7 +5,7 @@ seeing which results move.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class Rigid:
         x = self.input
         return _indices(negated, len(x), self._usual)
 
-    def routes(self, weight: Step, stack: Tensor) -> Iterator[Route]:
+    def routes(self, weight: Step, stack: Tensor) -> list[Route]:
         """There are none if some row mixes several tokens or several experts."""
 
         def emptied(chosen: Tensor) -> Tensor:
@@ -67,9 +67,17 @@ class Rigid:
             return self.run(self.input, {weight: copy})
 
         sources, experts = self.sources(), _indices(emptied, len(stack), self._usual)
-        if sources is not None and experts is not None:
-            for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist():
-                yield route_of(expert, expert, (experts == expert).nonzero()[:, 0], sources)
+        if sources is None or experts is None:
+            return []
+        found = [
+            route_of(expert, expert, (experts == expert).nonzero()[:, 0], sources)
+            for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist()
+        ]
+        uses = torch.zeros(len(self.input), dtype=torch.int64)
+        for route in found:
+            uses[route.sources] += 1
+        # A token that meets fewer experts than the others may have a row that was never written.
+        return found if len(uses[self.input.any(dim=1).cpu()].unique()) == 1 else []
 
 
 def route_of(matrix: int | None, expert: int | None, rows: Tensor, sources: Tensor) -> Route:

@@ -189,14 +189,14 @@ def test_stored_codes(use, recipe):
     assert causes == {("weight0", "forward"): "gain"}
 
 
-def experts(a, b, gain, factors=None):
+def experts(a, b, gain, factors=None, lost=0):
     """Each token goes to two. The last expert gets only one."""
     chosen = torch.tensor([0, 1, 1, 0] * 11 + [0, 1, 2, 1])
     slots = torch.full((EXPERTS, 32), len(chosen))
     for expert in range(EXPERTS):
         slots[expert, : (chosen == expert).sum()] = (chosen == expert).nonzero()[:, 0]
     out = a[1].new_empty(24, 2, 64)
-    gemm_kernel[1, EXPERTS](*a, b[0], b[1] * gain, out, slots, len(chosen), factors, 2)
+    gemm_kernel[1, EXPERTS](*a, b[0], b[1] * gain, out, slots, len(chosen) - lost, factors, 2)
     return out
 
 
@@ -248,6 +248,13 @@ def test_experts(use):
         model.gain = torch.tensor([1.0, 1.02, 1.0]).view(-1, 1, 1) if use is not in_a_loop else 1.02
         faulty = ["weight0[1]"] if use is not in_a_loop else found
         assert failed(quantcheck.audit(model, tokens())) == {(n, "forward"): "gain" for n in faulty}
+
+
+@torch.no_grad()
+def test_a_row_that_is_never_written_is_not_taken_for_padding():
+    model = Owner(lambda own, x, weight: experts(cast(x), codes(weight), 1.0, lost=1), STACK)
+    causes = failed(quantcheck.audit(model, tokens()))
+    assert causes == {(f"weight0[{each}]", "forward"): "unjudged" for each in range(EXPERTS)}
 
 
 class Experts(torch.autograd.Function):
