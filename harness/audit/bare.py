@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.layers import Visit, Weight, decoded, layer_name
+from quantcheck.harness.audit.fused_casts import OF_UNKNOWN_VALUES
+from quantcheck.harness.audit.indices import Told
+from quantcheck.harness.audit.layers import Visit, Weight, bits_of, decoded, layer_name
 from quantcheck.harness.audit.operands import Operands
 from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.replay import Replay
@@ -21,8 +23,9 @@ Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where th
 
 _FOLLOWED = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.CAST, Kind.SCALE, Kind.SHIFT)
 _PACKED = (torch.uint8, torch.float4_e2m1fn_x2)  # which may hold two codes
+_UNKNOWN_VALUES = "its input came quantised out of an unknown kernel, whose cast is not judged"
 _A_SCALE = 4.0  # a result that is off by more has yet to meet one
-_UNMOVED = 0.8  # of a result, for half the input
+_FAINTER, _UNMOVED = 16, 0.8  # times the input, and the share of the result that then remains
 _TOKENS = 16  # that tell a result's size
 
 
@@ -46,6 +49,7 @@ class BareProduct:
     lacks_a_weight_scale: bool
     lacks_a_zero_point: bool
     met: frozenset[Step] = frozenset()  # what its result has been multiplied by
+    was_seen_inside: bool = False  # of an `autograd.Function`, where its routing is checked
 
     @classmethod
     def of(cls, operands: Operands, cast: TapedCast | None, product: Step) -> "BareProduct":
@@ -153,7 +157,7 @@ class BareProduct:
         rigid = Rigid(run, x)
         if not (routes := self._rigid_routes(replay, rigid)):
             return []
-        again, rows = run(x, {}), torch.cat([each.rows for each in routes])
+        again, rows = rigid.usual, torch.cat([each.rows for each in routes])
         factors = replay.value(step).reshape(-1, 1) if step else None
         if factors is not None:  # it may be given them, and told to leave them out
             with_them, without = ((t - y)[rows].float().norm() for t in (again * factors, again))
@@ -171,13 +175,26 @@ class BareProduct:
     def _rigid_routes(self, replay: Replay, rigid: Rigid) -> list[Route]:
         operands = self.operands
         if operands.is_routed:
-            return rigid.routes(operands.weight, replay.value(operands.weight))
+            told = None if self.was_seen_inside else self._told(replay, rigid.input)
+            return rigid.routes(operands.weight, replay.value(operands.weight), told)
         if not (self.cast and any(each.name == NO_ROLE for each in self.cast.steps)):
             return [each for each in self._routes(replay, rigid.input) if len(each.rows)]
         if (sources := rigid.sources()) is None:  # a kernel may have moved them after their cast
             return []
         routes = (route_of(*group, sources) for group in operands.groups(replay))
         return [each for each in routes if len(each.rows)]
+
+    def _told(self, replay: Replay, x: Tensor) -> Told:
+        def given(rows: Tensor, others: Mapping[Step, Tensor]) -> Tensor:
+            found = decoded(replay.exactly(rows, others, self.operands.input))
+            return (bits_of(found) if found.dtype in _PACKED else found).flatten(0, -2)
+
+        inputs = Rigid(given, x).sources()
+        return (
+            Told([], x[:0])
+            if inputs is None
+            else Told(self.operands.indices(self.product, replay), inputs)
+        )
 
     def _visit(
         self,
@@ -213,7 +230,10 @@ class BareProduct:
         bias = replay.value(operands.bias) if operands.bias else None
         bias = bias[index] if bias is not None and bias.dim() == 2 else bias
         name = layer_name(origin.parameter, expert, part=origin.part)
-        return Visit(name, x, y, call, weight, bias, origin.owner, scales=replay.numbers)
+        visit = Visit(name, x, y, call, weight, bias, origin.owner, scales=replay.numbers)
+        steps = self.cast.steps if self.cast else ()
+        notes = [_UNKNOWN_VALUES] * any(each.name == OF_UNKNOWN_VALUES for each in steps)
+        return replace(visit, notes=notes, misrouted=route.problem)
 
     def _has_ended(self, replay: Replay, visit: Visit, reference: Reference) -> bool:
         x, bias = visit.input, 0.0 if visit.bias is None else visit.bias.detach()
@@ -221,10 +241,10 @@ class BareProduct:
             y = visit.output.detach().float() - bias
         if not (x.isfinite().all() and y.isfinite().all() and x.any()):
             return True
-        # Codes without their dynamic scale stay as they are for half the input, as a norm's do.
+        # Codes without their dynamic scale stay as they are for a fainter input, as a norm's do.
         if replay.measures or self.operands.is_opaque:
             with torch.no_grad(), contextlib.suppress(Exception):  # it may take no other input
-                if (visit.call(x / 2) - bias).norm() > _UNMOVED * y.norm():
+                if (visit.call(x / _FAINTER) - bias).norm() > _UNMOVED * y.norm():
                     return False
         static = self.cast.static_scales if self.cast else set()
         if static and not static & self.met:

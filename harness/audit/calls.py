@@ -32,7 +32,7 @@ class Calls:
         self.input = x = visit.input if visit.reachable else visit.input.to(dtype)
         bias, rounded = bias_of(context, visit), visit.bias_dtype or dtype
         self._bias = None if bias is None else bias.detach().to(rounded).cpu().double()
-        self.notes: list[str] = []
+        self.notes = [*visit.notes]
         self.refusal = ""  # of a probe
         self.master = self.reference = reference_of(context, visit)
         self.has_original = bool(context.original and not context.original.lacks(visit))

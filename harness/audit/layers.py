@@ -86,6 +86,8 @@ class Visit:
     is_fused: bool = False
     hides_gradients: bool = False  # they come from a backward function that does more
     tokens: int | None = None  # the only number with which it computes the same
+    notes: Sequence[str] = ()  # of what it does not show
+    misrouted: str = ""  # how its kernel has put tokens in other rows than it was told
     # These are set by a view of the call.
     result_dtype: torch.dtype | None = None  # where these two are narrower than its output's
     bias_dtype: torch.dtype | None = None

@@ -90,6 +90,8 @@ class ModuleLayer:
             self._watcher.seen.called.add(self._name)
         if len(given) != 1 or not given[0].is_floating_point() or not given[0].numel():
             return
+        if given[0].itemsize == 1:  # codes, whose product is watched
+            return
         self._watcher.is_busy = True
         x, before = given[0], state.saved(module)
         call = functools.partial(self._call, function, before, x.shape, args, kwargs)

@@ -29,6 +29,7 @@ class _Places(NamedTuple):
 
 
 _MATMULS = ("mm", "bmm", "matmul", "__matmul__", "_int_mm", "_grouped_mm", "grouped_mm")
+_INDICES = (torch.bool, torch.int16, torch.int32, torch.uint32, torch.int64)
 _PLAIN = {
     "linear": _Places(0, 1, 2, sum_first=False),
     "addmm": _Places(1, 2, 0),
@@ -82,6 +83,17 @@ class Operands:
             yield from ((each, each, rows[start:end]) for each, (start, end) in enumerate(ends))
         elif self.input.shape[:-2] == (self.stack,):
             yield from ((each, each, part) for each, part in enumerate(rows.chunk(self.stack)))
+
+    def indices(self, product: Step, replay: Replay) -> list[Tensor]:
+        """The product's integer arguments that are neither codes nor their scales."""
+        args, kwargs = product.arguments
+        lists = (each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple))
+        found = [torch.tensor(each) for each in lists if {*map(type, each)} == {int}]
+        for step in product.parents:
+            is_one = step.dtype in _INDICES and step.size and step is not self.weight
+            if is_one and not replay.varies(step):
+                found.append(replay.value(step))
+        return [each.cpu().long() for each in found]
 
     def is_sum_first(self, held: Tensor, index: int | None, x: Tensor, y: Tensor) -> bool | None:
         """Of the tensor from which the weight was computed. Codes may lie in any order."""

@@ -97,13 +97,15 @@ class Replay:
         value = self._values({self._start: x.mT if self._is_transposed else x}, varied)
         return value(self._end)
 
-    def exactly(self, rows: Tensor, others: Mapping[Step, Tensor]) -> Tensor:
+    def exactly(
+        self, rows: Tensor, others: Mapping[Step, Tensor], end: Step | None = None
+    ) -> Tensor:
         """With all the real shapes and indices, and with other values for some constants."""
         real = self._start.shape
         x = rows.reshape(*real[:-2], real[-1], -1).mT if self._is_transposed else rows.reshape(real)
         given = {**others, self._start: x}
         value: _Value = self._values(given, lambda step: self._made(step, value))
-        return value(self._end)
+        return value(end or self._end)
 
     def _values(self, values: dict[Step, Tensor], varied: _Value) -> _Value:
         def value(step: Step) -> Tensor:

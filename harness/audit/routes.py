@@ -1,7 +1,7 @@
 """Calling a bare product that takes only its real shapes, and finding which rows meet which expert.
 
-A kernel may be told that in any way, so it is found by changing some rows or some experts and
-seeing which results move.
+That is found by changing some rows or some experts and seeing which results move. It must be what
+the kernel's integer arguments say.
 """
 
 import functools
@@ -12,7 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantcheck.harness.audit.indices import Told, misrouted
 from quantcheck.harness.audit.layers import bits_of
+from quantcheck.harness.audit.products import unwatched
 from quantcheck.harness.audit.tape import Step
 from quantcheck.harness.compat import pytree
 
@@ -27,6 +29,7 @@ class Route(NamedTuple):
     expert: int | None  # and in the parameter
     rows: Tensor  # of the result
     sources: Tensor  # the row of the input from which each comes
+    problem: str = ""  # where the kernel was told otherwise
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Rigid:
         return torch.cat(outputs)
 
     @functools.cached_property
-    def _usual(self) -> Tensor:
+    def usual(self) -> Tensor:
         return self.run(self.input, {})
 
     def sources(self) -> Tensor | None:
@@ -55,9 +58,9 @@ class Rigid:
             return self.run(torch.where(chosen.to(x.device)[:, None], -x, x), {})
 
         x = self.input
-        return _indices(negated, len(x), self._usual)
+        return _indices(negated, len(x), self.usual)
 
-    def routes(self, weight: Step, stack: Tensor) -> list[Route]:
+    def routes(self, weight: Step, stack: Tensor, told: Told | None) -> list[Route]:
         """There are none if some row mixes several tokens or several experts."""
 
         def emptied(chosen: Tensor) -> Tensor:
@@ -66,18 +69,24 @@ class Rigid:
                     bits_of(values)[chosen] = 0
             return self.run(self.input, {weight: copy})
 
-        sources, experts = self.sources(), _indices(emptied, len(stack), self._usual)
+        sources, experts = self.sources(), _indices(emptied, len(stack), self.usual)
         if sources is None or experts is None:
             return []
+        experts = experts.masked_fill(sources < 0, -1)
         found = [
             route_of(expert, expert, (experts == expert).nonzero()[:, 0], sources)
-            for expert in experts[(experts >= 0) & (sources >= 0)].unique().tolist()
+            for expert in experts[experts >= 0].unique().tolist()
         ]
-        uses = torch.zeros(len(self.input), dtype=torch.int64)
-        for route in found:
-            uses[route.sources] += 1
-        # A token that meets fewer experts than the others may have a row that was never written.
-        return found if len(uses[self.input.any(dim=1).cpu()].unique()) == 1 else []
+        if not (found and told):
+            return found
+        with unwatched():
+            if told.indices:
+                wrong = misrouted(told, sources, experts, stack).items()
+                none = sources[:0]
+                return found + [Route(each, each, none, none, words) for each, words in wrong]
+            # It has chosen by itself. A token with fewer experts may have an unwritten row.
+            uses = torch.cat([each.sources for each in found]).bincount(minlength=len(self.input))
+            return found if len(uses[self.input.any(dim=1).cpu()].unique()) == 1 else []
 
 
 def route_of(matrix: int | None, expert: int | None, rows: Tensor, sources: Tensor) -> Route:

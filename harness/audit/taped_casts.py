@@ -20,6 +20,8 @@ class TapedCast(NamedTuple):
         scalings = [each for each in self.steps if each.kind is Kind.SCALE]
         if len(scalings) != 1 or any(each.reach for each in scalings[0].parents[1:]):
             return set()
+        if any(s.kind is Kind.QUANTISE and s.order < scalings[0].order for s in self.steps):
+            return set()  # a kernel has divided by it
         return {root for each in scalings[0].parents[1:] for root in each.behind() if root.name}
 
     @property

@@ -16,6 +16,7 @@ from quantcheck.harness.audit.activations import Activations
 from quantcheck.harness.audit.bare import BareProduct, Reference
 from quantcheck.harness.audit.engine_modules import Experts, Normed
 from quantcheck.harness.audit.fused.module import op_of
+from quantcheck.harness.audit.fused_casts import unfused
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import (
     Visit,
@@ -30,7 +31,7 @@ from quantcheck.harness.audit.origins import Origin, Origins
 from quantcheck.harness.audit.routes import is_alike
 from quantcheck.harness.audit.tape import Kind, Step, Tape
 from quantcheck.harness.audit.taped_casts import cast_of
-from quantcheck.harness.audit.writes import Again, Writer, Writes, repeater
+from quantcheck.harness.audit.writes import Again, Writer, Writes, encodes, repeater
 from quantcheck.harness.compat import dispatch, functions, pytree
 from quantcheck.harness.execution.launches import running_kernels
 from quantcheck.harness.execution.simulation import stand_ins
@@ -152,10 +153,13 @@ class Watcher(TorchFunctionMode):
         is_a_product = Kind.of(name) is Kind.GEMM and isinstance(result, Tensor)
         if not is_a_product:
             self._origins.follow(name, args, kwargs, result)
-        self._tape.record(func, name, args, kwargs, result)
+        is_a_cast = is_custom and not isinstance(func, Writer) and encodes(args, result)
+        self._tape.record(func, "quantise" if is_a_cast else name, args, kwargs, result)
         for each in pytree.tensors_in((args, kwargs)) if is_a_product else ():
             self._origins.trace(each, self._tape.step_of(each))
         weights = list(self._parameters_in((args, kwargs))) if is_custom or is_a_product else []
+        if is_custom and not weights:
+            self._unfuse(args, kwargs, result)
         if isinstance(result, Tensor) and result.numel():
             bare = self._begun(args, kwargs, result, is_custom) if weights else self._moved(result)
             if bare and (found := self._visited(bare, result)) is not None:
@@ -167,6 +171,11 @@ class Watcher(TorchFunctionMode):
             ran = (each for each in ran if is_named_like_a_weight(each.parameter.split(".")[-1]))
         self.seen.multiplied.update(each.parameter for each in ran)
         return result
+
+    def _unfuse(self, args: Any, kwargs: Any, result: Any) -> None:
+        given, results = (pytree.tensors_in(each) for each in ((args, kwargs), result))
+        if cast := unfused(self._tape, given, results):
+            self._tape.record(cast.function, cast.name, tuple(cast.args), {}, cast.result)
 
     def _autograd_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """One that is a layer's product is judged whole, and so with its own backward pass."""
@@ -184,11 +193,13 @@ class Watcher(TorchFunctionMode):
         with self._busy():
             self._tape.record(apply, "apply", args, kwargs, result, inner)
             found = None
-            if has_a_weight and isinstance(result, Tensor) and result.numel():
+            if not has_a_weight:
+                self._unfuse(args, kwargs, result)
+            elif isinstance(result, Tensor) and result.numel():
                 bare = self._begun(args, kwargs, result, is_opaque=True)
                 if bare and _stands_for(bare, result, put_off, inner):
-                    found = self._visited(bare, result)
-            for visit in put_off if found is None else ():
+                    found = self._visited(replace(bare, was_seen_inside=bool(put_off)), result)
+            for visit in (each for each in put_off if found is None or each.misrouted):
                 self._visit(replace(visit, hides_gradients=True))
             return result if found is None else found
 

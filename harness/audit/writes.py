@@ -159,6 +159,13 @@ def repeater(operator: Callable[..., object], args: Any, kwargs: Any) -> Again:
     return again
 
 
+def encodes(args: Any, result: Any) -> bool:
+    """Of an operator that returns its results, and whose name does not say so."""
+    given, results = pytree.tensors_in(args), pytree.tensors_in(result)
+    is_narrow = bool(given and results) and max(results, key=Tensor.numel).itemsize == 1
+    return is_narrow and _role(given, results) == "quantise_"
+
+
 def _viewed(step: Step) -> Iterator[Step]:
     """With the steps of which it may be a view."""
     yield step

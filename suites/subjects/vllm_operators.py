@@ -126,9 +126,17 @@ def _experts() -> _Bodies:
 
 
 def _align(
-    ids: Tensor, experts: int, block: int, rows: Tensor, owners: Tensor, total: Tensor, *unused: Any
+    ids: Tensor,
+    experts: int,
+    block: int,
+    rows: Tensor,
+    owners: Tensor,
+    total: Tensor,
+    places: Tensor | None,
+    *unused: Any,
 ) -> None:
     """Lists each expert's rows, padded to whole blocks, and each block's expert."""
+    ids = ids if places is None else places[ids]  # -1 for another rank's expert
     rows.fill_(ids.numel())
     owners.fill_(-1)
     start = 0

@@ -40,16 +40,27 @@ def decode_kernel(weight, scales, out):
 
 
 @triton.jit
-def gemm_kernel(a, a_scales, b, b_scales, out, slots, count, factors, copies: tl.constexpr):
+def gemm_kernel(
+    a, a_scales, b, b_scales, out, slots, count, factors, copies, fault: tl.constexpr = ""
+):
     """Each program has one expert, and a row of `slots` with the rows of `out` that are its."""
     expert, columns = tl.program_id(1), tl.arange(0, OUTER)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if slots is not None:
         rows = tl.load(slots + expert * ROWS + rows)
-    inside, weights = rows < count, expert * OUTER + columns
-    x = tl.load(a + (rows // copies)[:, None] * K + tl.arange(0, K), inside[:, None], 0)
+    inside, sources = rows < count - (fault == "last row"), rows // copies
+    if fault == "second rows":
+        inside &= rows % 2 == 0
+    elif fault == "next expert":
+        expert = (expert + 1) % tl.num_programs(1)
+    elif fault == "last expert":
+        expert = tl.minimum(expert, 1)
+    elif fault == "next token":
+        sources = (sources + 1) % (count // copies)
+    weights = expert * OUTER + columns
+    x = tl.load(a + sources[:, None] * K + tl.arange(0, K), inside[:, None], 0)
     y = tl.dot(x, tl.load(b + weights * K + tl.arange(0, K)[:, None])).to(tl.float32)
-    y *= tl.load(a_scales + rows // copies, inside)[:, None] * tl.load(b_scales + weights)
+    y *= tl.load(a_scales + sources, inside)[:, None] * tl.load(b_scales + weights)
     if factors is not None:
         y *= tl.load(factors + rows, inside)[:, None]
     tl.store(out + rows[:, None] * OUTER + columns, y, inside[:, None])
@@ -189,15 +200,20 @@ def test_stored_codes(use, recipe):
     assert causes == {("weight0", "forward"): "gain"}
 
 
-def experts(a, b, gain, factors=None, lost=0):
+def experts(a, b, gain, factors=None, room=32, fault=""):
     """Each token goes to two. The last expert gets only one."""
     chosen = torch.tensor([0, 1, 1, 0] * 11 + [0, 1, 2, 1])
     slots = torch.full((EXPERTS, 32), len(chosen))
     for expert in range(EXPERTS):
-        slots[expert, : (chosen == expert).sum()] = (chosen == expert).nonzero()[:, 0]
-    out = a[1].new_empty(24, 2, 64)
-    gemm_kernel[1, EXPERTS](*a, b[0], b[1] * gain, out, slots, len(chosen) - lost, factors, 2)
+        rows = (chosen == expert).nonzero()[:room, 0]
+        slots[expert, : len(rows)] = rows
+    out = a[1].new_zeros(24, 2, 64)
+    gemm_kernel[1, EXPERTS](*a, b[0], b[1] * gain, out, slots, len(chosen), factors, 2, fault)
     return out
+
+
+def with_a_capacity(own, x, weight):
+    return experts(cast(x), codes(weight), own.gain, room=20)
 
 
 def routed(own, x, weight):
@@ -234,7 +250,15 @@ def by_counts(own, x, weight):
 
 
 @pytest.mark.parametrize(
-    "use", [routed, with_the_routers_factors, with_one_scale_for_all, in_a_loop, by_counts]
+    "use",
+    [
+        routed,
+        with_a_capacity,
+        with_the_routers_factors,
+        with_one_scale_for_all,
+        in_a_loop,
+        by_counts,
+    ],
 )
 def test_experts(use):
     model, recipe = Owner(use, STACK), "w8a8_int8"
@@ -250,11 +274,21 @@ def test_experts(use):
         assert failed(quantcheck.audit(model, tokens())) == {(n, "forward"): "gain" for n in faulty}
 
 
+@pytest.mark.parametrize(
+    ("fault", "faulty"),
+    [
+        ("last row", [1]),
+        ("second rows", [0, 1]),
+        ("next expert", [0, 1, 2]),
+        ("last expert", [2]),
+        ("next token", [0, 1, 2]),
+    ],
+)
 @torch.no_grad()
-def test_a_row_that_is_never_written_is_not_taken_for_padding():
-    model = Owner(lambda own, x, weight: experts(cast(x), codes(weight), 1.0, lost=1), STACK)
+def test_a_kernel_that_does_not_follow_its_indices(fault, faulty):
+    model = Owner(lambda own, x, weight: experts(cast(x), codes(weight), 1.0, fault=fault), STACK)
     causes = failed(quantcheck.audit(model, tokens()))
-    assert causes == {(f"weight0[{each}]", "forward"): "unjudged" for each in range(EXPERTS)}
+    assert causes == {(f"weight0[{each}]", "forward"): "routing" for each in faulty}
 
 
 class Experts(torch.autograd.Function):

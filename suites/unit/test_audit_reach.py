@@ -101,10 +101,27 @@ def into_a_buffer(x, copy):
     return y
 
 
+def in_numpy(function):
+    return lambda x, copy: torch.from_numpy(function(x.numpy(), copy))
+
+
+def attending(x, copy):
+    scores = np.exp(x @ x.swapaxes(1, 2) / 128)
+    return scores / scores.sum(-1, keepdims=True) @ x
+
+
 @pytest.mark.parametrize(
-    "extension", [into_a_buffer, lambda x, copy: torch.from_numpy(x.numpy() @ copy.T)]
+    ("extension", "outcome"),
+    [
+        (into_a_buffer, "failed"),
+        (in_numpy(lambda x, copy: x @ copy.T), "failed"),
+        (in_numpy(lambda x, copy: x + np.maximum(x @ copy.T, 0) @ copy / 100), "failed"),
+        (in_numpy(lambda x, copy: (x - x.mean(-1, keepdims=True)) / x.std()), "skipped"),
+        (in_numpy(lambda x, copy: np.tanh(x[:, ::-1])), "skipped"),
+        (in_numpy(attending), "skipped"),
+    ],
 )
-def test_an_extension_with_its_own_copy_of_a_weight(extension):
+def test_an_extension_with_its_own_copy_of_a_weight(extension, outcome):
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -126,7 +143,10 @@ def test_an_extension_with_its_own_copy_of_a_weight(extension):
             return self.block(filled)
 
     report = quantcheck.audit(Model(), (SimpleNamespace(x=call(torch.float32)[0]),))
-    assert failed(report) == {("block.layer", "forward"): "unjudged"}
+    assert failed(report) == (
+        {("block.layer", "forward"): "unjudged"} if outcome == "failed" else {}
+    )
+    assert outcomes(report)["block.layer"] == outcome
     assert [outcomes(report)[name] for name in ("head", "block.experts.1")] == ["skipped"] * 2
 
 

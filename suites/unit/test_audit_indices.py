@@ -1,0 +1,67 @@
+"""The ways in which a grouped kernel is told its tokens and its experts."""
+
+import pytest
+import torch
+
+from quantcheck.harness.audit.indices import Told, misrouted
+
+T = torch.tensor
+STACK = torch.ones(3, 2, 2)
+CHOSEN = [[2, 0], [1, 2], [2, 1], [0, 2]]
+IN_PLACE, PAIRED = [2, 0, 1, 2, 2, 1, 0, 2], [0, 0, 1, 1, 2, 2, 3, 3]
+SORTED, ORDER = [0, 0, 1, 1, 2, 2, 2, 2], [1, 6, 2, 5, 0, 3, 4, 7]
+GATHERED, OWN = [0, 3, 1, 2, 0, 1, 2, 3], list(range(8))
+SOME = [2, 0, -1, 2, 2, -1, 0, 2]
+SLOTS = [1, 6, 8, 8, 2, 5, 8, 8, 0, 3, 4, 7]
+
+# Its indices, the rows of its input, and then the token and the expert of each row of its result.
+WAYS = {
+    "choices": ([CHOSEN], 4, PAIRED, IN_PLACE),
+    "choices, by their ranks": ([CHOSEN], 4, [0, 1, 2, 3] * 2, [2, 1, 2, 0, 0, 2, 1, 2]),
+    "choices that it sorts": ([CHOSEN], 4, GATHERED, SORTED),
+    "a mask": ([CHOSEN, [1, 1, 0, 1, 1, 0, 1, 1]], 4, PAIRED, SOME),
+    "a rank's table": ([[5, 1, 0, 5, 5, 3, 1, 5], [-1, 0, -1, -1, 1, 2]], 4, PAIRED, SOME),
+    "the second rank": ([[5, 3, 0, 5, 5, 7, 3, 5]], 4, PAIRED, SOME),
+    "counts": ([[2, 2, 4]], 8, OWN, SORTED),
+    "ends": ([[2, 4, 8]], 8, OWN, SORTED),
+    "starts": ([[0, 2, 4]], 8, OWN, SORTED),
+    "bounds": ([[0, 2, 4, 7]], 8, OWN, [*SORTED[:-1], -1]),
+    "aligned runs": ([[0, 4, 6], [3, 1, 2]], 8, OWN, [0, 0, 0, -1, 1, -1, 2, 2]),
+    "filled places": ([[3, 1, 2]], 9, range(9), [0, 0, 0, 1, -1, -1, 2, 2, -1]),
+    "it gathers": ([[2, 2, 4], GATHERED], 4, GATHERED, SORTED),
+    "it scatters": ([[2, 2, 4], ORDER], 8, [4, 0, 2, 5, 6, 3, 1, 7], IN_PLACE),
+    "tiles of slots": ([[*SLOTS, 8, 8], [0, 1, 2, -1]], 4, PAIRED, IN_PLACE),
+}
+
+
+@pytest.mark.parametrize(("indices", "inputs", "sources", "experts"), WAYS.values(), ids=WAYS)
+def test_each_is_read_and_no_wrong_row_fits_another(indices, inputs, sources, experts):
+    told = Told(list(map(T, indices)), torch.arange(inputs))
+
+    def problems(sources, experts):
+        return misrouted(told, sources.masked_fill(experts < 0, -1), experts, STACK)
+
+    sources, experts = T(sources), T(experts)
+    assert problems(sources, experts) == {}
+    for row in (experts >= 0).nonzero()[:, 0]:
+        for other in {-1, 0, 1, 2} - {int(experts[row])}:
+            assert problems(sources, experts.index_fill(0, row, other)), (row, other)
+        assert problems(sources.index_fill(0, row, (sources[row] + 1) % inputs), experts), row
+
+
+def test_slots_beyond_their_end_may_hold_anything():
+    told = Told([T([*SLOTS, 1, 1]), T([0, 1, 2, 1]), T([len(SLOTS)])], torch.arange(4))
+    assert misrouted(told, T(PAIRED), T(IN_PLACE), STACK) == {}
+
+
+def test_the_message_names_a_row():
+    told = Told([T(CHOSEN)], torch.arange(4))
+    words = "its kernel departs from its indices in row 7: expected token 3 by expert 2, saw "
+    found = misrouted(told, T(PAIRED), T([*IN_PLACE[:-1], 1]), STACK)
+    assert found == {2: words + "token 3 by expert 1"}
+
+
+def test_zeros_show_no_product():
+    told, experts = Told([T(CHOSEN)], T([-1, 1, 2, 3])), T([-1, -1, -1, 2, 2, -1, 0, 2])
+    stack = STACK.index_fill(0, T(1), 0)
+    assert misrouted(told, T(PAIRED).masked_fill(experts < 0, -1), experts, stack) == {}
