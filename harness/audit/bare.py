@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantcheck.harness.audit.fused_casts import OF_UNKNOWN_VALUES
+from quantcheck.harness.audit.fused_casts import StandIn
 from quantcheck.harness.audit.indices import Told
 from quantcheck.harness.audit.layers import Visit, Weight, bits_of, decoded, layer_name
 from quantcheck.harness.audit.operands import Operands
@@ -18,12 +18,12 @@ from quantcheck.harness.audit.routes import Rigid, Route, extreme_rows, is_alike
 from quantcheck.harness.audit.tape import Kind, Step
 from quantcheck.harness.audit.taped_casts import TapedCast
 from quantcheck.harness.audit.writes import NO_ROLE
+from quantcheck.harness.results.records import Diagnosis
 
 Reference = Callable[[Visit], Tensor | None]  # its unquantised weight, where that is known
 
 _FOLLOWED = (Kind.SHAPE, Kind.LAYOUT, Kind.TRANSPOSE, Kind.CAST, Kind.SCALE, Kind.SHIFT)
 _PACKED = (torch.uint8, torch.float4_e2m1fn_x2)  # which may hold two codes
-_UNKNOWN_VALUES = "its input came quantised out of an unknown kernel, whose cast is not judged"
 _A_SCALE = 4.0  # a result that is off by more has yet to meet one
 _FAINTER, _UNMOVED = 16, 0.8  # times the input, and the share of the result that then remains
 _TOKENS = 16  # that tell a result's size
@@ -124,6 +124,9 @@ class BareProduct:
         busiest = max(found, key=lambda each: len(each.rows), default=None)
         if busiest is None or not self._has_ended(replay, busiest.visit, reference):
             return None
+        for step in self.cast.steps if self.cast else ():
+            if isinstance(step.function, StandIn):
+                found = [s._replace(visit=step.function.shown(s.visit, y.dtype)) for s in found]
         return [each._replace(visit=_with_shared_extremes(each.visit, x)) for each in found]
 
     def _routes(self, replay: Replay, x: Tensor) -> list[Route]:
@@ -230,10 +233,9 @@ class BareProduct:
         bias = replay.value(operands.bias) if operands.bias else None
         bias = bias[index] if bias is not None and bias.dim() == 2 else bias
         name = layer_name(origin.parameter, expert, part=origin.part)
-        visit = Visit(name, x, y, call, weight, bias, origin.owner, scales=replay.numbers)
-        steps = self.cast.steps if self.cast else ()
-        notes = [_UNKNOWN_VALUES] * any(each.name == OF_UNKNOWN_VALUES for each in steps)
-        return replace(visit, notes=notes, misrouted=route.problem)
+        fault = Diagnosis(cause="routing", detail=route.problem) if route.problem else None
+        seen = name, x, y, call, weight, bias, origin.owner
+        return Visit(*seen, scales=replay.numbers, fault=fault)
 
     def _has_ended(self, replay: Replay, visit: Visit, reference: Reference) -> bool:
         x, bias = visit.input, 0.0 if visit.bias is None else visit.bias.detach()

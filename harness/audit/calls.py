@@ -111,7 +111,10 @@ class Calls:
             if self.has_real and self._bias is not None:
                 self._like = probes.above_the_bias(self.input, self.visit.output, self._bias)
             shape = self.visit.tokens or probes.TOKENS, self._like.shape[1]
-            for label, x in probes.probes(shape, self._like):
+            for label, x in (
+                *probes.in_several_calls(shape[0], self._like),
+                *probes.probes(shape, self._like),
+            ):
                 x = self.visit.reachable(x) if self.visit.reachable else x
                 y = self._multiply(x) if found else self.path.watched(self._multiply, x)
                 found[label] = Side(x), y
@@ -132,7 +135,9 @@ class Calls:
 
 
 def _multiplied(visit: Visit, rows: Tensor) -> Tensor:
-    return visit.call(rows.to(visit.input.dtype, copy=True)).detach()
+    parts = rows.split(visit.tokens or len(rows))
+    results = [visit.call(each.to(visit.input.dtype, copy=True)).detach() for each in parts]
+    return torch.cat(results) if results[1:] else results[0]
 
 
 def reference_of(context: Context, visit: Visit) -> Tensor | None:

@@ -21,7 +21,6 @@ from quantcheck.harness.audit.visits import judge_call
 from quantcheck.harness.audit.watcher import Sightings
 from quantcheck.harness.execution.module.calls import Call
 from quantcheck.harness.oracle.verdict import Verdict
-from quantcheck.harness.results.records import Diagnosis
 from quantcheck.harness.spec.errors import describe
 
 _JUDGED_VISITS = 8  # of one layer in one call, as where a model repeats a block
@@ -124,12 +123,9 @@ class EagerAudit:
 
     def _judge(self, key: passes.Key, visit: Visit) -> Tensor | None:
         known = self.results.get((visit.name, FORWARD))
-        if problem := visit.misrouted:
-            verdict, cause = (
-                Verdict(None, None, problem),
-                Diagnosis(cause="routing", detail=problem),
-            )
-            self._add(Judged(visit.name, FORWARD, verdict=verdict, diagnosis=cause))
+        if visit.fault:
+            verdict = Verdict(None, None, visit.fault.detail)
+            self._add(Judged(visit.name, FORWARD, verdict=verdict, diagnosis=visit.fault))
             return None
         if visit.output.dtype == torch.float64 and not visit.is_fused:
             changed = self._judge(key, in_dtype(visit, torch.float32))

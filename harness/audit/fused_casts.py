@@ -4,33 +4,45 @@ Those values are computed again here, and the oracle's cast stands in for the ke
 """
 
 import functools
+import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantcheck.harness.audit.casts import ROW, TENSOR, variants
 from quantcheck.harness.audit.fusions import Fusion, fusions
+from quantcheck.harness.audit.layers import Visit, is_master
 from quantcheck.harness.audit.products import FORMATS, Side, half_a_step, spread_over, unwatched
 from quantcheck.harness.audit.quirks import Quirky
+from quantcheck.harness.audit.scale_layouts import Scaling, as_floats, scalings
 from quantcheck.harness.audit.tape import Tape
-from quantcheck.harness.audit.writes import Layout, Write, Writer
+from quantcheck.harness.audit.writes import Layout, Writer
+from quantcheck.harness.compat import pytree
 from quantcheck.harness.oracle.operand import Operand
-from quantcheck.harness.oracle.rounding import spacing
+from quantcheck.harness.oracle.rounding import round_nearest
+from quantcheck.harness.results.records import Diagnosis
 from quantcheck.harness.spec import formats
 from quantcheck.harness.spec.formats import BFLOAT16, E4M3, E5M2, FLOAT32, INT8, Format
 from quantcheck.harness.spec.recipes import MX_RULES, Cast, ScaleRule
 
-OF_UNKNOWN_VALUES = "quantise_unknown_"  # the name of a step whose input is only its codes, decoded
-
+_AFTER_ATTENTION = "its input came quantised out of attention, whose cast is not judged"
+_LEANS = Diagnosis(
+    cause="rounding",
+    operands=["input"],
+    detail="its input's codes lean one way, as when they are truncated or their scale is off",
+)
 _CODED = {
     getattr(torch, each.torch_name): each
     for each in (INT8, E4M3, E5M2, formats.E4M3_FNUZ, formats.E5M2_FNUZ)
 }
 _DOUBT = 3 * half_a_step(BFLOAT16)  # of a sum, a norm and a product with its gain
-_ROWS = 16
-_STEPS = 2  # by which a faulty rounding, and a gain that is fitted to it, may move a code
+_ROWS, _RUN, _TELLING = 16, 16, 64
+_CLEARLY, _UNLIKE = 2.0, 1 / 2  # times as near as another, and a distance of unrelated values
+_BIASED = 1 / 3  # of the codes, that lean one way. Truncating moves half, and a rounding a quarter
 
 
 @dataclass(frozen=True)
@@ -39,160 +51,208 @@ class _Codes:
 
     format: Format
     values: Tensor
-    scales: Tensor  # the decode factors, with one column for each block
-    static: Tensor | None = None  # the argument that gives them
-
-    def of(self, rows: Tensor) -> "_Codes":
-        scales = self.scales[rows] if len(self.scales) > 1 else self.scales
-        return replace(self, values=self.values[rows], scales=scales)
+    factors: Tensor  # that decode them, with a column for each block
+    is_static: bool  # and so it may clip
 
     @functools.cached_property
     def decoded(self) -> Tensor:
-        return (self._in_blocks(self.values) * self.scales[..., None]).flatten(1)
-
-    def may_be_of(self, wide: Tensor) -> bool:
-        """With whatever scales, and however it was rounded."""
-        is_inside = self.values.abs() < self.format.max
-        codes, blocks = (self._in_blocks(each * is_inside) for each in (self.values, wide))
-        gains = (codes * blocks).sum(dim=2) / blocks.square().sum(dim=2)
-        fitted = (blocks * gains.nan_to_num(0.0)[..., None]).flatten(1)
-        allowed = _STEPS * spacing(fitted.double(), self.format) + _doubt(fitted)
-        return bool(((codes.flatten(1) - fitted).abs() <= allowed).all())
+        return (self._in_blocks(self.values) * self.factors[..., None]).flatten(1)
 
     def distance(self, wide: Tensor) -> float:
-        top = self.format.max * self.scales[..., None].abs()
-        off = self._in_blocks(wide).clamp(-top, top).flatten(1) - self.decoded
-        return float((off.norm(dim=1) / wide.norm(dim=1)).nan_to_num(0.0, 0.0).mean())
+        clipped = (
+            (self._scaled(wide) * self.factors[..., None]).flatten(1) if self.is_static else wide
+        )
+        shares = (clipped - self.decoded).norm(dim=1) / clipped.norm(dim=1)
+        return float(shares.nanmean().nan_to_num(math.inf))
+
+    def is_biased(self, wide: Tensor) -> bool:
+        nearest = round_nearest(self._scaled(wide).flatten(1).double(), self.format).abs()
+        leanings = (self.values.abs() - nearest).sign()[nearest + self.values.abs() > 0]
+        return len(leanings) >= _TELLING and bool(leanings.mean().abs() > _BIASED)
+
+    def _scaled(self, wide: Tensor) -> Tensor:
+        top = self.format.max
+        return (self._in_blocks(wide) / self.factors[..., None]).clamp(-top, top)
 
     def _in_blocks(self, matrix: Tensor) -> Tensor:
-        return matrix.reshape(len(matrix), self.scales.shape[1], -1)
+        return matrix.reshape(len(matrix), self.factors.shape[1], -1)
 
 
-def unfused(tape: Tape, given: Sequence[Tensor], results: Sequence[Tensor]) -> Write | None:
-    """None for a call that gives no codes, or that may do nothing but quantise."""
-    coded = [each for each in results if each.dtype in _CODED and type(each) is Tensor]
-    if len(coded) != 1 or (codes := coded[0]).dim() < 2 or not codes.numel():
-        return None
-    size, wide = codes.numel(), [each for each in given if each.dtype in FORMATS]
-    large = [t for t in wide if t.numel() in (size, 2 * size) and tape.step_of(t).reach]
-    scales = [each for each in results if 2 * each.numel() <= size]
-    if not large or len(scales) > 1 or (scales and size % max(scales[0].numel(), 1)):
-        return None
-    width = codes.shape[-1]
-    own = [each for each in wide if not tape.step_of(each).reach]
-    vectors = [each for each in own if each.numel() == width]
-    is_doubled = large[0].numel() > size and large[0].shape[-1] == 2 * width
-    is_fused = len(large) > 1 or bool(vectors) or (is_doubled and codes.is_floating_point())
-    # A residual is updated in place.
-    large += [each for each in results if each.dtype in FORMATS and each.numel() == size]
-    with unwatched():
-        readings = list(_readings(codes, scales, [each for each in wide if each.numel() == 1]))
-        matrices = [each.detach().reshape(size // width, -1) for each in large]
-        known = [*fusions([m.shape[1] for m in matrices], width, _flat(vectors))]
-        is_plain = not is_fused and large[0].numel() == size
-        if nearest := _nearest(readings, [_itself] * is_plain + known, matrices):
-            reading, fusion = nearest
-            if fusion is _itself:
+@dataclass(frozen=True)
+class _RealCall:
+    values: Tensor
+    results: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class StandIn(Writer):
+    notes: Sequence[str]
+    fault: Diagnosis | None
+
+    def shown(self, visit: Visit, dtype: torch.dtype) -> Visit:
+        """Its values are in float32, whatever the product's `dtype` is."""
+        fault = visit.fault or self.fault
+        return replace(visit, result_dtype=dtype, notes=self.notes, fault=fault)
+
+
+class _Found(NamedTuple):
+    values: Tensor
+    scaling: Scaling
+    notes: Sequence[str] = ()
+    fault: Diagnosis | None = None
+
+
+class FusedCasts:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        # Nothing else holds their values, which are needed as long as their codes are.
+        self._real = weakref.WeakKeyDictionary[torch.UntypedStorage, _RealCall]()
+
+    def unfuse(self, arguments: object, result: object) -> None:
+        """Records a plain cast in the place of such a call. Any other stays as it is."""
+        given, results = pytree.tensors_in(arguments), pytree.tensors_in(result)
+        coded = [each for each in results if each.dtype in _CODED and type(each) is Tensor]
+        codes = max(coded, key=Tensor.numel, default=None)
+        if codes is None or codes.dim() < 2 or not codes.numel():
+            return
+        with unwatched():
+            if not (found := self._found(codes, given, results)):
+                return
+            values, scaling = found.values.view(codes.shape), found.scaling
+            args = (values, scaling.held) if scaling.is_static else (values,)
+            written = [codes] if scaling.is_static else [codes, scaling.held]
+            real = _RealCall(values, [each.clone() for each in written])
+            self._real[codes.untyped_storage()] = real
+            cast = _cast_of(real, scaling)
+            again = functools.partial(
+                _again, weakref.ref(real), cast, scaling.places, scaling.encodes
+            )
+        places, layouts = range(len(args) + len(written)), [*map(Layout.of, (*args, *written))]
+        parts = places[: len(args)], places[len(args) :]
+        function = StandIn(again, places, layouts, *parts, found.notes, found.fault)
+        self._tape.record(function, "quantise_", args, {}, written)
+
+    def _found(
+        self, codes: Tensor, given: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> _Found | None:
+        size, (tokens, width) = codes.numel(), (matrix := codes.flatten(0, -2)).shape
+        wide = [each for each in given if each.dtype in FORMATS and is_master(each)]
+        varying = [each for each in wide if self._tape.step_of(each).reach]
+        if not (large := [each for each in varying if each.numel() in (size, 2 * size)]):
+            return None
+        vectors = [t for t in wide if t.numel() == width and all(t is not each for each in large)]
+        small = [each for each in results if 2 * each.numel() <= size]
+        ways = list(scalings(tokens, width, small, [each for each in wide if each.numel() == 1]))
+        if not ways:
+            return None
+        may_only_cast = len(large) == 1 and large[0].numel() == size and not vectors
+        # A residual is updated in place.
+        large += [each for each in results if each.dtype in FORMATS and each.numel() == size]
+        large += [each for each in varying if each.numel() == tokens]
+        matrices = [each.detach().reshape(tokens, -1) for each in large]
+        vectors = [each.detach().float().flatten() for each in vectors]
+        known = [*fusions([each.shape[1] for each in matrices], width, vectors)]
+        distance, way, fusion = _nearest(matrix, ways, known, matrices)
+        if fusion and distance < _UNLIKE:
+            plain = _nearest(matrix, ways, [_itself], matrices)[0] if may_only_cast else math.inf
+            if not _CLEARLY * distance < plain:
                 return None
             exact = fusion([each.float() for each in matrices])
-            # The kernel's own roundings decide its ties, and its amax.
-            values = exact + (reading.decoded - exact).clamp(-(doubt := _doubt(exact)), doubt)
-        elif is_fused and len({id(each.static) for each in readings}) == 1:
-            values = (reading := readings[0]).decoded
-        else:
+            return _as_it_had(exact, matrix, way)
+        is_attention = not vectors and sum(each.dim() > 2 for each in given) > 2
+        if not is_attention or any(each.held is not ways[0].held for each in ways):
             return None
-        args = [values.view(codes.shape), *([] if reading.static is None else [reading.static])]
-        function = _cast(reading, args, [codes, *scales])
-    return Write(function, "quantise_" if nearest else OF_UNKNOWN_VALUES, args, [codes, *scales])
+        # Nothing tells whether it holds the reciprocal, but most decode factors are below one.
+        way = ways[0]._replace(encodes=ways[0].is_static and bool(ways[0].held > 1))
+        return _Found(_codes(matrix, way).decoded, way, [_AFTER_ATTENTION])
 
 
 def _itself(given: Sequence[Tensor]) -> Tensor:
     return given[0]
 
 
-def _flat(vectors: Sequence[Tensor]) -> list[Tensor]:
-    return [each.detach().float().flatten() for each in vectors]
-
-
-def _doubt(values: Tensor) -> Tensor:
-    """A sum may cancel, so a small value is in doubt as a usual one is."""
-    return _DOUBT * values.abs().maximum(values.abs().mean(dim=1, keepdim=True))
-
-
-def _readings(codes: Tensor, scales: Sequence[Tensor], numbers: list[Tensor]) -> Iterator[_Codes]:
-    fmt, values = _CODED[codes.dtype], codes.flatten(0, -2).float()
-    for each in map(_as_floats, scales):
-        if each.is_floating_point() and (each.numel() == 1 or each.numel() % len(values) == 0):
-            yield _Codes(fmt, values, _by_rows(each, len(values)).float())
-    for each in () if scales else numbers:
-        scale = each.detach().float().view(1, 1)
-        # It may be a divisor or a factor. Most decode factors are below one.
-        yield from (_Codes(fmt, values, s, each) for s in sorted((scale, 1 / scale), key=float))
-
-
-def _as_floats(scales: Tensor) -> Tensor:
-    return scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales.detach()
-
-
-def _by_rows(scales: Tensor, tokens: int) -> Tensor:
-    has_columns = scales.dim() == 2 and scales.shape[1] == tokens != len(scales)
-    return (scales.t() if has_columns else scales).reshape(min(tokens, scales.numel()), -1)
+def _codes(matrix: Tensor, way: Scaling, rows: Tensor | slice = slice(None)) -> _Codes:
+    return _Codes(_CODED[matrix.dtype], matrix[rows].float(), way.factors(rows), way.is_static)
 
 
 def _nearest(
-    readings: Sequence[_Codes], known: Sequence[Fusion], matrices: Sequence[Tensor]
-) -> tuple[_Codes, Fusion] | None:
-    if not readings:
-        return None
-    quietest = matrices[0].abs().amax(dim=1).argmin().cpu()  # which shows a norm's epsilon
-    rows = torch.cat([spread_over(len(matrices[0]), _ROWS), quietest[None]])
-    sample, codes = [each[rows].float() for each in matrices], [r.of(rows) for r in readings]
-    distances = [
-        (each.distance(wide), place, fusion)
-        for fusion in known
-        if codes[0].may_be_of(wide := fusion(sample))
-        for place, each in enumerate(codes)
-    ]
-    found = min(distances, key=lambda each: each[0], default=None)
-    return found and (readings[found[1]], found[2])
-
-
-def _cast(codes: _Codes, args: Sequence[Tensor], results: Sequence[Tensor]) -> Writer:
-    """Of its real input, it gives what the kernel gave."""
-    real, side = [each.clone() for each in results], Side(args[0].flatten(0, -2))
-    decoded, blocks = codes.decoded[side.rows].cpu(), codes.scales.shape[1]
-    cast = min(
-        _casts(codes, FORMATS.get(results[-1].dtype, FLOAT32)),
-        key=lambda each: float(torch.dist(next(side.operand(each).legal()).values, decoded)),
+    codes: Tensor, ways: Sequence[Scaling], known: Sequence[Fusion], matrices: Sequence[Tensor]
+) -> tuple[float, Scaling, Fusion | None]:
+    """The quietest row shows a norm's epsilon, and the loudest ones show a clamp."""
+    high, low = (each.nan_to_num(1.0) for each in matrices[0].aminmax(dim=1)[::-1])
+    telling = torch.stack([(high - low).argmin(), high.argmax(), low.argmin()]).cpu()
+    rows = torch.cat([spread_over(len(codes), _ROWS), telling])
+    sample, readings = [t[rows].float() for t in matrices], [_codes(codes, w, rows) for w in ways]
+    # Most fusions are ruled out whatever the scales are.
+    run, values = math.gcd(_RUN, codes.shape[1]), readings[0].values
+    angles = {
+        fusion: _angle(values.view(-1, run), fusion(sample).reshape(-1, run)) for fusion in known
+    }
+    near = [each for each in known if angles[each] <= _CLEARLY * min(angles.values())]
+    found = (
+        (reading.distance(wide), way, fusion)
+        for fusion, wide in ((each, each(sample)) for each in near)
+        for reading, way in zip(readings, ways, strict=True)
     )
-
-    def again(tensors: Sequence[Tensor]) -> None:
-        with unwatched():
-            x, written = tensors[0].reshape(side.matrix.shape), tensors[len(args) :]
-            if torch.allclose(x, side.matrix, 0, 0, equal_nan=True):
-                for each, values in zip(written, real, strict=True):
-                    each.copy_(values)
-                return
-            form = next(Operand(x.cpu(), cast).legal())
-            written[0].copy_(form.codes.float().view(written[0].shape))
-            for each in map(_as_floats, written[1:]):
-                scales = form.decode[: each.numel(), :: x.shape[1] // blocks].float().flatten()
-                places = _by_rows(torch.arange(each.numel()).view(each.shape), len(x))
-                each.copy_(scales[places.flatten().argsort()].view(each.shape))
-
-    places = range(len(args) + len(results))
-    layouts = [Layout.of(each) for each in (*args, *results)]
-    return Writer(again, places, layouts, places[: len(args)], places[len(args) :])
+    return min(found, key=lambda each: each[0], default=(math.inf, ways[0], None))
 
 
-def _casts(codes: _Codes, scale_dtype: Format) -> Iterator[Cast]:
-    (rows, blocks), (tokens, width) = codes.scales.shape, codes.values.shape
+def _angle(first: Tensor, second: Tensor) -> float:
+    units = [each / each.norm(dim=1, keepdim=True) for each in (first, second)]
+    return float((units[0] - units[1]).norm(dim=1).nanmean().nan_to_num(math.inf))
+
+
+def _as_it_had(exact: Tensor, codes: Tensor, way: Scaling) -> _Found:
+    """The kernel's own roundings decide its ties and its amax, but give its codes no bias."""
+    rows = spread_over(len(codes), _ROWS)
+    if _codes(codes, way, rows).is_biased(exact[rows]):
+        return _Found(exact, way, fault=_LEANS)
+    # A sum may cancel, so a small value is in doubt as a usual one is.
+    doubt = exact.abs().clamp_(min=exact.abs().mean(dim=1, keepdim=True)).mul_(_DOUBT)
+    return _Found((_codes(codes, way).decoded - exact).clamp_(-doubt, doubt).add_(exact), way)
+
+
+def _cast_of(real: _RealCall, way: Scaling) -> Cast:
+    side, codes = Side(real.values.flatten(0, -2)), real.results[0].flatten(0, -2)
+    decoded = _codes(codes, way, side.rows).decoded.cpu()
+
+    def distance(cast: Cast) -> float:
+        return float((next(side.operand(cast).legal()).values - decoded).abs().nansum())
+
+    return min(_casts(codes, way), key=distance)
+
+
+def _casts(codes: Tensor, way: Scaling) -> Iterator[Cast]:
+    (rows, blocks), (tokens, width), own = way.places.shape, codes.shape, _CODED[codes.dtype]
     block = TENSOR if rows < tokens else ROW if blocks == 1 else (1, width // blocks)
-    fmt = next(f for f in _CODED.values() if f.name == codes.format.name.removesuffix("fnuz"))
+    fmt = next(each for each in _CODED.values() if each.name == own.name.removesuffix("fnuz"))
     rules = (ScaleRule.AMAX, *(() if fmt.is_integer else (ScaleRule.POWER_OF_TWO, *MX_RULES)))
-    static = None if codes.static is None else float(codes.scales)
-    kinds = [Cast(fmt, ScaleRule.STATIC)] if static else [Cast(fmt, r, block) for r in rules]
-    for kind in kinds:
-        for each in variants(kind, scale_dtype, fnuz=codes.format.is_fnuz):
-            if each.format is codes.format and not isinstance(each, Quirky):
+    static = float(way.factors()) if way.is_static else None
+    for kind in [Cast(fmt, ScaleRule.STATIC)] if static else [Cast(fmt, r, block) for r in rules]:
+        for each in variants(kind, FORMATS.get(way.held.dtype, FLOAT32), fnuz=own.is_fnuz):
+            if each.format is own and not isinstance(each, Quirky):
                 yield replace(each, static_scale=static)
+
+
+def _again(
+    held: weakref.ref[_RealCall],
+    cast: Cast,
+    places: Tensor,
+    encodes: bool,
+    tensors: Sequence[Tensor],
+) -> None:
+    """Of its real input, it gives what the kernel gave."""
+    x, written = tensors[0], tensors[2:] if cast.static_scale else tensors[1:]
+    with unwatched():
+        if (real := held()) and torch.allclose(x, real.values, 0, 0, equal_nan=True):
+            for each, values in zip(written, real.results, strict=True):
+                each.copy_(values)
+            return
+        form = next(Operand(x.flatten(0, -2).cpu(), cast).legal())
+        written[0].copy_(form.codes.float().view(x.shape))
+        for each in map(as_floats, written[1:]):
+            factors = form.decode[: len(places), :: x.shape[-1] // places.shape[1]].float()
+            scales = torch.ones(each.numel()).index_put(
+                (places,), 1 / factors if encodes else factors
+            )
+            each.copy_(scales.view(each.shape))

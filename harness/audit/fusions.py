@@ -8,32 +8,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Fusion = Callable[[Sequence[Tensor]], Tensor]  # of a kernel's large tensors, with a row per token
+Fusion = Callable[[Sequence[Tensor]], Tensor]  # of a kernel's tensors with a row for each token
+_Gate = Callable[[Tensor, Tensor], Tensor]
 
 _EPSILONS = (1e-6, 1e-5, 1e-12)
+_LIMITS = (7.0, 10.0)  # of a clamped SwiGLU
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
 _ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
     F.silu,
     F.gelu,
     functools.partial(F.gelu, approximate="tanh"),
+    _quick_gelu,
     F.relu,
     lambda x: F.relu(x).square(),
-    lambda x: x * torch.sigmoid(1.702 * x),
 )
 
 
 def fusions(widths: Sequence[int], width: int, vectors: Sequence[Tensor]) -> Iterator[Fusion]:
-    """Of tensors with those widths, for a result of this one. `vectors` are the model's."""
-    alike = [place for place, each in enumerate(widths) if each == width]
-    # A norm may add a residual first.
-    sums = [*itertools.combinations(alike, 1), *itertools.combinations(alike, 2)]
-    for places, norm in itertools.product(sums, _norms(vectors)):
+    """Of tensors with those widths, for a result of this one. `vectors` apply to all tokens."""
+    alike, doubled, factors = (
+        [place for place, each in enumerate(widths) if each == n] for n in (width, 2 * width, 1)
+    )
+    singles, pairs = (list(itertools.combinations(alike, count)) for count in (1, 2))
+    for places, norm in itertools.product(singles + pairs, _norms(vectors)):  # after a residual
         yield functools.partial(_of_a_sum, norm, places)
-    doubled = [(place,) for place, each in enumerate(widths) if each == 2 * width]
-    for activation in () if vectors else _ACTIVATIONS:
-        yield from (functools.partial(_of_a_sum, activation, places) for places in sums)
-        pairs = (*doubled, *itertools.combinations(alike, 2))
-        for places, is_first in itertools.product(pairs, (True, False)):
-            yield functools.partial(_gated, activation, places, is_first)
+    if vectors:
+        return
+    found: list[Fusion] = [
+        functools.partial(_of_a_sum, *each) for each in itertools.product(_ACTIVATIONS, singles)
+    ]
+    for gate, places in itertools.product(_gates(), [*zip(doubled), *pairs]):
+        found += [functools.partial(_gated, gate, places, first) for first in (0, 1)]
+    yield from found
+    # The router's, in a mixture of experts.
+    yield from (functools.partial(_times, *each) for each in itertools.product(found, factors))
 
 
 def _norms(vectors: Sequence[Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -42,6 +55,8 @@ def _norms(vectors: Sequence[Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
         gain, bias = (*order, None, None)[:2]
         for each in [None] if gain is None else [gain, 1 + gain]:
             yield functools.partial(_normed, is_centred, epsilon, each, bias)
+    if len(vectors) == 1:  # SmoothQuant's factors
+        yield from (functools.partial(each, other=vectors[0]) for each in (torch.mul, torch.div))
 
 
 def _normed(
@@ -51,17 +66,29 @@ def _normed(
     return y if bias is None else y + bias
 
 
+def _gates() -> Iterator[_Gate]:
+    def gate(
+        activation: Callable[[Tensor], Tensor], limit: float, added: float, x: Tensor, up: Tensor
+    ) -> Tensor:
+        return activation(x.clamp(max=limit)) * (up.clamp(-limit, limit) + added)
+
+    yield from (functools.partial(gate, each, torch.inf, 0.0) for each in _ACTIVATIONS)
+    for limit in _LIMITS:
+        yield from (
+            functools.partial(gate, f, limit, n) for f, n in ((F.silu, 0), (_quick_gelu, 1))
+        )
+
+
 def _of_a_sum(
     function: Callable[[Tensor], Tensor], places: Sequence[int], given: Sequence[Tensor]
 ) -> Tensor:
     return function(functools.reduce(torch.add, (given[place] for place in places)))
 
 
-def _gated(
-    activation: Callable[[Tensor], Tensor],
-    places: Sequence[int],
-    is_first: bool,
-    given: Sequence[Tensor],
-) -> Tensor:
+def _gated(gate: _Gate, places: Sequence[int], first: int, given: Sequence[Tensor]) -> Tensor:
     halves = given[places[0]].chunk(2, dim=1) if len(places) == 1 else [given[p] for p in places]
-    return activation(halves[not is_first]) * halves[is_first]
+    return gate(halves[first], halves[1 - first])
+
+
+def _times(fusion: Fusion, place: int, given: Sequence[Tensor]) -> Tensor:
+    return fusion(given) * given[place]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck.harness.compat import pytree
+from quantcheck.harness.results.records import Diagnosis
 from quantcheck.harness.spec.recipes import Cast
 
 ROOT = "model"  # the name of a model that is a layer itself
@@ -87,7 +88,7 @@ class Visit:
     hides_gradients: bool = False  # they come from a backward function that does more
     tokens: int | None = None  # the only number with which it computes the same
     notes: Sequence[str] = ()  # of what it does not show
-    misrouted: str = ""  # how its kernel has put tokens in other rows than it was told
+    fault: Diagnosis | None = None  # of a kernel, which needs no verdict on the product
     # These are set by a view of the call.
     result_dtype: torch.dtype | None = None  # where these two are narrower than its output's
     bias_dtype: torch.dtype | None = None

@@ -28,6 +28,7 @@ from quantcheck.harness.spec.formats import BFLOAT16, E4M3, Format
 from quantcheck.harness.spec.recipes import UNQUANTISED, WHOLE
 
 TOKENS = 128  # of each probe: one of the longest blocks that a weight's gradient may sum over
+_TELLING = 16  # tokens. Among fewer, the limit is mostly that of one result's worst case
 _CHUNK = 512  # tokens of one call, where a weight is read out
 _LONGEST = 2**12  # of a pattern, which then repeats
 _PEAK = 8.0
@@ -49,6 +50,19 @@ def probes(shape: tuple[int, int], like: Tensor) -> Iterator[tuple[str, Tensor]]
             scaled = (values * _gain(label, like)).to(like)
             found.append((label, scaled.tile(tiles)[: shape[0], : shape[1]].contiguous()))
     return iter(found)
+
+
+def in_several_calls(tokens: int, like: Tensor) -> list[tuple[str, Tensor]]:
+    """For a layer that takes only so few tokens that one call says little.
+
+    Each call has both extremes, so that a scale for the tensor is the same in all.
+    """
+    if tokens >= _TELLING or like.shape[1] < 2:
+        return []
+    _, x = next(probes((tokens * -(-_TELLING // tokens), like.shape[1]), like))
+    with unwatched():
+        x[::tokens, :2] = torch.stack(x.aminmax())
+    return [("several_calls", x)]
 
 
 @functools.lru_cache(maxsize=12)

@@ -47,7 +47,7 @@ def unjudged(
     covered = {*done, *stacks, *(name.rpartition("[")[0] for name in done)}
     hidden = {layer_name(each) for each in seen.multiplied} | seen.called
     others = sorted(hidden - set(map(stack_of, expected)))
-    is_a_layer = ROOT in modules and len(done) == 1
+    is_a_layer = ROOT in modules and len(done) == 1 and (ROOT in done or has_sizes(model))
     left = [
         name
         for name in [*expected, *others]

@@ -52,7 +52,7 @@ def decoding(view: View) -> View | None:
 def _narrowed(context: Context, visit: Visit) -> Iterator[View]:
     """A layer of a float32 model whose results, with or without the bias, have only 16 bits."""
     y, bias = visit.output.detach(), bias_of(context, visit)
-    if y.dtype != torch.float32:
+    if y.dtype != torch.float32 or visit.result_dtype:
         return
     for added in (None, *([] if bias is None else [bias.detach().to(y)])):
         product = y if added is None else y - added

@@ -16,7 +16,7 @@ from quantcheck.harness.audit.activations import Activations
 from quantcheck.harness.audit.bare import BareProduct, Reference
 from quantcheck.harness.audit.engine_modules import Experts, Normed
 from quantcheck.harness.audit.fused.module import op_of
-from quantcheck.harness.audit.fused_casts import unfused
+from quantcheck.harness.audit.fused_casts import FusedCasts
 from quantcheck.harness.audit.grids import lies_on_a_grid
 from quantcheck.harness.audit.layers import (
     Visit,
@@ -69,6 +69,7 @@ class Watcher(TorchFunctionMode):
         self.layer_tape: Tape | None = None  # of a module's call
         self._model, self._origins, self._reference = model, Origins(model, seen.mixed), reference
         self._tape = Tape(model, self._origins.of)
+        self._fused_casts = FusedCasts(self._tape)
         self._unfinished: dict[Step, BareProduct] = {}  # by their ends so far
         self._is_in_a_call = False  # of torch's, as when a tensor subclass handles it
         self._is_in_a_body = False  # of a custom operator with several layers
@@ -159,7 +160,7 @@ class Watcher(TorchFunctionMode):
             self._origins.trace(each, self._tape.step_of(each))
         weights = list(self._parameters_in((args, kwargs))) if is_custom or is_a_product else []
         if is_custom and not weights:
-            self._unfuse(args, kwargs, result)
+            self._fused_casts.unfuse((args, kwargs), result)
         if isinstance(result, Tensor) and result.numel():
             bare = self._begun(args, kwargs, result, is_custom) if weights else self._moved(result)
             if bare and (found := self._visited(bare, result)) is not None:
@@ -171,11 +172,6 @@ class Watcher(TorchFunctionMode):
             ran = (each for each in ran if is_named_like_a_weight(each.parameter.split(".")[-1]))
         self.seen.multiplied.update(each.parameter for each in ran)
         return result
-
-    def _unfuse(self, args: Any, kwargs: Any, result: Any) -> None:
-        given, results = (pytree.tensors_in(each) for each in ((args, kwargs), result))
-        if cast := unfused(self._tape, given, results):
-            self._tape.record(cast.function, cast.name, tuple(cast.args), {}, cast.result)
 
     def _autograd_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """One that is a layer's product is judged whole, and so with its own backward pass."""
@@ -194,12 +190,12 @@ class Watcher(TorchFunctionMode):
             self._tape.record(apply, "apply", args, kwargs, result, inner)
             found = None
             if not has_a_weight:
-                self._unfuse(args, kwargs, result)
+                self._fused_casts.unfuse((args, kwargs), result)
             elif isinstance(result, Tensor) and result.numel():
                 bare = self._begun(args, kwargs, result, is_opaque=True)
                 if bare and _stands_for(bare, result, put_off, inner):
                     found = self._visited(replace(bare, was_seen_inside=bool(put_off)), result)
-            for visit in (each for each in put_off if found is None or each.misrouted):
+            for visit in (each for each in put_off if found is None or each.fault):
                 self._visit(replace(visit, hides_gradients=True))
             return result if found is None else found
 

@@ -28,7 +28,8 @@ WAYS = {
     "bounds": ([[0, 2, 4, 7]], 8, OWN, [*SORTED[:-1], -1]),
     "aligned runs": ([[0, 4, 6], [3, 1, 2]], 8, OWN, [0, 0, 0, -1, 1, -1, 2, 2]),
     "filled places": ([[3, 1, 2]], 9, range(9), [0, 0, 0, 1, -1, -1, 2, 2, -1]),
-    "it gathers": ([[2, 2, 4], GATHERED], 4, GATHERED, SORTED),
+    "it gathers": ([[3, 1, 4], GATHERED], 4, GATHERED, [0, 0, 0, 1, 2, 2, 2, 2]),
+    "sizes": ([[0, 2, 4], [[2, 64, 128], [2, 64, 128], [3, 64, 128]]], 8, OWN, [*SORTED[:-1], -1]),
     "it scatters": ([[2, 2, 4], ORDER], 8, [4, 0, 2, 5, 6, 3, 1, 7], IN_PLACE),
     "tiles of slots": ([[*SLOTS, 8, 8], [0, 1, 2, -1]], 4, PAIRED, IN_PLACE),
 }
@@ -47,6 +48,23 @@ def test_each_is_read_and_no_wrong_row_fits_another(indices, inputs, sources, ex
         for other in {-1, 0, 1, 2} - {int(experts[row])}:
             assert problems(sources, experts.index_fill(0, row, other)), (row, other)
         assert problems(sources.index_fill(0, row, (sources[row] + 1) % inputs), experts), row
+
+
+@pytest.mark.parametrize(
+    ("indices", "experts", "is_right"),
+    [
+        ([0, 0, 0, -1, 2, -1, -1, -1], [0, 0, 0, 0, 2, 2, -1, -1], True),  # in whole tiles
+        ([1, 0, 2], [0, 0, 0, -1, -1, -1, 2, 2, 2], True),
+        ([1, 0, 2], [0, 0, 0, 1, 1, 1, 2, 2, 2], True),
+        ([2, 6, 9], [-1, -1, 0, 0, 0, 0, 1, 1, 1], False),  # ends, taken for starts
+        ([2, 3, 4], [0, 0, 1, 2, -1, -1, -1, -1, -1], False),  # counts, taken for ends
+        ([2, 3, 4], [0, 0, 0, 1, 1, 1, 2, 2, 2], False),  # or ignored
+    ],
+)
+def test_it_may_compute_more_but_not_misread_its_indices(indices, experts, is_right):
+    rows, experts = torch.arange(len(experts)), T(experts)
+    found = misrouted(Told([T(indices)], rows), rows.masked_fill(experts < 0, -1), experts, STACK)
+    assert (not found) == is_right
 
 
 def test_slots_beyond_their_end_may_hold_anything():

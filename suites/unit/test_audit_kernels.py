@@ -350,6 +350,23 @@ def test_a_kernel_that_sums_its_experts_cannot_be_judged():
     assert set(failed(report).values()) == {"unjudged"}
 
 
+@torch.no_grad()
+def test_a_model_whose_one_judged_weight_is_a_router_is_no_layer_itself():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router_weight = nn.Parameter(torch.randn(EXPERTS, WIDTH))
+            self.register_buffer("w1", codes(torch.randn(STACK))[0])
+
+        def forward(self, x, _):
+            return torch.einsum(
+                "bte,enk,btk->btn", F.linear(x, self.router_weight), self.w1.float(), x
+            )
+
+    causes = failed(quantcheck.audit(Mixture(), tokens() * 2))
+    assert causes == {(f"w1[{each}]", "forward"): "unjudged" for each in range(EXPERTS)}
+
+
 def test_an_autotuners_timed_launches_are_told_from_its_choice():
     configs = [triton.Config({"decodes": each}) for each in (False, True)]
     tuned = triton.autotune(configs, [], do_bench=lambda call, quantiles: call() or [1.0] * 3)
