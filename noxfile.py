@@ -43,8 +43,8 @@ _FOR_LIBRARIES = (
 )
 _FOR_AUDITS = (_LIBRARIES["compressed_tensors"], _LIBRARIES["quanto"], "transformers>=5")
 _GRAMMAR = "xgrammar==0.2.9"  # vLLM imports it too, and it would choose the Triton
-# Its Linear compiles only from torch 2.14 on.
-_ENGINE, _ENGINE_TORCH = "transformer-engine==2.21.0", "torch==2.14.1"
+# Its Linear compiles only from torch 2.14 on, and in FP8 not on 2.16.
+_ENGINE, _ENGINE_TORCH = "transformer-engine==2.22.0", "torch==2.14.1"
 _FOR_ENGINE = ("einops", "nvdlfw-inspect", "onnx", "onnxscript", "pydantic")
 # Each module and recipe, and each known fault. The quick tier would miss most of those faults.
 _ENGINE_CELLS = (

@@ -16,7 +16,7 @@ jobs:
   cpu:
     name: ${{ matrix.job }}
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:

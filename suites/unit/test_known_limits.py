@@ -94,12 +94,21 @@ def wanting_the_toolkit(x):
         cpp_extension.include_paths("cuda")
 
 
+def building_for_the_card(x):
+    with (
+        mock.patch.dict("os.environ", TORCH_CUDA_ARCH_LIST=""),
+        mock.patch.object(torch.cuda, "device_count", return_value=0),
+    ):
+        cpp_extension._get_cuda_arch_flags()
+
+
 @pytest.mark.parametrize(
     "call",
     [
         wanting_the_host,
         wanting_an_extension,
         wanting_the_toolkit,
+        building_for_the_card,
         lambda x: __import__("absent_cuda_kernels"),
         lambda x: torch.ops.absent_extension.quantize(x),
         lambda x: torch.cuda.get_device_properties(0).clock_rate,

@@ -12,6 +12,7 @@ _NO_GPU = (
     r"|CUDA_HOME environment variable is not set"
     r"|re-initialize CUDA|'_?Absent(Driver|Gpu)' object has no attribute"
 )
+_ASKS_THE_CARD = "_get_cuda_arch_flags"
 MIXED_DEVICES = r"expected device|same device"
 # What torch cannot do on meta tensors, and the questions that they answer unlike a GPU's.
 _META_LACKS = (
@@ -61,6 +62,9 @@ def _cause(error: BaseException) -> tuple[BaseException, bool]:
         chain.append(inner)
     wrappers = "torch.", "quantcheck."
     error = next((e for e in chain if not type(e).__module__.startswith(wrappers)), chain[-1])
+    # torch cannot build a CUDA extension without a card, whose generation it asks for.
+    if any(frame.name == _ASKS_THE_CARD for frame in traceback.extract_tb(error.__traceback__)):
+        return error, isinstance(error, IndexError)
     return error, not isinstance(error, NameError) and any(
         re.search(_NO_GPU, str(e)) for e in chain
     )

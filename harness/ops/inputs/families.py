@@ -220,7 +220,9 @@ FOR_CHAINS = (
     replace(_gains("tiny", -9.3, -8.6, -18.1), input=GAUSSIAN.input),
     _gains("huge", 3.3, -1.6, 30.1),
     # The cube that a gated square makes of these is still a normal number.
-    replace(_gains("vanishing", -44.4, 3.3, 4.1), input=GAUSSIAN.input, bias=False),
+    replace(
+        _gains("vanishing", -44.4, 3.3, 4.1), input=GAUSSIAN.input, bias=False, needs_range=True
+    ),
     Family("vanishing_gradient", grad_output=Fill(patterns.gaussian, 2.0**-47.2)),
     _NAN,
     _NAN_GRADIENT,

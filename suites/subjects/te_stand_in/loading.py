@@ -19,6 +19,14 @@ from quantcheck.suites.subjects.te_stand_in import casts, gemms, pointwise
 EXTENSION = "transformer_engine_torch"
 _CUBLASLT = 130000  # CUDA 13.0's, with which grouped layers take their splits to the host
 _CUDNN = 91500
+# The CPU's, with the methods that only CUDA's has.
+_GENERATOR: Any = SimpleNamespace(
+    get_state=torch.get_rng_state,
+    set_state=torch.set_rng_state,
+    clone_state=torch.default_generator.clone_state,
+    graphsafe_get_state=torch.default_generator.clone_state,
+    graphsafe_set_state=lambda generator: torch.set_rng_state(generator.get_state()),
+)
 
 
 @functools.cache
@@ -31,10 +39,9 @@ def load() -> ModuleType:
     with mock.patch("transformer_engine.common.load_framework_extension"):
         library = importlib.import_module("transformer_engine.pytorch")
     # These reach CUDA's generator and its allocator by ways that the pose does not cover.
-    torch.cuda.default_generators = (torch.default_generator,)
+    torch.cuda.default_generators = (_GENERATOR,)
     library.distributed._lazy_init = lambda: None
     library.distributed._lazy_call = lambda function: function()
-    library.distributed.graph_safe_rng_available = lambda: False
     library.QuantizedTensor.untyped_storage = lambda tensor: torch.UntypedStorage(0)
     return library
 
@@ -59,6 +66,7 @@ def _extension() -> ModuleType:
         FP8BwdTensors=_numbered("GRAD_OUTPUT{} GRAD_INPUT{}"),
         NVTE_Fused_Attn_Backend=_enum("NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8"),
         get_cublasLt_version=lambda: _CUBLASLT,
+        get_cublasLt_build_version=lambda: _CUBLASLT,
         get_cudnn_version=lambda: _CUDNN,
         get_num_cublas_streams=lambda: 1,
         __getattr__=_absent,
