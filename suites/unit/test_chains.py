@@ -56,6 +56,18 @@ def test_a_correct_mlp_passes_through_hoppers_accumulator():
     assert wrong_tensors(builder, MLP, variant="float32", generation="cpu", only=["output"])
 
 
+def test_codes_that_a_short_accumulator_flips_do_not_look_like_an_unquantised_operand():
+    """Beside tiny inputs the bias is all, so the first GEMM's operands only flip later codes."""
+    builder = modules.mlp(linears.fused(matmul=truncating_matmul))
+    assert not wrong_tensors(builder, MLP, variant="float32", family="tiny", **HOPPER)
+
+
+def test_a_float32_bias_may_pass_through_bfloat16_where_quantising_costs_nothing():
+    options = {"variant": "float32", "family": "zero_weight_and_gradient", **HOPPER}
+    with quantcheck.simulate("sm90"):
+        assert not wrong_tensors(reference.module, MLP, **options)
+
+
 def rounding_the_amax_for(factor, rule):
     """As Inductor does on a GPU: of the two factors, one has the amax from memory."""
 

@@ -25,7 +25,7 @@ from quantcheck.harness.oracle.verdict import (
     shape_problem,
     too_far,
 )
-from quantcheck.harness.spec.formats import Format
+from quantcheck.harness.spec.formats import BFLOAT16, Format
 from quantcheck.harness.spec.recipes import Cast
 
 # Two quantisations with independent errors lie √2 units apart, so no freedom explains more.
@@ -137,7 +137,7 @@ class ChainExpectation:
         verdict = self._verdict(draws, Reading(picks))
         if verdict.problem and (found := descent.at_edges(picks)) != picks:
             picks, verdict = found, self._verdict(draws, Reading(found))
-        if self._is_settled(verdict) or _excess(verdict) >= _EVERY_CODE_FLIPPED:
+        if self._is_settled(verdict) or self._is_gross(verdict, draws, picks):
             return picks, verdict
         # Ties break afresh on all inputs, and fitting them would take the whole search each time.
         if self.chain.matched and (loose := self._with_loose_ties(draws, picks)):
@@ -168,6 +168,13 @@ class ChainExpectation:
             verdict = self._verdict(draws, Reading(picks, loose_ties=True))
         return picks, verdict
 
+    def _is_gross(self, verdict: Verdict, draws: Tensor, picks: Picks) -> bool:
+        """Where quantising costs nothing, a float32 bias that passes through bfloat16 looks so."""
+        if _excess(verdict) < _EVERY_CODE_FLIPPED:
+            return False
+        legal = self.node.at(Reading(picks))
+        return norm(draws[0] - legal) > norm(spacing(legal, BFLOAT16))
+
     def _with_loose_ties(self, draws: Tensor, picks: Picks) -> Verdict | None:
         """Where that is good enough."""
         if not self.chain.rounds_by_block:
@@ -194,20 +201,27 @@ class ChainExpectation:
             along = float(((got - legal) * noise).nansum())
             # A correct result lies at 0 along the noise, and one without it at 1.
             is_along = norm(noise) > 2 * rounding and along > 0.75 * norm(noise) ** 2
-            if is_along and along > self._by_chance(picks, noise) / math.sqrt(len(draws)):
+            if is_along and along > self._by_chance(picks, noise, len(draws)):
                 distances[copy] = norm(got - legal - noise)
         best = min(distances, key=distances.__getitem__, default=None)
         # A gross error lies a little along any direction.
         return None if failed and best and distances[best] > 0.95 * norm(got - legal) else best
 
-    def _by_chance(self, picks: Picks, direction: Tensor) -> float:
-        """How far along it stochastic rounding may take one result: four standard deviations."""
-        if not self.node.random:
-            return 0.0
+    def _by_chance(self, picks: Picks, direction: Tensor, count: int) -> float:
+        """How far along it the mean of so many correct results may lie.
+
+        An operand that matters little only flips later codes near ties, as a short accumulator
+        does too. Stochastic rounding may go four standard deviations.
+        """
         mean = self.node.at(Reading(picks))
+        if not self.node.random:
+            moved = (
+                self.node.at(Reading(picks, sign)) - mean for sign in (-1, 1) * self.chain.noisy
+            )
+            return sum(max(float((each * direction).nansum()), 0.0) for each in moved)
         draws = (self.node.at(Reading(picks, draw=index)) for index in range(_FEWEST_DRAWS))
         along = torch.stack([((each - mean) * direction).nansum() for each in draws])
-        return 4 * float(along.square().mean().sqrt())
+        return 4 * float(along.square().mean().sqrt()) / math.sqrt(count)
 
     def _verdict(self, draws: Tensor, reading: Reading) -> Verdict:
         legal = self.node.at(reading)
