@@ -33,12 +33,8 @@ def misrouted(told: Told, sources: Tensor, experts: Tensor, stack: Tensor) -> di
     held = max(pytree.inner_tensors(stack).values(), key=Tensor.numel)
     is_empty = torch.stack([~bits_of(each).any() for each in held]).cpu()
     known = torch.arange(len(stack)).masked_fill(is_empty, -1)
-    readings = (_among(each, known) for each in _experts(indices, len(experts), len(stack)))
+    readings = (_among(each, known) for each in _experts(indices, experts, len(stack)))
     readings = (each.masked_fill((tokens < 0) & ~is_written, -1) for each in readings)
-    # A kernel may compute whole tiles, and so go on beyond an expert's last row.
-    _, runs, lengths = experts.unique_consecutive(return_inverse=True, return_counts=True)
-    firsts = (lengths.cumsum(0) - lengths)[runs]
-    readings = (t.where((t >= 0) | (t[firsts] != experts), experts) for t in readings)
     wanted = _nearest(readings, experts, 1 + is_written * len(experts))
     is_wrong = (wanted != experts) | ((tokens != sources) & is_written)
     owners, problems = wanted.where(wanted >= 0, experts), {}
@@ -80,39 +76,61 @@ def _sources(indices: Sequence[Tensor], rows: int, inputs: int) -> Iterator[Tens
         yield order % inputs
 
 
-def _experts(indices: Sequence[Tensor], rows: int, experts: int) -> Iterator[Tensor]:
+def _experts(indices: Sequence[Tensor], found: Tensor, experts: int) -> Iterator[Tensor]:
     """For each row of the result. Any number outside the stack stands for none."""
     lists = [each.flatten() for each in indices]
-    masks = [each for each in lists if len(each) == rows and ((each == 0) | (each == 1)).all()]
+    # Two experts' numbers are no mask of themselves.
+    masks = [t for t in lists if lists[1:] and len(t) == len(found) and ((t == 0) | (t == 1)).all()]
+    maps = [t for t in lists if experts <= len(t) and t.max() < experts and _are_unique(t[t >= 0])]
     tables = [each.t() for each in indices if each.dim() == 2]
-    columns = [each for table in tables if table.shape[1] == experts for each in table[:_COLUMNS]]
-    for told in _placed([*lists, *map(torch.flatten, tables), *columns], rows, experts):
+    columns = [each for table in tables if table.shape == (_COLUMNS, experts) for each in table]
+    turned = [t.flatten() for t in tables if t.numel() == len(found) or len(t) == experts]
+    for told in _placed([*lists, *turned, *columns], found, experts):
         # A rank may hold some of the experts, from a multiple of their number or by a table.
         last = int(told.max())
-        maps = (each for each in lists if experts <= len(each) > last and each.max() < experts)
         for local in (
             *(told - first for first in range(0, min(last, _MOST_EXPERTS) + 1, experts)),
-            *(table[told.clamp(min=0)].masked_fill(told < 0, -1) for table in maps),
+            *(t[told.clamp(min=0)].masked_fill(told < 0, -1) for t in maps if len(t) > last),
         ):
             yield local
             yield from (local.masked_fill(mask == 0, -1) for mask in masks)
 
 
-def _placed(lists: Sequence[Tensor], rows: int, experts: int) -> Iterator[Tensor]:
+def _placed(lists: Sequence[Tensor], found: Tensor, experts: int) -> Iterator[Tensor]:
     """A list has an expert for each row or each tile of rows, or for those that slots name."""
-    ends = [int(each) for each in lists if len(each) == 1]
+    rows, ends = len(found), [int(each) for each in lists if len(each) == 1]
     even, has_runs = torch.arange(experts), any(len(each) - experts in (0, 1) for each in lists)
     named = [t for t in lists if len(t) == rows or len(t) not in (1, experts, experts + 1)]
-    for owners in (*lists, even, *_runs(lists, rows, experts)):
+    # One size for all experts would look like a later rank's first expert.
+    listed = [t for t in lists if len(t) not in (1, experts) or not t.min() == t.max() >= experts]
+    for owners in (
+        *(listed or (t for t in lists if len(t) == 1)),
+        even,
+        *_runs(lists, rows, experts),
+    ):
         for each in () if owners is even and has_runs else _spread(owners, rows):
-            yield each
+            yield _with_padding(each, found)
             if not has_runs:  # it may sort them itself
                 yield torch.cat([each[each >= 0].sort().values, each[each < 0]])
+        if owners is even and any(1 < len(each) < rows for each in lists):
+            continue  # those say whose the slots are
         for slots in (each for each in named if each is not owners):
             for each, end in itertools.product(_spread(owners, len(slots)), (len(slots), *ends)):
                 places, theirs = slots[:end], each[:end]
-                is_a_row = (places >= 0) & (places < rows)
-                yield torch.full((rows,), -1).index_put((places[is_a_row],), theirs[is_a_row])
+                is_a_row = (places >= 0) & (places < rows) & (theirs >= 0)
+                if _are_unique(places := places[is_a_row]):
+                    yield torch.full((rows,), -1).index_put((places,), theirs[is_a_row])
+
+
+def _with_padding(told: Tensor, found: Tensor) -> Tensor:
+    """A kernel may compute whole tiles, and so go on beyond an expert's last row."""
+    _, runs, lengths = found.unique_consecutive(return_inverse=True, return_counts=True)
+    firsts = (lengths.cumsum(0) - lengths)[runs]
+    return told.where((told >= 0) | (found < 0), told[firsts])
+
+
+def _are_unique(values: Tensor) -> bool:
+    return len(values.unique()) == len(values)
 
 
 def _spread(owners: Tensor, length: int) -> Iterator[Tensor]:
@@ -129,7 +147,8 @@ def _runs(lists: Sequence[Tensor], rows: int, experts: int) -> Iterator[Tensor]:
         for each in short:
             bounds += _bounds(each, short, length)
         for starts, ends in bounds:
-            if not starts[0] and (starts <= ends).all() and (ends[:-1] <= starts[1:]).all():
+            edges = F.pad(torch.stack([starts, ends], dim=1).flatten(), (0, 1), value=length)
+            if not edges[0] and (edges.diff() >= 0).all():
                 owners = torch.full((length,), -1)
                 for expert, run in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
                     owners[slice(*run)] = expert

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from quantcheck.harness.audit.indices import Told, misrouted
 
@@ -48,6 +49,42 @@ def test_each_is_read_and_no_wrong_row_fits_another(indices, inputs, sources, ex
         for other in {-1, 0, 1, 2} - {int(experts[row])}:
             assert problems(sources, experts.index_fill(0, row, other)), (row, other)
         assert problems(sources.index_fill(0, row, (sources[row] + 1) % inputs), experts), row
+
+
+def layouts(tokens, experts):
+    """At sizes where a count, a size or a slot could be taken for something else."""
+    chosen = (torch.rand(tokens, experts) * torch.linspace(1, 0.5, experts)).topk(2).indices
+    chosen[-1] = T([0, experts - 1])  # or starts could be the ends of one expert fewer
+    in_place, own = chosen.flatten(), torch.arange(2 * tokens)
+    (by_expert, order), counts = in_place.sort(stable=True), in_place.bincount()
+    ends, groups = counts.cumsum(0), order.split(counts.tolist())
+    yield [chosen], tokens, own // 2, in_place
+    sizes = torch.stack([counts, *torch.full((2, experts), 96)], dim=1)
+    for indices in ([counts], [ends], [F.pad(ends, (1, 0))], [ends - counts, sizes]):
+        yield indices, len(own), own, by_expert
+    yield [counts, order // 2], tokens, order // 2, by_expert
+    table = torch.stack([F.pad(each, (0, 32 - len(each)), value=len(own)) for each in groups])
+    yield [table], tokens, own // 2, in_place
+    tiles = [F.pad(each, (0, -len(each) % 16), value=len(own)) for each in groups]
+    owners = torch.arange(experts).repeat_interleave(T([len(each) // 16 for each in tiles]))
+    slots, room = torch.cat(tiles), len(own) + 15 * experts
+    padded = F.pad(slots, (0, room - len(slots)), value=len(own))
+    owners = F.pad(owners, (0, -(-room // 16) - len(owners)))
+    yield [padded, owners, T([len(slots)])], tokens, own // 2, in_place
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(8, 3), (24, 3), (31, 3), (16, 4), (16, 8)])
+def test_a_fault_in_many_rows_fits_no_other_reading(tokens, count):
+    torch.manual_seed(0)
+    for indices, inputs, sources, right in layouts(tokens, count):
+        told, stack = Told(indices, torch.arange(inputs)), torch.ones(count, 2, 2)
+        assert not misrouted(told, sources, right, stack), indices
+        for wrong in (
+            *(right * 0, right.clamp(max=count - 2), (right + 1) % count, right.roll(1)),
+            *(right.masked_fill(right == idle, -1) for idle in (0, count - 1)),
+        ):
+            found = misrouted(told, sources.masked_fill(wrong < 0, -1), wrong, stack)
+            assert found, (indices, wrong)
 
 
 @pytest.mark.parametrize(
