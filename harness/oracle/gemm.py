@@ -247,14 +247,14 @@ class GemmExpectation:
         if rounds_by_block(self.a.cast) or rounds_by_block(self.b.cast):
             for held, (a, b) in itertools.product((FLOAT32, self.output), list(self._pairs())):
                 ties = self._ties(a, b, held)
-                first, second = fit_ties(
-                    got if self.bias is None else got - self.bias,
-                    _held_forms(self.a.with_other_ties(a), held),
-                    _held_forms(self.b.with_other_ties(b), held),
-                    (self.a.block[1], self.b.block[1]),
-                )
-                product = first @ second.t()
-                yield from (c._replace(ties=ties) for c in candidates(a, b, product))
+                for of_a, of_b in itertools.product(
+                    _as_read(_held_forms(self.a.with_other_ties(a), held), held),
+                    _as_read(_held_forms(self.b.with_other_ties(b), held), held),
+                ):
+                    wanted = got if self.bias is None else got - self.bias
+                    first, second = fit_ties(wanted, of_a, of_b, (self.a.block[1], self.b.block[1]))
+                    product = first @ second.t()
+                    yield from (c._replace(ties=ties) for c in candidates(a, b, product))
 
     def _dequantised_to_output(self, values: Tensor) -> list[Tensor]:
         """As an emulation may hold an operand. The scale's last bits decide the ties."""
@@ -264,11 +264,7 @@ class GemmExpectation:
                 form = round_nearest(values * (1 + error), self.output)
                 if not any(torch.equal(form.nan_to_num(), known.nan_to_num()) for known in forms):
                     forms.append(form)
-        # A CPU's bfloat16 instructions take subnormals for zero.
-        subnormal = (forms[0] != 0) & (forms[0].abs() < 2.0**BFLOAT16.min_exponent)
-        if self.output is BFLOAT16 and subnormal.any():
-            forms.append(forms[0].masked_fill(subnormal, 0.0))
-        return forms
+        return [form for each in _as_read(forms, self.output) for form in each]
 
     def _epilogues(self, a: Quantization, b: Quantization) -> Iterator[Epilogue]:
         biases = [self.bias]
@@ -313,6 +309,14 @@ def _held_forms(forms: Sequence[Tensor], fmt: Format) -> list[Tensor]:
         if not any(alike(form, known) for known in distinct):
             distinct.append(form)
     return distinct
+
+
+def _as_read(forms: list[Tensor], fmt: Format) -> Iterator[list[Tensor]]:
+    """A CPU's bfloat16 instructions take subnormals for zero."""
+    yield forms
+    least = 2.0**BFLOAT16.min_exponent
+    if fmt is BFLOAT16 and ((forms[0] != 0) & (forms[0].abs() < least)).any():
+        yield [form.masked_fill(form.abs() < least, 0.0) for form in forms]
 
 
 def _is_exact(got: Tensor, legal: Tensor) -> bool:

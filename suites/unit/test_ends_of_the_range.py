@@ -138,6 +138,23 @@ def test_an_emulation_in_bfloat16_may_lose_its_subnormals_as_a_cpu_does(zero_bel
     assert bool(wrong_tensors(builder, "linear", recipe, family="bottom_weight")) != is_legal
 
 
+@pytest.mark.parametrize(("zero_below", "is_legal"), [(2.0**-126, True), (2.0**-125, False)])
+def test_it_may_lose_them_while_each_row_breaks_its_ties_in_its_own_way(zero_below, is_legal):
+    def held(matrix):
+        decode = matrix.float().abs().amax(dim=-1, keepdim=True) / 448
+        codes = (matrix / decode).clamp(-448, 448).to(torch.float8_e4m3fn)
+        values = (codes.float() * decode).bfloat16().float()
+        return values.masked_fill(values.abs() < zero_below, 0.0)
+
+    def builder(case):
+        weight, bias = case.params["weight"], case.params["bias"]
+        return lambda x: F.linear(held(x), held(weight), bias.float()).bfloat16()
+
+    rows = {"format": "e4m3", "scale": "amax", "block": "row"}
+    recipe = declare_recipe("mine", input=rows, weight=rows)
+    assert bool(wrong_tensors(builder, "linear", recipe, family="bottom")) != is_legal
+
+
 @pytest.mark.parametrize(("exponent", "may_vanish"), [(-120, True), (-115, False)])
 def test_a_term_of_attention_may_vanish_only_where_its_scaled_weight_does(exponent, may_vanish):
     query, keys, values = (torch.zeros(1, rows, 16, dtype=torch.float64) for rows in (1, 2, 2))
