@@ -83,7 +83,7 @@ _HAS_TRITON = "import importlib.util as u; print(u.find_spec('triton') is not No
 def gpu_matrix(session: nox.Session) -> None:
     """Judge the subjects on this machine's GPUs or, if it has none, its CPU, and build the site."""
     python = _prepare(session, dev=False)
-    # Without a GPU, the quick tier interprets and simulates for most of an hour.
+    # Without a GPU, the quick tier interprets and simulates for an hour or more.
     usual = [] if any(map(os.path.exists, _GPU_DEVICES)) else ["--tier=smoke"]
     command = [python, "-m", "quantcheck", "run", "--dashboard", *(session.posargs or usual)]
     launcher = shlex.quote(f"{os.path.relpath(_ROOT, session.invoked_from)}/nox") + " -s gpu_matrix"

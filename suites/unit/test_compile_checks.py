@@ -313,6 +313,14 @@ def test_stochastic_rounding_seeded_on_the_host_repeats_on_replay(monkeypatch):
     assert "[replay on gaussian] output: the mean of 24 calls" in failures(row)["capture"]
 
 
+@only("capture", "numerics")
+def test_a_fault_that_compiling_brings_is_not_the_replays():
+    row = planted(
+        lambda y, x, case: y * (1 + torch.compiler.is_compiling()), mode="reduce-overhead"
+    )
+    assert (failed_checks(row), check(row, "capture").outcome) == ({"numerics"}, "passed")
+
+
 @needs_gpu
 def test_zero_skips_is_no_proof_of_capture():
     with torch._inductor.config.patch({"triton.force_cudagraphs_warmup": True}):

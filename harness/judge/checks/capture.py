@@ -89,15 +89,17 @@ def host_reads(tape: Tape, eager_tape: Callable[[], Tape]) -> list[str]:
 def _judge_replays(
     config: CellConfig, instances: Instances, replay: Callable[[Inputs], Observation]
 ) -> tuple[list[str], list[Judged]]:
-    """Only what the replay gets wrong: a subject that is wrong anyway fails `numerics`."""
+    """Only what the replay gets wrong: a call that is wrong without one fails `numerics`."""
     found, calls = [], []
+    uncaptured = instances.under(replace(instances.policy, cuda_graphs=False))
     for family in (*STEPS[:2], config.inputs.family):
         inputs = replace(config.inputs, family=family, seed=config.inputs.seed + 1)
         draws, verdicts = judged_calls(replay, inputs)
-        if any(verdict.problem for verdict in verdicts.values()):
-            direct = judge_calls(instances.eager().run, inputs)
-            verdicts = {name: v for name, v in verdicts.items() if not direct[name].problem}
-            found += problems(verdicts, f"replay on {inputs.label}")
+        for build in (instances.eager, uncaptured.build):
+            if any(verdict.problem for verdict in verdicts.values()):
+                direct = judge_calls(build().run, inputs)
+                verdicts = {name: v for name, v in verdicts.items() if not direct[name].problem}
+        found += problems(verdicts, f"replay on {inputs.label}")
         calls.append(Judged(draws, verdicts))
     return found, calls
 
