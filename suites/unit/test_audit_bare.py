@@ -10,6 +10,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 import quantcheck
 from suites.unit.audits import failed, int8, recipes
+from suites.unit.helpers import slow
 
 E4M3 = torch.float8_e4m3fn
 FORWARD = "weight0", "forward"
@@ -238,7 +239,9 @@ def gathered(own, x, weight):
     return torch.bmm(int8(weight[chosen]) * own.gain, int8(x.flatten(0, 1)).unsqueeze(-1))
 
 
-@pytest.mark.parametrize("use", [by_bmm, grouped, in_a_loop, with_one_scale_for_all, gathered])
+@pytest.mark.parametrize(
+    "use", [slow(by_bmm), grouped, slow(in_a_loop), slow(with_one_scale_for_all), slow(gathered)]
+)
 def test_experts(use):
     recipe = "int8-tensor+int8-row" if use is with_one_scale_for_all else "w8a8_int8"
     found = {f"weight0[{expert}]": recipe for expert in range(EXPERTS)}

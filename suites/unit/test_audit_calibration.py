@@ -8,6 +8,7 @@ from torch import nn
 
 import quantcheck
 from suites.unit.audits import LAYERS, PLANTED, call, failed, mlp
+from suites.unit.helpers import slow
 
 FORWARD = PLANTED, "forward"
 GROUP = 64
@@ -105,10 +106,10 @@ def as_awq(block):
 @pytest.mark.parametrize(
     ("plant", "cause"),
     [
-        (lambda block: None, None),
-        (lambda block: block.down.scales.mul_(1.02), "gain"),
+        slow(lambda block: None, None),
+        slow(lambda block: block.down.scales.mul_(1.02), "gain"),
         pytest.param(lambda block: block.up.scales.mul_(0.98), "gain", marks=pytest.mark.slow),
-        (lambda block: block.up.scales.mul_(1 + torch.rand(256, 1) / 2), "gain"),
+        slow(lambda block: block.up.scales.mul_(1 + torch.rand(256, 1) / 2), "gain"),
         pytest.param(
             lambda block: block.down.scales.mul_(1 + torch.rand(128, 1) / 2),
             "scales",

@@ -253,10 +253,10 @@ def by_counts(own, x, weight):
     "use",
     [
         routed,
-        with_a_capacity,
+        slow(with_a_capacity),
         with_the_routers_factors,
-        with_one_scale_for_all,
-        in_a_loop,
+        slow(with_one_scale_for_all),
+        slow(in_a_loop),
         by_counts,
     ],
 )
@@ -278,10 +278,10 @@ def test_experts(use):
     ("fault", "faulty"),
     [
         ("last row", [1]),
-        ("second rows", [0, 1]),
-        ("next expert", [0, 1, 2]),
+        slow("second rows", [0, 1]),
+        slow("next expert", [0, 1, 2]),
         ("last expert", [2]),
-        ("next token", [0, 1, 2]),
+        slow("next token", [0, 1, 2]),
     ],
 )
 @torch.no_grad()

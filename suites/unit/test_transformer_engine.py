@@ -145,6 +145,7 @@ def test_each_xfail_names_a_cell(name, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "packages_distributions", dict)
     planner = Planner(Request(axes={"subject": [name]}))
     planner.subjects[name] = dataclasses.replace(planner.subjects[name], absent=())
+    monkeypatch.setattr(planner, "_version_of", lambda *names, **subject: "2.22.0")
     assert planner.unmatched_entries([]) == []
 
 
