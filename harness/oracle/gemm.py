@@ -245,13 +245,13 @@ class GemmExpectation:
                 for first, second in itertools.product(forms(a.values), forms(b.values)):
                     yield from candidates(a, b, first @ second.t())
         if rounds_by_block(self.a.cast) or rounds_by_block(self.b.cast):
+            wanted = got if self.bias is None else got - self.bias
             for held, (a, b) in itertools.product((FLOAT32, self.output), list(self._pairs())):
                 ties = self._ties(a, b, held)
                 for of_a, of_b in itertools.product(
                     _as_read(_held_forms(self.a.with_other_ties(a), held), held),
                     _as_read(_held_forms(self.b.with_other_ties(b), held), held),
                 ):
-                    wanted = got if self.bias is None else got - self.bias
                     first, second = fit_ties(wanted, of_a, of_b, (self.a.block[1], self.b.block[1]))
                     product = first @ second.t()
                     yield from (c._replace(ties=ties) for c in candidates(a, b, product))

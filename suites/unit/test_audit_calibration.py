@@ -109,7 +109,7 @@ def as_awq(block):
         slow(lambda block: None, None),
         slow(lambda block: block.down.scales.mul_(1.02), "gain"),
         pytest.param(lambda block: block.up.scales.mul_(0.98), "gain", marks=pytest.mark.slow),
-        slow(lambda block: block.up.scales.mul_(1 + torch.rand(256, 1) / 2), "gain"),
+        (lambda block: block.up.scales.mul_(1 + torch.rand(256, 1) / 2), "gain"),
         pytest.param(
             lambda block: block.down.scales.mul_(1 + torch.rand(128, 1) / 2),
             "scales",

@@ -36,7 +36,6 @@ def test_a_weight_that_starts_at_zero_has_the_right_gradients():
     assert PLANTED in recipes(report, "grad_input")
 
 
-@pytest.mark.slow
 def test_a_bias_that_quantising_dropped():
     model = served()
     model[2].bias = None
